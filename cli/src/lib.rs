@@ -1,0 +1,1 @@
+//! The mlx5 program: self-test and bring-up tools for ConnectX cards.

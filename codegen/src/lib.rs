@@ -1,0 +1,1 @@
+//! A DSL for ConnectX hardware layouts that compiles to typed Rust accessors.

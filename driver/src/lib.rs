@@ -1,0 +1,1 @@
+//! A safe userspace driver for NVIDIA ConnectX RDMA cards.

@@ -1,0 +1,1 @@
+//! Typed ConnectX hardware layouts, and parsers for WQEs and CQEs.

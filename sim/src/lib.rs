@@ -1,0 +1,1 @@
+//! A strict ConnectX PCI function in software.
