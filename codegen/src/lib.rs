@@ -1,1 +1,28 @@
 //! A DSL for ConnectX hardware layouts that compiles to typed Rust accessors.
+//!
+//! [`Build`] compiles `.prm` files from a build script. [`Schema`] is the checked form of such
+//! files, for tools that read layouts at run time.
+//!
+//! ```
+//! use mlx5_codegen::{Schema, Source};
+//!
+//! let text = "layout doorbell: 0x20 { 0x00 _: u16; 0x10 counter: u15; }";
+//! let error = Schema::parse(&[Source::new("doorbell.prm", text)]).unwrap_err();
+//! assert!(error.to_string().contains("`doorbell.counter`"));
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod build;
+mod check;
+mod emit;
+mod error;
+pub mod limits;
+mod schema;
+mod source;
+mod syntax;
+
+pub use build::Build;
+pub use error::{Diagnostic, Error};
+pub use schema::{Command, Count, Enum, Field, Kind, Layout, Role, Schema, Split, Unit, Variant};
+pub use source::{Location, Source};

@@ -1,0 +1,106 @@
+//! Getters, setters and builders.
+
+use super::{Emitter, PRM, Shape, doc, names, narrow, uint, widen};
+use crate::{Count, Field, Kind, Layout, Split};
+
+/// The source fragments that make up the three accessors of one value.
+struct Access {
+    ty: String,
+    read: String,
+    write: String,
+    /// Whether the getter returns a reference, which cannot be done in a `const fn`.
+    lends: bool,
+}
+
+impl Emitter<'_> {
+    pub(super) fn accessors(&mut self, field: &Field) {
+        let shape = Shape::of(field);
+        let is_byte_string = matches!(shape, Shape::Bytes) && field.width == 8;
+        let (index, offset, width) = match field.count {
+            Count::Array(count) if !is_byte_string => {
+                let offset = format!("{PRM}::rt::element({:#x}, {}, {count}, index)", field.offset, field.width);
+                (", index: usize", offset, field.width)
+            }
+            _ => ("", format!("{:#x}", field.offset), field.bits()),
+        };
+        let access = match shape {
+            Shape::Tail => return,
+            Shape::Number => {
+                let word = if width <= 32 { 32 } else { 64 };
+                let bits = format!("{PRM}::rt::get{word}(&self.0, {offset}, {width})");
+                let (ty, read, value) = self.number(&field.kind, width, &bits);
+                let write = format!("{PRM}::rt::set{word}(&mut self.0, {offset}, {width}, {value} as u{word});");
+                Access { ty, read, write, lends: false }
+            }
+            Shape::Bytes => {
+                let ty = format!("[u8; {}]", width / 8);
+                let (shared, unique) = (format!("{PRM}::rt::bytes(&self.0, {offset})"), format!("{PRM}::rt::bytes_mut(&mut self.0, {offset})"));
+                emit!(self, "    /// Borrows `{}`.", field.name);
+                emit!(self, "    #[inline(always)] pub const fn {}(&self{index}) -> &{ty} {{ {shared} }}", names::lender(&field.name, "ref"));
+                emit!(self, "    /// Borrows `{}` to change it in place.", field.name);
+                emit!(self, "    #[inline(always)] pub const fn {}(&mut self{index}) -> &mut {ty} {{ {unique} }}", names::lender(&field.name, "mut"));
+                Access { ty, read: format!("*{shared}"), write: format!("*{unique} = value;"), lends: false }
+            }
+            Shape::Nested(name) => {
+                let ty = self.path(name);
+                emit!(self, "    /// Borrows `{}` to change it in place.", field.name);
+                emit!(self, "    #[inline(always)] pub fn {}(&mut self{index}) -> &mut {ty} {{ {PRM}::rt::nested_mut(&mut self.0, {offset}) }}", names::lender(&field.name, "mut"));
+                let read = format!("{PRM}::rt::nested(&self.0, {offset})");
+                let write = format!("*{PRM}::rt::bytes_mut(&mut self.0, {offset}) = value.to_array();");
+                Access { ty, read, write, lends: true }
+            }
+        };
+        self.methods(&field.name, &field.doc, index, &access);
+    }
+
+    pub(super) fn split(&mut self, layout: &Layout, split: &Split) {
+        let (mut reads, mut writes, mut shift) = (Vec::new(), String::new(), split.width);
+        for part in split.parts.iter().filter_map(|name| layout.field(name)) {
+            let Field { offset, width, .. } = *part;
+            let word = if width <= 32 { 32 } else { 64 };
+            let mask = u64::MAX >> (64 - width);
+            shift -= width;
+            reads.push(format!("({PRM}::rt::get{word}(&self.0, {offset:#x}, {width}) as u64) << {shift}"));
+            writes += &format!(" {PRM}::rt::set{word}(&mut self.0, {offset:#x}, {width}, (bits >> {shift} & {mask:#x}) as u{word});");
+        }
+        let (ty, read, value) = self.number(&split.kind, split.width, "bits");
+        let read = format!("let bits = {}; {read}", reads.join(" | "));
+        let write = format!("let bits = {value} as u64;{writes}");
+        self.methods(&split.name, &split.doc, "", &Access { ty, read, write, lends: false });
+    }
+
+    /// The type of a number, the conversion of `bits` to it, and that of `value` from it.
+    fn number(&self, kind: &Kind, width: u32, bits: &str) -> (String, String, String) {
+        let raw = narrow(width, bits);
+        match kind {
+            Kind::Enum(name) => {
+                let ty = self.path(name);
+                let read = format!("{ty}::from_raw({raw})");
+                (ty, read, widen(width, "value.raw()"))
+            }
+            Kind::Unit(unit) => {
+                let ty = format!("{PRM}::{unit:?}");
+                let inner = if *unit == crate::Unit::Log2 { "value.exponent()" } else { "value.get()" };
+                (format!("{ty}<{}>", uint(width)), format!("{ty}::new({raw})"), widen(width, inner))
+            }
+            _ if width == 1 => ("bool".to_owned(), format!("{bits} != 0"), "value".to_owned()),
+            _ => (uint(width), raw, widen(width, "value")),
+        }
+    }
+
+    fn methods(&mut self, name: &str, text: &str, index: &str, access: &Access) {
+        let [get, set, with] = names::accessors(name);
+        let Access { ty, read, write, .. } = access;
+        let (constness, reference) = if access.lends { ("", "&") } else { ("const ", "") };
+        let (argument, panics) = match index {
+            "" => ("", ""),
+            _ => ("index, ", "\n    ///\n    /// # Panics\n    /// If `index` is past the end of the array."),
+        };
+        emit!(self, "    {}{panics}", doc(text, &format!("Reads `{name}`.")));
+        emit!(self, "    #[inline(always)] pub {constness}fn {get}(&self{index}) -> {reference}{ty} {{ {read} }}");
+        emit!(self, "    /// Writes `{name}`.{panics}");
+        emit!(self, "    #[inline(always)] pub const fn {set}(&mut self{index}, value: {ty}) {{ {write} }}");
+        emit!(self, "    /// A copy with `{name}` replaced.{panics}");
+        emit!(self, "    #[inline(always)] #[must_use] pub const fn {with}(mut self{index}, value: {ty}) -> Self {{ self.{set}({argument}value); self }}");
+    }
+}

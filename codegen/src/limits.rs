@@ -1,0 +1,10 @@
+//! Bounds on input. Anything larger is refused with a message that names the limit.
+
+/// The longest `.prm` file or C header, in bytes.
+pub const SOURCE_BYTES: usize = 16 << 20;
+
+/// The deepest nesting of layouts.
+pub const NESTING: usize = 64;
+
+/// The largest layout, in bits.
+pub const LAYOUT_BITS: u32 = 16 << 20;

@@ -1,0 +1,17 @@
+//! Compiles `layouts/*.prm`, and embeds their text for the tools.
+
+use std::error::Error;
+use std::path::Path;
+use std::{env, fs};
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let build = mlx5_codegen::Build::new().directory("layouts");
+    build.compile("layouts.rs");
+
+    let mut sources = String::new();
+    for path in build.paths()? {
+        sources += &format!("({path:?}, include_str!({:?})),\n", path.canonicalize()?);
+    }
+    let out = env::var("OUT_DIR")?;
+    Ok(fs::write(Path::new(&out).join("sources.rs"), format!("&[{sources}]"))?)
+}

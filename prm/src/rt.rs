@@ -1,0 +1,163 @@
+//! What generated code calls. Not for any other use, and not stable.
+//!
+//! Offsets and widths are in bits. The generator has checked them and passes constants, so every
+//! bounds check here folds away, as do the byte swaps between two writes to one word.
+
+use core::fmt;
+
+#[cfg(feature = "arbitrary")]
+pub use arbitrary;
+
+use crate::reflect::{CommandInfo, EnumInfo, Kind, LayoutInfo, Variant};
+use crate::{CommandOpcode, Enum, Field, Layout};
+
+#[inline(always)]
+pub const fn bytes<const N: usize>(layout: &[u8], offset: usize) -> &[u8; N] {
+    layout.split_at(offset / 8).1.first_chunk().unwrap()
+}
+
+#[inline(always)]
+pub const fn bytes_mut<const N: usize>(layout: &mut [u8], offset: usize) -> &mut [u8; N] {
+    layout.split_at_mut(offset / 8).1.first_chunk_mut().unwrap()
+}
+
+macro_rules! word_access {
+    ($get:ident, $set:ident, $word:ty) => {
+        #[inline(always)]
+        pub const fn $get(layout: &[u8], offset: usize, width: u32) -> $word {
+            let word = <$word>::from_be_bytes(*bytes(layout, offset / 32 * 32));
+            word << (offset % 32) >> (<$word>::BITS - width)
+        }
+
+        #[inline(always)]
+        pub const fn $set(layout: &mut [u8], offset: usize, width: u32, value: $word) {
+            let word = bytes_mut(layout, offset / 32 * 32);
+            let shift = <$word>::BITS - width - (offset % 32) as u32;
+            let mask = <$word>::MAX >> (<$word>::BITS - width) << shift;
+            *word = (<$word>::from_be_bytes(*word) & !mask | value << shift).to_be_bytes();
+        }
+    };
+}
+word_access!(get32, set32, u32);
+word_access!(get64, set64, u64);
+
+#[inline(always)]
+#[track_caller]
+pub const fn element(offset: usize, width: usize, count: usize, index: usize) -> usize {
+    assert!(index < count, "the index is past the end of the array");
+    offset + index * width
+}
+
+#[inline(always)]
+pub fn nested<T: Layout>(layout: &[u8], offset: usize) -> &T {
+    match T::ref_from_prefix(&layout[offset / 8..]) {
+        Ok((inner, _)) => inner,
+        Err(_) => unreachable!("a nested layout lies inside its parent"),
+    }
+}
+
+#[inline(always)]
+pub fn nested_mut<T: Layout>(layout: &mut [u8], offset: usize) -> &mut T {
+    match T::mut_from_prefix(&mut layout[offset / 8..]) {
+        Ok((inner, _)) => inner,
+        Err(_) => unreachable!("a nested layout lies inside its parent"),
+    }
+}
+
+pub const fn field(name: &'static str, offset: u32, width: u32, count: u32, kind: Kind, is_alias: bool) -> Field {
+    Field { name, offset, width, count, kind, is_alias }
+}
+
+pub const fn layout_info(name: &'static str, doc: &'static str, bits: usize, fields: &'static [Field]) -> LayoutInfo {
+    LayoutInfo { name, doc, bits, fields }
+}
+
+pub const fn enum_info(name: &'static str, doc: &'static str, width: usize, variants: &'static [Variant]) -> EnumInfo {
+    EnumInfo { name, doc, width, variants }
+}
+
+pub const fn variant(name: &'static str, doc: &'static str, value: u64) -> Variant {
+    Variant { name, doc, value }
+}
+
+pub const fn command_info(opcode: u16, input: &'static LayoutInfo, output: &'static LayoutInfo) -> CommandInfo {
+    CommandInfo { opcode: CommandOpcode::from_raw(opcode), input, output }
+}
+
+pub fn fmt_enum<T: Enum>(value: T, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fmt_variant(T::INFO, value.to_u64(), f)
+}
+
+fn fmt_variant(info: &EnumInfo, value: u64, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    match info.variant(value) {
+        Some(variant) => f.pad(variant.name),
+        None => write!(f, "{value:#x}"),
+    }
+}
+
+/// Shows the fields that are not zero, and enums whose zero has a name: most layouts are mostly empty.
+pub fn fmt_layout(info: &LayoutInfo, layout: &[u8], f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    let mut out = f.debug_struct(info.name);
+    for field in info.fields.iter().filter(|field| !field.is_alias) {
+        let elements = (0..field.count).map(|index| Element(Field { offset: field.offset + index * field.width, ..*field }, layout));
+        if elements.clone().all(|element| element.is_blank()) {
+            continue;
+        }
+        match field.count {
+            1 => out.field(field.name, &Element(*field, layout)),
+            _ => out.field(field.name, &fmt::from_fn(|f| f.debug_list().entries(elements.clone()).finish())),
+        };
+    }
+    out.finish_non_exhaustive()
+}
+
+/// One element of a field, and the bytes of the layout that holds it.
+struct Element<'a>(Field, &'a [u8]);
+
+impl Element<'_> {
+    fn bytes(&self) -> &[u8] {
+        &self.1[self.0.byte_offset()..][..self.0.bit_width() / 8]
+    }
+
+    fn is_blank(&self) -> bool {
+        match (self.0.kind, self.0.read(self.1)) {
+            (Kind::Enum(info), Some(0)) => info.variant(0).is_none(),
+            (_, Some(value)) => value == 0,
+            (_, None) => self.bytes().iter().all(|&byte| byte == 0),
+        }
+    }
+}
+
+impl fmt::Debug for Element<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.0.kind, self.0.read(self.1)) {
+            (Kind::Layout(info), _) => fmt_layout(info, self.bytes(), f),
+            (Kind::Enum(info), Some(value)) => fmt_variant(info, value, f),
+            (Kind::Uint, Some(value @ 10..)) => write!(f, "{value:#x}"),
+            (_, Some(value)) => write!(f, "{value}"),
+            (_, None) => self.bytes().iter().try_for_each(|byte| write!(f, "{byte:02x}")),
+        }
+    }
+}
+
+/// Implements `Arbitrary` for a generated type if this crate has the feature.
+#[cfg(feature = "arbitrary")]
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __arbitrary {
+    ($name:ident) => {
+        impl<'a> $crate::rt::arbitrary::Arbitrary<'a> for $name {
+            fn arbitrary(input: &mut $crate::rt::arbitrary::Unstructured<'a>) -> $crate::rt::arbitrary::Result<Self> {
+                input.arbitrary().map(Self)
+            }
+        }
+    };
+}
+
+/// Implements `Arbitrary` for a generated type if this crate has the feature.
+#[cfg(not(feature = "arbitrary"))]
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __arbitrary {
+    ($name:ident) => {};
+}
