@@ -51,7 +51,9 @@ impl Build {
         let mut paths = self.files.clone();
         for directory in &self.directories {
             let mut found = fs::read_dir(directory)
-                .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>, _>>())
+                .and_then(|entries| {
+                    entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>, _>>()
+                })
                 .map_err(|error| Error::in_file(&directory.display().to_string(), error))?;
             found.retain(|path| path.extension().is_some_and(|extension| extension == "prm"));
             found.sort();
@@ -80,8 +82,10 @@ impl Build {
     }
 
     fn write(&self, name: &Path) -> Result<(), Error> {
-        let directory = env::var_os("OUT_DIR").ok_or_else(|| Error::in_file("OUT_DIR", "not set, so this is not a build script"))?;
+        let directory = env::var_os("OUT_DIR")
+            .ok_or_else(|| Error::in_file("OUT_DIR", "not set, so this is not a build script"))?;
         let path = Path::new(&directory).join(name);
-        fs::write(&path, self.generate()?).map_err(|error| Error::in_file(&path.display().to_string(), error))
+        fs::write(&path, self.generate()?)
+            .map_err(|error| Error::in_file(&path.display().to_string(), error))
     }
 }

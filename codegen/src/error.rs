@@ -75,7 +75,10 @@ impl Error {
     }
 
     pub(crate) fn too_long(name: &str) -> Self {
-        Self::in_file(name, format_args!("longer than the limit of {} MiB", limits::SOURCE_BYTES >> 20))
+        Self::in_file(
+            name,
+            format_args!("longer than the limit of {} MiB", limits::SOURCE_BYTES >> 20),
+        )
     }
 
     pub(crate) fn unless_empty(diagnostics: Vec<Diagnostic>) -> Result<(), Self> {

@@ -47,7 +47,10 @@ impl Source {
             return Err(Error::too_long(&name));
         }
         if bytes.contains(&0) {
-            return Err(Error::in_file(&name, "holds NUL bytes: it is binary or UTF-16, not UTF-8 text"));
+            return Err(Error::in_file(
+                &name,
+                "holds NUL bytes: it is binary or UTF-16, not UTF-8 text",
+            ));
         }
         Ok(Self::new(name, &String::from_utf8_lossy(&bytes)))
     }

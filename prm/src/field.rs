@@ -111,7 +111,9 @@ impl Field {
     /// The bytes that hold a number, and how many bits follow it in the last of them.
     fn window(&self) -> Option<(core::ops::Range<usize>, usize)> {
         let end = self.bit_offset() + self.bit_width();
-        (1..=64).contains(&self.width).then(|| (self.byte_offset()..end.div_ceil(8), end.next_multiple_of(8) - end))
+        (1..=64)
+            .contains(&self.width)
+            .then(|| (self.byte_offset()..end.div_ceil(8), end.next_multiple_of(8) - end))
     }
 
     fn mask(&self) -> u64 {

@@ -18,7 +18,10 @@ pub fn layout(name: &str) -> Option<&'static LayoutInfo> {
 
 /// The built-in command with this opcode; of several forms, the one with the shortest input.
 pub fn command(opcode: CommandOpcode) -> Option<&'static CommandInfo> {
-    COMMANDS.iter().filter(|command| command.opcode == opcode).min_by_key(|command| command.input.bits)
+    COMMANDS
+        .iter()
+        .filter(|command| command.opcode == opcode)
+        .min_by_key(|command| command.input.bits)
 }
 
 /// What an element of a field holds.

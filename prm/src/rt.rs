@@ -64,15 +64,32 @@ pub fn nested_mut<T: Layout>(layout: &mut [u8], offset: usize) -> &mut T {
     }
 }
 
-pub const fn field(name: &'static str, offset: u32, width: u32, count: u32, kind: Kind, is_alias: bool) -> Field {
+pub const fn field(
+    name: &'static str,
+    offset: u32,
+    width: u32,
+    count: u32,
+    kind: Kind,
+    is_alias: bool,
+) -> Field {
     Field { name, offset, width, count, kind, is_alias }
 }
 
-pub const fn layout_info(name: &'static str, doc: &'static str, bits: usize, fields: &'static [Field]) -> LayoutInfo {
+pub const fn layout_info(
+    name: &'static str,
+    doc: &'static str,
+    bits: usize,
+    fields: &'static [Field],
+) -> LayoutInfo {
     LayoutInfo { name, doc, bits, fields }
 }
 
-pub const fn enum_info(name: &'static str, doc: &'static str, width: usize, variants: &'static [Variant]) -> EnumInfo {
+pub const fn enum_info(
+    name: &'static str,
+    doc: &'static str,
+    width: usize,
+    variants: &'static [Variant],
+) -> EnumInfo {
     EnumInfo { name, doc, width, variants }
 }
 
@@ -80,7 +97,11 @@ pub const fn variant(name: &'static str, doc: &'static str, value: u64) -> Varia
     Variant { name, doc, value }
 }
 
-pub const fn command_info(opcode: u16, input: &'static LayoutInfo, output: &'static LayoutInfo) -> CommandInfo {
+pub const fn command_info(
+    opcode: u16,
+    input: &'static LayoutInfo,
+    output: &'static LayoutInfo,
+) -> CommandInfo {
     CommandInfo { opcode: CommandOpcode::from_raw(opcode), input, output }
 }
 
@@ -99,13 +120,18 @@ fn fmt_variant(info: &EnumInfo, value: u64, f: &mut fmt::Formatter<'_>) -> fmt::
 pub fn fmt_layout(info: &LayoutInfo, layout: &[u8], f: &mut fmt::Formatter<'_>) -> fmt::Result {
     let mut out = f.debug_struct(info.name);
     for field in info.fields.iter().filter(|field| !field.is_alias) {
-        let elements = (0..field.count).map(|index| Element(Field { offset: field.offset + index * field.width, ..*field }, layout));
+        let elements = (0..field.count).map(|index| {
+            Element(Field { offset: field.offset + index * field.width, ..*field }, layout)
+        });
         if elements.clone().all(|element| element.is_blank()) {
             continue;
         }
         match field.count {
             1 => out.field(field.name, &Element(*field, layout)),
-            _ => out.field(field.name, &fmt::from_fn(|f| f.debug_list().entries(elements.clone()).finish())),
+            _ => out.field(
+                field.name,
+                &fmt::from_fn(|f| f.debug_list().entries(elements.clone()).finish()),
+            ),
         };
     }
     out.finish_non_exhaustive()
@@ -147,7 +173,9 @@ impl fmt::Debug for Element<'_> {
 macro_rules! __arbitrary {
     ($name:ident) => {
         impl<'a> $crate::rt::arbitrary::Arbitrary<'a> for $name {
-            fn arbitrary(input: &mut $crate::rt::arbitrary::Unstructured<'a>) -> $crate::rt::arbitrary::Result<Self> {
+            fn arbitrary(
+                input: &mut $crate::rt::arbitrary::Unstructured<'a>,
+            ) -> $crate::rt::arbitrary::Result<Self> {
                 input.arbitrary().map(Self)
             }
         }

@@ -35,7 +35,8 @@ impl<T: UnsignedInteger> Log2<T> {
     #[inline]
     pub fn from_count(count: u64) -> Option<Self> {
         let exponent = count.trailing_zeros();
-        (count.is_power_of_two() && u64::from(exponent) <= T::MAX.as_u64()).then(|| Self(T::masked_new(exponent)))
+        (count.is_power_of_two() && u64::from(exponent) <= T::MAX.as_u64())
+            .then(|| Self(T::masked_new(exponent)))
     }
 
     /// The power itself, or `u64::MAX` from an exponent of 64 up.

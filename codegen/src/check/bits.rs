@@ -6,7 +6,10 @@ const DWORD: u32 = 32;
 
 pub(super) fn check(layout: &Layout, mistakes: &mut Vec<Diagnostic>) {
     if !layout.bits.is_multiple_of(DWORD) {
-        let message = format!("`{}` is {:#x} bits long, which is no whole number of dwords", layout.name, layout.bits);
+        let message = format!(
+            "`{}` is {:#x} bits long, which is no whole number of dwords",
+            layout.name, layout.bits
+        );
         mistakes.push(Diagnostic::new(&layout.location, message));
     }
     let owners: Vec<_> = layout.fields.iter().filter(|field| field.role != Role::Alias).collect();
@@ -18,7 +21,10 @@ pub(super) fn check(layout: &Layout, mistakes: &mut Vec<Diagnostic>) {
     for field in layout.named_fields() {
         let stray = || (field.role == Role::Alias).then(|| stray_alias(layout, &owners, field))?;
         if let Some(problem) = misplacement(field).or_else(stray) {
-            mistakes.push(Diagnostic::new(&field.location, format!("{} {problem}", path(layout, field))));
+            mistakes.push(Diagnostic::new(
+                &field.location,
+                format!("{} {problem}", path(layout, field)),
+            ));
         }
     }
 }
@@ -36,7 +42,12 @@ fn bits(count: u32) -> String {
 
 fn oversized_arm(layout: &Layout, arm: &Field) -> Option<Diagnostic> {
     (arm.bits() > layout.bits).then(|| {
-        let message = format!("{} is too large: it takes {:#x} bits, but the union has {:#x}", path(layout, arm), arm.bits(), layout.bits);
+        let message = format!(
+            "{} is too large: it takes {:#x} bits, but the union has {:#x}",
+            path(layout, arm),
+            arm.bits(),
+            layout.bits
+        );
         Diagnostic::new(&arm.location, message)
     })
 }
@@ -44,11 +55,19 @@ fn oversized_arm(layout: &Layout, arm: &Field) -> Option<Diagnostic> {
 fn check_tiling(layout: &Layout, owners: &[&Field], mistakes: &mut Vec<Diagnostic>) {
     match owners.first() {
         None if layout.bits > 0 => {
-            let message = format!("wrong total: `{}` is declared as {:#x} bits but has no fields", layout.name, layout.bits);
+            let message = format!(
+                "wrong total: `{}` is declared as {:#x} bits but has no fields",
+                layout.name, layout.bits
+            );
             mistakes.push(Diagnostic::new(&layout.location, message));
         }
         Some(first) if first.offset > 0 => {
-            let message = format!("gap of {}: {} comes first, so it should be at 0x0, not {:#x}", bits(first.offset), path(layout, first), first.offset);
+            let message = format!(
+                "gap of {}: {} comes first, so it should be at 0x0, not {:#x}",
+                bits(first.offset),
+                path(layout, first),
+                first.offset
+            );
             mistakes.push(Diagnostic::new(&first.location, message));
         }
         _ => {}
@@ -58,16 +77,22 @@ fn check_tiling(layout: &Layout, owners: &[&Field], mistakes: &mut Vec<Diagnosti
         let (start, end) = (field.offset, field.end());
         let expected_end = next.map_or(layout.bits, |next| next.offset);
         if field.count == Count::Flexible && next.is_some() {
-            let message = format!("{} is a flexible tail, so it must come last", path(layout, field));
+            let message =
+                format!("{} is a flexible tail, so it must come last", path(layout, field));
             mistakes.push(Diagnostic::new(&field.location, message));
         } else if end != expected_end {
             let taken = format!("{} takes bits {start:#x}..{end:#x}", path(layout, field));
             let message = match next {
-                None => format!("wrong total: {taken}, but the layout is declared to end at {expected_end:#x}"),
+                None => format!(
+                    "wrong total: {taken}, but the layout is declared to end at {expected_end:#x}"
+                ),
                 Some(next) => {
                     let fault = if end < expected_end { "gap" } else { "overlap" };
                     let size = bits(end.abs_diff(expected_end));
-                    format!("{fault} of {size}: {taken}, but the next field, `{}`, starts at {expected_end:#x}", next.name)
+                    format!(
+                        "{fault} of {size}: {taken}, but the next field, `{}`, starts at {expected_end:#x}",
+                        next.name
+                    )
                 }
             };
             let label = match expected_end.checked_sub(start) {
@@ -100,9 +125,16 @@ pub(crate) fn misplacement(field: &Field) -> Option<String> {
         Count::Array(count) => count.min(DWORD),
         Count::Flexible => DWORD,
     };
-    let (reach, what) = if width <= DWORD { (DWORD, "crosses a dword") } else { (2 * DWORD, "spans three dwords") };
-    let start = (0..elements).map(|index| offset + index * width).find(|start| start % DWORD + width > reach)?;
-    Some(format!("{what}: it takes bits {start:#x}..{:#x}, but must end by {:#x}", start + width, start - start % DWORD + reach))
+    let (reach, what) =
+        if width <= DWORD { (DWORD, "crosses a dword") } else { (2 * DWORD, "spans three dwords") };
+    let start = (0..elements)
+        .map(|index| offset + index * width)
+        .find(|start| start % DWORD + width > reach)?;
+    Some(format!(
+        "{what}: it takes bits {start:#x}..{:#x}, but must end by {:#x}",
+        start + width,
+        start - start % DWORD + reach
+    ))
 }
 
 /// An alias joins whole fields or picks part of one. Anything else is a slip in its offset or width.
@@ -117,7 +149,9 @@ fn stray_alias(layout: &Layout, owners: &[&Field], alias: &Field) -> Option<Stri
     let starts_well = first.offset == start || first.role == Role::Reserved;
     let ends_well = last.end() == end || last.role == Role::Reserved;
     let fits = end <= first.end() || (starts_well && ends_well);
-    (!fits).then(|| format!("{taken}, but the fields it joins take {:#x}..{:#x}", first.offset, last.end()))
+    (!fits).then(|| {
+        format!("{taken}, but the fields it joins take {:#x}..{:#x}", first.offset, last.end())
+    })
 }
 
 pub(super) fn check_split(layout: &Layout, split: &Split) -> Result<(), String> {

@@ -80,11 +80,16 @@ impl<'a> Checker<'a> {
             let (path, value) = (format!("`{name}.{}`", variant.name), variant.value);
             let needed = u64::BITS - value.leading_zeros();
             if needed > *width {
-                let message = format!("{path} is too large: {value:#x} takes {needed} bits, but the enum has {width}");
+                let message = format!(
+                    "{path} is too large: {value:#x} takes {needed} bits, but the enum has {width}"
+                );
                 self.report(&variant.location, message);
             }
             if let Some(first) = seen.insert(value, &variant.name) {
-                self.report(&variant.location, format!("{path} repeats the value {value:#x} of `{first}`"));
+                self.report(
+                    &variant.location,
+                    format!("{path} repeats the value {value:#x} of `{first}`"),
+                );
             }
         }
     }
@@ -102,7 +107,8 @@ impl<'a> Checker<'a> {
         // A field of unknown width would only add a false gap to the real mistake.
         if layout.fields.len() == decl.fields.len() {
             bits::check(&layout, &mut self.mistakes);
-            layout.splits = decl.splits.iter().filter_map(|split| self.split(&layout, split)).collect();
+            layout.splits =
+                decl.splits.iter().filter_map(|split| self.split(&layout, split)).collect();
         }
         names::check_members(&layout, &mut self.mistakes);
         layout
@@ -126,12 +132,18 @@ impl<'a> Checker<'a> {
         let (width, kind) = self.resolve(&path, &decl.element, &decl.location)?;
         if let Count::Array(count) = decl.count {
             if count == 0 {
-                self.report(&decl.location, format!("`{path}` has no elements; write a flexible tail as `[type]`"));
+                self.report(
+                    &decl.location,
+                    format!("`{path}` has no elements; write a flexible tail as `[type]`"),
+                );
                 return None;
             }
             if width.checked_mul(count).is_none_or(|bits| bits > limits::LAYOUT_BITS) {
                 let limit = limits::LAYOUT_BITS >> 20;
-                self.report(&decl.location, format!("`{path}` is past the limit of {limit} Mbit for a layout"));
+                self.report(
+                    &decl.location,
+                    format!("`{path}` is past the limit of {limit} Mbit for a layout"),
+                );
                 return None;
             }
         }
@@ -172,9 +184,12 @@ fn command(base: &Schema, schema: &Schema, decl: &CommandDecl) -> Result<Command
         Some(opcodes.variants.iter().find(|variant| variant.name == *name)?.value)
     };
     let opcode = decl.opcode.or_else(named).ok_or_else(|| {
-        format!("`{name}` is not in `{OPCODES}`; give its opcode, as in `command {name} = 0x123: ...`")
+        format!(
+            "`{name}` is not in `{OPCODES}`; give its opcode, as in `command {name} = 0x123: ...`"
+        )
     })?;
-    let opcode = u16::try_from(opcode).map_err(|_| format!("the opcode {opcode:#x} of `{name}` is wider than 16 bits"))?;
+    let opcode = u16::try_from(opcode)
+        .map_err(|_| format!("the opcode {opcode:#x} of `{name}` is wider than 16 bits"))?;
 
     // The input must be ours, because its `new` is what sets the opcode.
     let sides = [
@@ -182,10 +197,19 @@ fn command(base: &Schema, schema: &Schema, decl: &CommandDecl) -> Result<Command
         (output, schema.layout(output).or(base.layout(output)), "status", 8),
     ];
     for (side, layout, first, width) in sides {
-        let layout = layout.ok_or_else(|| format!("command `{name}` has the unknown layout `{side}`"))?;
+        let layout =
+            layout.ok_or_else(|| format!("command `{name}` has the unknown layout `{side}`"))?;
         if !layout.field(first).is_some_and(|field| field.offset == 0 && field.bits() == width) {
-            return Err(format!("command `{name}` needs `{side}` to start with a field `{first}` of {width} bits"));
+            return Err(format!(
+                "command `{name}` needs `{side}` to start with a field `{first}` of {width} bits"
+            ));
         }
     }
-    Ok(Command { name: name.clone(), opcode, input: input.clone(), output: output.clone(), location: decl.location.clone() })
+    Ok(Command {
+        name: name.clone(),
+        opcode,
+        input: input.clone(),
+        output: output.clone(),
+        location: decl.location.clone(),
+    })
 }

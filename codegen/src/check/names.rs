@@ -11,7 +11,13 @@ use crate::{Diagnostic, Enum, Layout, Location};
 struct Scope<'a>(HashMap<String, (&'a str, &'a Location)>);
 
 impl<'a> Scope<'a> {
-    fn claim(&mut self, owner: &str, name: &'a str, location: &'a Location, rust_names: impl IntoIterator<Item = String>) -> Option<Diagnostic> {
+    fn claim(
+        &mut self,
+        owner: &str,
+        name: &'a str,
+        location: &'a Location,
+        rust_names: impl IntoIterator<Item = String>,
+    ) -> Option<Diagnostic> {
         rust_names.into_iter().find_map(|rust_name| {
             let (other, first) = self.0.insert(rust_name.clone(), (name, location))?;
             let message = if other == name {
@@ -33,7 +39,10 @@ pub(super) fn check_items(items: &[Item], mistakes: &mut Vec<Diagnostic>) {
             Item::Command(_) => continue,
         };
         if width_digits(name).is_some() {
-            mistakes.push(Diagnostic::new(location, format!("`{name}` is a width, so it cannot name a type")));
+            mistakes.push(Diagnostic::new(
+                location,
+                format!("`{name}` is a width, so it cannot name a type"),
+            ));
         }
         mistakes.extend(scope.claim("", name, location, [names::type_name(name)]));
     }
@@ -42,7 +51,12 @@ pub(super) fn check_items(items: &[Item], mistakes: &mut Vec<Diagnostic>) {
 pub(super) fn check_variants(item: &Enum, mistakes: &mut Vec<Diagnostic>) {
     let (mut scope, owner) = (Scope::default(), format!("{}.", item.name));
     for variant in &item.variants {
-        mistakes.extend(scope.claim(&owner, &variant.name, &variant.location, [names::constant(&variant.name)]));
+        mistakes.extend(scope.claim(
+            &owner,
+            &variant.name,
+            &variant.location,
+            [names::constant(&variant.name)],
+        ));
     }
 }
 
@@ -52,6 +66,11 @@ pub(super) fn check_members(layout: &Layout, mistakes: &mut Vec<Diagnostic>) {
         mistakes.extend(scope.claim(&owner, &field.name, &field.location, names::of_field(field)));
     }
     for split in &layout.splits {
-        mistakes.extend(scope.claim(&owner, &split.name, &split.location, names::accessors(&split.name)));
+        mistakes.extend(scope.claim(
+            &owner,
+            &split.name,
+            &split.location,
+            names::accessors(&split.name),
+        ));
     }
 }

@@ -21,7 +21,11 @@ impl<'a> Walk<'a> {
     fn height(&mut self, layout: &'a Layout) -> Result<usize, Diagnostic> {
         let known = self.heights.get(&*layout.name).copied();
         if self.path.len() + known.unwrap_or(1) > limits::NESTING {
-            let message = format!("`{}` nests deeper than the limit of {} levels", self.path[0], limits::NESTING);
+            let message = format!(
+                "`{}` nests deeper than the limit of {} levels",
+                self.path[0],
+                limits::NESTING
+            );
             return Err(Diagnostic::new(&layout.location, message));
         }
         if let Some(height) = known {
@@ -33,7 +37,10 @@ impl<'a> Walk<'a> {
             let Kind::Layout(name) = &field.kind else { continue };
             if let Some(start) = self.path.iter().position(|outer| outer == name) {
                 let cycle = self.path[start..].join(" contains ");
-                let message = format!("`{}.{}` makes a recursive type: {cycle} contains {name}", layout.name, field.name);
+                let message = format!(
+                    "`{}.{}` makes a recursive type: {cycle} contains {name}",
+                    layout.name, field.name
+                );
                 return Err(Diagnostic::new(&field.location, message));
             }
             if let Some(inner) = self.schema.layout(name) {

@@ -18,7 +18,10 @@ impl Emitter<'_> {
         let is_byte_string = matches!(shape, Shape::Bytes) && field.width == 8;
         let (index, offset, width) = match field.count {
             Count::Array(count) if !is_byte_string => {
-                let offset = format!("{PRM}::rt::element({:#x}, {}, {count}, index)", field.offset, field.width);
+                let offset = format!(
+                    "{PRM}::rt::element({:#x}, {}, {count}, index)",
+                    field.offset, field.width
+                );
                 (", index: usize", offset, field.width)
             }
             _ => ("", format!("{:#x}", field.offset), field.bits()),
@@ -29,24 +32,47 @@ impl Emitter<'_> {
                 let word = if width <= 32 { 32 } else { 64 };
                 let bits = format!("{PRM}::rt::get{word}(&self.0, {offset}, {width})");
                 let (ty, read, value) = self.number(&field.kind, width, &bits);
-                let write = format!("{PRM}::rt::set{word}(&mut self.0, {offset}, {width}, {value} as u{word});");
+                let write = format!(
+                    "{PRM}::rt::set{word}(&mut self.0, {offset}, {width}, {value} as u{word});"
+                );
                 Access { ty, read, write, lends: false }
             }
             Shape::Bytes => {
                 let ty = format!("[u8; {}]", width / 8);
-                let (shared, unique) = (format!("{PRM}::rt::bytes(&self.0, {offset})"), format!("{PRM}::rt::bytes_mut(&mut self.0, {offset})"));
+                let (shared, unique) = (
+                    format!("{PRM}::rt::bytes(&self.0, {offset})"),
+                    format!("{PRM}::rt::bytes_mut(&mut self.0, {offset})"),
+                );
                 emit!(self, "    /// Borrows `{}`.", field.name);
-                emit!(self, "    #[inline(always)] pub const fn {}(&self{index}) -> &{ty} {{ {shared} }}", names::lender(&field.name, "ref"));
+                emit!(
+                    self,
+                    "    #[inline(always)] pub const fn {}(&self{index}) -> &{ty} {{ {shared} }}",
+                    names::lender(&field.name, "ref")
+                );
                 emit!(self, "    /// Borrows `{}` to change it in place.", field.name);
-                emit!(self, "    #[inline(always)] pub const fn {}(&mut self{index}) -> &mut {ty} {{ {unique} }}", names::lender(&field.name, "mut"));
-                Access { ty, read: format!("*{shared}"), write: format!("*{unique} = value;"), lends: false }
+                emit!(
+                    self,
+                    "    #[inline(always)] pub const fn {}(&mut self{index}) -> &mut {ty} {{ {unique} }}",
+                    names::lender(&field.name, "mut")
+                );
+                Access {
+                    ty,
+                    read: format!("*{shared}"),
+                    write: format!("*{unique} = value;"),
+                    lends: false,
+                }
             }
             Shape::Nested(name) => {
                 let ty = self.path(name);
                 emit!(self, "    /// Borrows `{}` to change it in place.", field.name);
-                emit!(self, "    #[inline(always)] pub fn {}(&mut self{index}) -> &mut {ty} {{ {PRM}::rt::nested_mut(&mut self.0, {offset}) }}", names::lender(&field.name, "mut"));
+                emit!(
+                    self,
+                    "    #[inline(always)] pub fn {}(&mut self{index}) -> &mut {ty} {{ {PRM}::rt::nested_mut(&mut self.0, {offset}) }}",
+                    names::lender(&field.name, "mut")
+                );
                 let read = format!("{PRM}::rt::nested(&self.0, {offset})");
-                let write = format!("*{PRM}::rt::bytes_mut(&mut self.0, {offset}) = value.to_array();");
+                let write =
+                    format!("*{PRM}::rt::bytes_mut(&mut self.0, {offset}) = value.to_array();");
                 Access { ty, read, write, lends: true }
             }
         };
@@ -60,8 +86,12 @@ impl Emitter<'_> {
             let word = if width <= 32 { 32 } else { 64 };
             let mask = u64::MAX >> (64 - width);
             shift -= width;
-            reads.push(format!("({PRM}::rt::get{word}(&self.0, {offset:#x}, {width}) as u64) << {shift}"));
-            writes += &format!(" {PRM}::rt::set{word}(&mut self.0, {offset:#x}, {width}, (bits >> {shift} & {mask:#x}) as u{word});");
+            reads.push(format!(
+                "({PRM}::rt::get{word}(&self.0, {offset:#x}, {width}) as u64) << {shift}"
+            ));
+            writes += &format!(
+                " {PRM}::rt::set{word}(&mut self.0, {offset:#x}, {width}, (bits >> {shift} & {mask:#x}) as u{word});"
+            );
         }
         let (ty, read, value) = self.number(&split.kind, split.width, "bits");
         let read = format!("let bits = {}; {read}", reads.join(" | "));
@@ -80,7 +110,8 @@ impl Emitter<'_> {
             }
             Kind::Unit(unit) => {
                 let ty = format!("{PRM}::{unit:?}");
-                let inner = if *unit == crate::Unit::Log2 { "value.exponent()" } else { "value.get()" };
+                let inner =
+                    if *unit == crate::Unit::Log2 { "value.exponent()" } else { "value.get()" };
                 (format!("{ty}<{}>", uint(width)), format!("{ty}::new({raw})"), widen(width, inner))
             }
             _ if width == 1 => ("bool".to_owned(), format!("{bits} != 0"), "value".to_owned()),
@@ -94,13 +125,25 @@ impl Emitter<'_> {
         let (constness, reference) = if access.lends { ("", "&") } else { ("const ", "") };
         let (argument, panics) = match index {
             "" => ("", ""),
-            _ => ("index, ", "\n    ///\n    /// # Panics\n    /// If `index` is past the end of the array."),
+            _ => (
+                "index, ",
+                "\n    ///\n    /// # Panics\n    /// If `index` is past the end of the array.",
+            ),
         };
         emit!(self, "    {}{panics}", doc(text, &format!("Reads `{name}`.")));
-        emit!(self, "    #[inline(always)] pub {constness}fn {get}(&self{index}) -> {reference}{ty} {{ {read} }}");
+        emit!(
+            self,
+            "    #[inline(always)] pub {constness}fn {get}(&self{index}) -> {reference}{ty} {{ {read} }}"
+        );
         emit!(self, "    /// Writes `{name}`.{panics}");
-        emit!(self, "    #[inline(always)] pub const fn {set}(&mut self{index}, value: {ty}) {{ {write} }}");
+        emit!(
+            self,
+            "    #[inline(always)] pub const fn {set}(&mut self{index}, value: {ty}) {{ {write} }}"
+        );
         emit!(self, "    /// A copy with `{name}` replaced.{panics}");
-        emit!(self, "    #[inline(always)] #[must_use] pub const fn {with}(mut self{index}, value: {ty}) -> Self {{ self.{set}({argument}value); self }}");
+        emit!(
+            self,
+            "    #[inline(always)] #[must_use] pub const fn {with}(mut self{index}, value: {ty}) -> Self {{ self.{set}({argument}value); self }}"
+        );
     }
 }

@@ -7,25 +7,51 @@ impl Emitter<'_> {
     pub(super) fn enumeration(&mut self, item: &Enum) {
         let (ty, raw) = (names::type_name(&item.name), uint(item.width));
         let docs = doc(&item.doc, &format!("Values of `{}`.", item.name));
-        emit!(self, "\n{docs}\n#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]\n{ALLOW}\npub struct {ty}({raw});");
+        emit!(
+            self,
+            "\n{docs}\n#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]\n{ALLOW}\npub struct {ty}({raw});"
+        );
         emit!(self, "{ALLOW}\nimpl {ty} {{");
         for variant in &item.variants {
             let value = format!("{:#x}_u64", variant.value);
             let docs = doc(&variant.doc, &format!("The value {:#x}.", variant.value));
-            emit!(self, "    {docs}\n    pub const {}: Self = Self({});", names::constant(&variant.name), narrow(item.width, &value));
+            emit!(
+                self,
+                "    {docs}\n    pub const {}: Self = Self({});",
+                names::constant(&variant.name),
+                narrow(item.width, &value)
+            );
         }
         let number = format!("{} as u64", widen(item.width, "self.0"));
         emit!(self, "    /// Wraps any value, named or not.");
-        emit!(self, "    #[inline(always)] pub const fn from_raw(raw: {raw}) -> Self {{ Self(raw) }}");
+        emit!(
+            self,
+            "    #[inline(always)] pub const fn from_raw(raw: {raw}) -> Self {{ Self(raw) }}"
+        );
         emit!(self, "    /// The value as the device sees it.");
         emit!(self, "    #[inline(always)] pub const fn raw(self) -> {raw} {{ self.0 }}");
         emit!(self, "    /// The name of the value's constant, if it has one.");
-        emit!(self, "    pub fn name(self) -> ::core::option::Option<&'static str> {{ {PRM}::Enum::variant(self).map(|variant| variant.name()) }}\n}}");
+        emit!(
+            self,
+            "    pub fn name(self) -> ::core::option::Option<&'static str> {{ {PRM}::Enum::variant(self).map(|variant| variant.name()) }}\n}}"
+        );
 
         emit!(self, "{ALLOW}\nimpl {PRM}::Enum for {ty} {{");
-        emit!(self, "    const INFO: &'static {PRM}::reflect::EnumInfo = &{PRM}::rt::enum_info({:?}, {:?}, {}, &[", item.name, item.doc, item.width);
+        emit!(
+            self,
+            "    const INFO: &'static {PRM}::reflect::EnumInfo = &{PRM}::rt::enum_info({:?}, {:?}, {}, &[",
+            item.name,
+            item.doc,
+            item.width
+        );
         for variant in &item.variants {
-            emit!(self, "        {PRM}::rt::variant({:?}, {:?}, {:#x}),", names::constant(&variant.name), variant.doc, variant.value);
+            emit!(
+                self,
+                "        {PRM}::rt::variant({:?}, {:?}, {:#x}),",
+                names::constant(&variant.name),
+                variant.doc,
+                variant.value
+            );
         }
         emit!(self, "    ]);\n    #[inline] fn to_u64(self) -> u64 {{ {number} }}\n}}");
         for format in ["Debug", "Display"] {
@@ -38,23 +64,43 @@ impl Emitter<'_> {
         let (ty, bytes) = (names::type_name(&layout.name), layout.bits / 8);
         let command = self.schema.commands().iter().find(|command| command.input == layout.name);
         let docs = doc(&layout.doc, &format!("The layout `{}`.", layout.name));
-        let zerocopy = ["FromBytes", "IntoBytes", "Immutable", "KnownLayout", "Unaligned"].map(|name| format!("{PRM}::zerocopy::{name}"));
+        let zerocopy = ["FromBytes", "IntoBytes", "Immutable", "KnownLayout", "Unaligned"]
+            .map(|name| format!("{PRM}::zerocopy::{name}"));
         emit!(self, "\n{docs}\n#[doc(alias = \"mlx5_ifc_{}_bits\")]", layout.name);
         emit!(self, "#[derive(Clone, Copy, PartialEq, Eq, {})]", zerocopy.join(", "));
-        emit!(self, "#[zerocopy(crate = \"mlx5_prm::zerocopy\")]\n#[repr(transparent)]\n{ALLOW}\npub struct {ty}([u8; {bytes}]);");
+        emit!(
+            self,
+            "#[zerocopy(crate = \"mlx5_prm::zerocopy\")]\n#[repr(transparent)]\n{ALLOW}\npub struct {ty}([u8; {bytes}]);"
+        );
 
-        emit!(self, "{ALLOW}\nimpl {ty} {{\n    /// The size, without any flexible tail.\n    pub const BYTES: usize = {bytes};");
+        emit!(
+            self,
+            "{ALLOW}\nimpl {ty} {{\n    /// The size, without any flexible tail.\n    pub const BYTES: usize = {bytes};"
+        );
         match command {
             Some(command) => {
                 emit!(self, "    /// Zeros, but for the opcode.");
-                emit!(self, "    #[inline(always)] pub const fn new() -> Self {{ let mut this = Self([0; {bytes}]); {PRM}::rt::set32(&mut this.0, 0, 16, {:#x}); this }}", command.opcode);
+                emit!(
+                    self,
+                    "    #[inline(always)] pub const fn new() -> Self {{ let mut this = Self([0; {bytes}]); {PRM}::rt::set32(&mut this.0, 0, 16, {:#x}); this }}",
+                    command.opcode
+                );
             }
-            None => emit!(self, "    /// All zeros.\n    #[inline(always)] pub const fn new() -> Self {{ Self([0; {bytes}]) }}"),
+            None => emit!(
+                self,
+                "    /// All zeros.\n    #[inline(always)] pub const fn new() -> Self {{ Self([0; {bytes}]) }}"
+            ),
         }
         emit!(self, "    /// Wraps bytes in the device's order.");
-        emit!(self, "    #[inline(always)] pub const fn from_array(bytes: [u8; {bytes}]) -> Self {{ Self(bytes) }}");
+        emit!(
+            self,
+            "    #[inline(always)] pub const fn from_array(bytes: [u8; {bytes}]) -> Self {{ Self(bytes) }}"
+        );
         emit!(self, "    /// The bytes in the device's order.");
-        emit!(self, "    #[inline(always)] pub const fn to_array(self) -> [u8; {bytes}] {{ self.0 }}");
+        emit!(
+            self,
+            "    #[inline(always)] pub const fn to_array(self) -> [u8; {bytes}] {{ self.0 }}"
+        );
         for field in layout.named_fields() {
             self.place(field);
             self.accessors(field);
@@ -64,22 +110,46 @@ impl Emitter<'_> {
         }
         emit!(self, "}}");
 
-        let places: Vec<_> = layout.named_fields().map(|field| format!("Self::{}", names::place(&field.name))).collect();
+        let places: Vec<_> = layout
+            .named_fields()
+            .map(|field| format!("Self::{}", names::place(&field.name)))
+            .collect();
         emit!(self, "impl {PRM}::Layout for {ty} {{");
-        emit!(self, "    const INFO: &'static {PRM}::reflect::LayoutInfo = &{PRM}::rt::layout_info({:?}, {:?}, {:#x}, &[{}]);\n}}", layout.name, layout.doc, layout.bits, places.join(", "));
-        emit!(self, "impl ::core::default::Default for {ty} {{ #[inline(always)] fn default() -> Self {{ Self::new() }} }}");
-        self.formatter("Debug", &ty, &format!("fmt_layout(<Self as {PRM}::Layout>::INFO, &self.0, f)"));
+        emit!(
+            self,
+            "    const INFO: &'static {PRM}::reflect::LayoutInfo = &{PRM}::rt::layout_info({:?}, {:?}, {:#x}, &[{}]);\n}}",
+            layout.name,
+            layout.doc,
+            layout.bits,
+            places.join(", ")
+        );
+        emit!(
+            self,
+            "impl ::core::default::Default for {ty} {{ #[inline(always)] fn default() -> Self {{ Self::new() }} }}"
+        );
+        self.formatter(
+            "Debug",
+            &ty,
+            &format!("fmt_layout(<Self as {PRM}::Layout>::INFO, &self.0, f)"),
+        );
         emit!(self, "{PRM}::__arbitrary!({ty});");
         if let Some(command) = command {
             let output = self.path(&command.output);
             emit!(self, "impl {PRM}::Command for {ty} {{\n    type Output = {output};");
-            emit!(self, "    const OPCODE: {PRM}::CommandOpcode = {PRM}::CommandOpcode::from_raw({:#x});\n}}", command.opcode);
+            emit!(
+                self,
+                "    const OPCODE: {PRM}::CommandOpcode = {PRM}::CommandOpcode::from_raw({:#x});\n}}",
+                command.opcode
+            );
         }
     }
 
     fn formatter(&mut self, format: &str, ty: &str, call: &str) {
         emit!(self, "impl ::core::fmt::{format} for {ty} {{");
-        emit!(self, "    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {{ {PRM}::rt::{call} }}\n}}");
+        emit!(
+            self,
+            "    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {{ {PRM}::rt::{call} }}\n}}"
+        );
     }
 
     fn place(&mut self, field: &Field) {
@@ -96,8 +166,16 @@ impl Emitter<'_> {
         };
         let Field { name, offset, width, .. } = field;
         let is_alias = field.role == Role::Alias;
-        emit!(self, "    {}", doc("", &format!("The place of `{name}`: {width} bits at {offset:#x}.")));
-        emit!(self, "    pub const {}: {PRM}::Field = {PRM}::rt::field({name:?}, {offset:#x}, {width}, {count}, {PRM}::reflect::Kind::{kind}, {is_alias});", names::place(name));
+        emit!(
+            self,
+            "    {}",
+            doc("", &format!("The place of `{name}`: {width} bits at {offset:#x}."))
+        );
+        emit!(
+            self,
+            "    pub const {}: {PRM}::Field = {PRM}::rt::field({name:?}, {offset:#x}, {width}, {count}, {PRM}::reflect::Kind::{kind}, {is_alias});",
+            names::place(name)
+        );
     }
 
     fn info(&self, layout: &str) -> String {
@@ -106,17 +184,32 @@ impl Emitter<'_> {
 
     pub(super) fn tables(&mut self) {
         let schema = self.schema;
-        emit!(self, "\n/// Every layout.\n{ALLOW}\npub static LAYOUTS: &[&{PRM}::reflect::LayoutInfo] = &[");
+        emit!(
+            self,
+            "\n/// Every layout.\n{ALLOW}\npub static LAYOUTS: &[&{PRM}::reflect::LayoutInfo] = &["
+        );
         for layout in schema.layouts() {
             emit!(self, "    {},", self.info(&layout.name));
         }
-        emit!(self, "];\n/// Every enum.\n{ALLOW}\npub static ENUMS: &[&{PRM}::reflect::EnumInfo] = &[");
+        emit!(
+            self,
+            "];\n/// Every enum.\n{ALLOW}\npub static ENUMS: &[&{PRM}::reflect::EnumInfo] = &["
+        );
         for item in schema.enums() {
             emit!(self, "    <{} as {PRM}::Enum>::INFO,", self.path(&item.name));
         }
-        emit!(self, "];\n/// Every command.\n{ALLOW}\npub static COMMANDS: &[{PRM}::reflect::CommandInfo] = &[");
+        emit!(
+            self,
+            "];\n/// Every command.\n{ALLOW}\npub static COMMANDS: &[{PRM}::reflect::CommandInfo] = &["
+        );
         for command in schema.commands() {
-            emit!(self, "    {PRM}::rt::command_info({:#x}, {}, {}),", command.opcode, self.info(&command.input), self.info(&command.output));
+            emit!(
+                self,
+                "    {PRM}::rt::command_info({:#x}, {}, {}),",
+                command.opcode,
+                self.info(&command.input),
+                self.info(&command.output)
+            );
         }
         emit!(self, "];");
     }

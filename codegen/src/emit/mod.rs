@@ -21,7 +21,8 @@ use crate::{Count, Field, Kind, Schema};
 const PRM: &str = "::mlx5_prm";
 
 /// Names come from hardware manuals, and a user's crate may leave any accessor unused.
-const ALLOW: &str = "#[allow(dead_code, unreachable_pub, nonstandard_style, clippy::all, clippy::pedantic)]";
+const ALLOW: &str =
+    "#[allow(dead_code, unreachable_pub, nonstandard_style, clippy::all, clippy::pedantic)]";
 
 impl Schema {
     /// The Rust source of this schema's types. Types it does not declare are taken from `mlx5_prm`.
@@ -66,7 +67,9 @@ impl<'a> Shape<'a> {
         match (&field.kind, field.count) {
             (_, Count::Flexible) => Self::Tail,
             (Kind::Layout(name), _) => Self::Nested(name),
-            (Kind::Uint, Count::Array(_)) if field.width == 8 && field.offset.is_multiple_of(8) => Self::Bytes,
+            (Kind::Uint, Count::Array(_)) if field.width == 8 && field.offset.is_multiple_of(8) => {
+                Self::Bytes
+            }
             _ if field.width > 64 => Self::Bytes,
             _ => Self::Number,
         }

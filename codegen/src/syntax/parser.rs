@@ -177,7 +177,10 @@ impl Parser<'_> {
     fn within_limit(&self, value: u64) -> Parsed<u32> {
         u32::try_from(value).ok().filter(|&bits| bits <= limits::LAYOUT_BITS).ok_or_else(|| {
             let limit = limits::LAYOUT_BITS >> 20;
-            Diagnostic::new(&self.here(), format!("this is past the limit of {limit} Mbit for a layout"))
+            Diagnostic::new(
+                &self.here(),
+                format!("this is past the limit of {limit} Mbit for a layout"),
+            )
         })
     }
 
