@@ -22,13 +22,19 @@
 
 // Generated code names this crate the same way here as in a user's crate.
 extern crate self as mlx5_prm;
+// The `Arbitrary` derive names `std`.
+#[cfg(feature = "arbitrary")]
+extern crate std;
 
+pub mod cqe;
+pub mod explain;
 mod field;
 pub mod reflect;
 #[doc(hidden)]
 pub mod rt;
 mod traits;
 mod units;
+pub mod wqe;
 
 mod generated {
     include!(concat!(env!("OUT_DIR"), "/layouts.rs"));
