@@ -1,1 +1,0 @@
-//! The mlx5 program: self-test and bring-up tools for ConnectX cards.

@@ -1,0 +1,75 @@
+//! The `mlx5` program: self-test and bring-up tools for ConnectX cards.
+//!
+//! Each subcommand is a module with an `Args` and a `run`.
+
+mod layouts;
+mod output;
+mod prm;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use output::Output;
+
+/// Self-test and bring-up tools for ConnectX cards.
+#[derive(Debug, Parser)]
+#[command(name = "mlx5", version)]
+#[command(
+    after_help = "Exit status: 0 fine; 1 a failed check, a finding, a difference or nothing to decode; 2 bad usage or input."
+)]
+struct Cli {
+    /// Print one JSON document instead of text
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Show, import, lint and compare hardware layouts
+    Prm(prm::Args),
+}
+
+/// How a subcommand ended, if it could do its work. An `Err` is bad usage or input, with status 2.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Verdict {
+    /// Status 0.
+    Fine,
+    /// Status 1: a failed check, a finding, a difference or nothing to decode.
+    Negative,
+}
+
+impl Verdict {
+    fn fine_if(condition: bool) -> Self {
+        if condition { Self::Fine } else { Self::Negative }
+    }
+}
+
+fn run(command: Command, out: &mut Output) -> anyhow::Result<Verdict> {
+    match command {
+        Command::Prm(args) => prm::run(args, out),
+    }
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let mut out = Output::new(cli.json);
+    let verdict = run(cli.command, &mut out);
+    let flushed = out.flush();
+    match verdict.and_then(|verdict| Ok(flushed.map(|()| verdict)?)) {
+        Ok(Verdict::Fine) => ExitCode::SUCCESS,
+        Ok(Verdict::Negative) => ExitCode::from(1),
+        // The reader has all it wants, as in `mlx5 prm show | head`.
+        Err(_) if out.is_closed() => ExitCode::SUCCESS,
+        Err(error) => {
+            let report = format!("{error:#}");
+            let prefix = if report.starts_with("error: ") { "" } else { "error: " };
+            // With standard error gone too, the status is all that is left to say.
+            let _ = writeln!(io::stderr(), "{prefix}{}", output::printable(&report));
+            ExitCode::from(2)
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! Standard output, for people or for programs.
+
+use std::io::{self, BufWriter, Stdout, Write};
+
+use comfy_table::{Table, presets};
+use serde_json::Value;
+
+/// Buffered standard output. Use `writeln!`, and `flush` before anything slow.
+#[derive(Debug)]
+pub(crate) struct Output {
+    stdout: BufWriter<Stdout>,
+    json: bool,
+    closed: bool,
+}
+
+impl Output {
+    pub(crate) fn new(json: bool) -> Self {
+        Self { stdout: BufWriter::new(io::stdout()), json, closed: false }
+    }
+
+    /// Whether `--json` was given, so that the whole output must be one document.
+    pub(crate) fn wants_json(&self) -> bool {
+        self.json
+    }
+
+    /// Whether the reader has gone away.
+    pub(crate) fn is_closed(&self) -> bool {
+        self.closed
+    }
+
+    pub(crate) fn json(&mut self, document: &Value) -> io::Result<()> {
+        writeln!(self, "{document:#}")
+    }
+
+    /// Aligned columns, each line after `indent`.
+    pub(crate) fn table<const N: usize>(
+        &mut self,
+        indent: &str,
+        rows: impl IntoIterator<Item = [String; N]>,
+    ) -> io::Result<()> {
+        let mut table = Table::new();
+        table
+            .load_style(presets::NOTHING)
+            .add_rows(rows.into_iter().map(|row| row.map(|cell| printable(&cell))));
+        table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+        table.lines().try_for_each(|line| writeln!(self, "{indent}{}", line.trim_end()))
+    }
+
+    fn watch<T>(&mut self, result: io::Result<T>) -> io::Result<T> {
+        result.inspect_err(|error| self.closed |= error.kind() == io::ErrorKind::BrokenPipe)
+    }
+}
+
+impl Write for Output {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let result = self.stdout.write(bytes);
+        self.watch(result)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        let result = self.stdout.flush();
+        self.watch(result)
+    }
+}
+
+/// `text` without the control characters that could command a terminal. Line breaks stay.
+pub(crate) fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
+}
