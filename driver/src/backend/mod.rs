@@ -1,0 +1,114 @@
+//! The seam between the driver and the ways of reaching a device.
+//!
+//! Only the control path crosses it. Its shape is the one DEVX allows: an object is made by a
+//! command and is afterwards reached through its handle, and memory is named by umem.
+
+#![allow(unsafe_code)]
+
+use std::fmt::Debug;
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use crate::Result;
+use crate::device::{Event, Gid, LocalAddress, Port, Signal};
+
+/// The device's own page size, whatever the host's.
+pub(crate) const ADAPTER_PAGE: usize = 4096;
+
+/// The largest page that a umem is described in. Only umems of at least this size use it, and
+/// those must not hold queues at an offset.
+pub(crate) const LARGEST_PAGE: usize = 2 << 20;
+
+/// One way of reaching a device.
+///
+/// Commands are whole mailboxes. One that firmware refuses is an [`Error::Command`].
+///
+/// [`Error::Command`]: crate::Error::Command
+pub(crate) trait Backend: Debug + Send + Sync {
+    /// Runs a command that concerns no object.
+    fn general(&self, input: &[u8], output: &mut [u8]) -> Result<()>;
+
+    /// Runs a command that makes an object.
+    fn create(&self, input: &[u8], output: &mut [u8]) -> Result<Box<dyn RawObject>>;
+
+    /// Allocates a protection domain and gives its number.
+    fn alloc_pd(&self) -> Result<(u32, Box<dyn Resource>)>;
+
+    /// Allocates doorbell registers.
+    fn alloc_uar(&self) -> Result<(UarPage, Box<dyn Resource>)>;
+
+    /// Makes memory reachable by the device and gives its umem number. Byte 0 of the umem is the
+    /// first byte of `memory`.
+    ///
+    /// # Safety
+    ///
+    /// The memory must stay mapped until [`Resource::release`] has succeeded.
+    unsafe fn register(
+        &self,
+        memory: Memory<'_>,
+        device_writes: bool,
+    ) -> Result<(u32, Box<dyn Resource>)>;
+
+    /// The event queue that completion queues name.
+    fn completion_eqn(&self) -> Result<u32>;
+
+    /// The present state of the port.
+    fn port(&self) -> Result<Port>;
+
+    /// The next hop's MAC for `remote`, whose owner says that its own is `claimed`.
+    fn resolve_mac(&self, local: &LocalAddress, remote: Gid, claimed: [u8; 6]) -> Result<[u8; 6]>;
+
+    /// A descriptor that is readable while [`Backend::next_event`] has something.
+    fn event_fd(&self) -> BorrowedFd<'_>;
+
+    /// Takes the oldest asynchronous event, without waiting.
+    fn next_event(&self) -> Result<Option<Event>>;
+
+    /// Fails if the device has.
+    fn health(&self) -> Result<()>;
+}
+
+/// Something that the device holds for us. Dropping it without releasing it leaks it.
+pub(crate) trait Resource: Debug + Send + Sync {
+    /// Gives it back. `Ok` promises that the device reaches no memory through it any more, which
+    /// also holds for a failed device that has been cut off.
+    fn release(self: Box<Self>) -> Result<()>;
+}
+
+/// A firmware object, as [`Backend::create`] made it.
+pub(crate) trait RawObject: Resource {
+    /// Runs a command that changes the object.
+    fn modify(&self, input: &[u8], output: &mut [u8]) -> Result<()>;
+
+    /// Runs a command that reads the object.
+    fn query(&self, input: &[u8], output: &mut [u8]) -> Result<()>;
+
+    /// Raises `signal` at each completion event of this CQ, and when the device fails.
+    fn subscribe(&self, signal: &Arc<Signal>) -> Result<()>;
+}
+
+/// Memory to register.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Memory<'a> {
+    /// Part of this process's address space.
+    Host { start: NonNull<u8>, len: usize },
+    /// Part of a dma-buf.
+    DmaBuf { fd: BorrowedFd<'a>, offset: u64, len: usize },
+}
+
+/// A mapped UAR page, and the part of it that is ours.
+#[derive(Debug)]
+pub(crate) struct UarPage {
+    pub(crate) id: u32,
+    pub(crate) base: NonNull<u8>,
+    /// Byte offsets of send doorbell registers.
+    pub(crate) registers: Vec<usize>,
+    /// If set, nobody else writes those registers either.
+    pub(crate) write_combining: bool,
+}
+
+// SAFETY: `base` is device memory that any thread may write; this type only carries its address.
+unsafe impl Send for UarPage {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for UarPage {}

@@ -1,0 +1,92 @@
+//! An open device: its capabilities, its port and its events.
+
+mod caps;
+mod event;
+mod object;
+mod port;
+mod signal;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use caps::{Capabilities, CapabilitySet};
+pub use event::{Event, Events};
+pub(crate) use object::{Held, Object, PdHandle, Uar, typed};
+pub(crate) use port::LocalAddress;
+pub use port::{Gid, GidEntry, GidType, LinkLayer, Mtu, Port, PortState};
+pub(crate) use signal::{Signal, deadline, wait_readable};
+
+use crate::Result;
+use crate::backend::Backend;
+use crate::pool::Pools;
+
+/// An open ConnectX function.
+///
+/// Clones are handles to the same function. It closes when the last of them, and the last object
+/// made from it, is dropped.
+///
+/// ```
+/// let device = mlx5::Device::open("sim:cx8")?; // or "mlx5_0", or "vfio:0000:3b:00.0"
+/// let port = device.port()?;
+/// println!("{} is {:?}, MTU {}", device.name(), port.state, port.active_mtu.bytes());
+/// # Ok::<(), mlx5::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Device(Arc<Inner>);
+
+struct Inner {
+    name: String,
+    caps: Capabilities,
+    pools: Pools,
+    backend: Box<dyn Backend>,
+}
+
+impl Device {
+    fn new(name: String, backend: impl Backend + 'static) -> Result<Self> {
+        let caps = Capabilities::query(&backend)?;
+        let backend = Box::new(backend);
+        Ok(Self(Arc::new(Inner { name, caps, pools: Pools::default(), backend })))
+    }
+
+    /// The name it was opened by.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// What it can do, as read when it was opened.
+    pub fn caps(&self) -> &Capabilities {
+        &self.0.caps
+    }
+
+    /// Checks that it still works.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Fatal`](crate::Error::Fatal) if it does not. Its queues then complete nothing more.
+    pub fn health(&self) -> Result<()> {
+        self.backend().health()
+    }
+
+    pub(crate) fn pools(&self) -> &Pools {
+        &self.0.pools
+    }
+
+    pub(crate) fn backend(&self) -> &dyn Backend {
+        &*self.0.backend
+    }
+}
+
+/// Handles are equal if they come from the same opening.
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device").field(&self.name()).finish()
+    }
+}

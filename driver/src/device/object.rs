@@ -1,0 +1,184 @@
+//! Owned handles to what firmware holds for us: objects, protection domains and UARs.
+
+use std::any::Any;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::{fmt, mem};
+
+use mlx5_prm::Command;
+use zerocopy::{FromZeros, IntoBytes};
+
+use super::{Device, Signal};
+use crate::Result;
+use crate::backend::{RawObject, Resource, UarPage};
+
+/// A resource together with everything that must outlive it.
+pub(crate) struct Held<R: Resource + ?Sized = dyn Resource> {
+    /// `None` only while dropping.
+    resource: Option<Box<R>>,
+    kept: Vec<Box<dyn Any + Send + Sync>>,
+    device: Device,
+}
+
+impl<R: Resource + ?Sized> Held<R> {
+    pub(crate) fn new(device: &Device, resource: Box<R>) -> Self {
+        Self { resource: Some(resource), kept: Vec::new(), device: device.clone() }
+    }
+
+    pub(crate) fn keep(&mut self, dependency: impl Any + Send + Sync) {
+        self.kept.push(Box::new(dependency));
+    }
+
+    fn resource(&self) -> &R {
+        self.resource.as_ref().expect("the resource is only taken by drop")
+    }
+}
+
+impl<R: Resource + ?Sized> Drop for Held<R> {
+    fn drop(&mut self) {
+        if self.resource.take().is_some_and(|resource| resource.release().is_err()) {
+            // The device may still be using any of these.
+            mem::forget(mem::take(&mut self.kept));
+        }
+    }
+}
+
+impl<R: Resource + ?Sized> fmt::Debug for Held<R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.resource().fmt(f)
+    }
+}
+
+/// A firmware object. Dropping it destroys it; a DC target is drained first.
+#[derive(Debug)]
+pub(crate) struct Object(Held<dyn RawObject>);
+
+impl Object {
+    /// Attaches a parent or memory that the object uses. What is attached is dropped, in the
+    /// order it came, after a successful destroy, and is leaked if the destroy fails.
+    pub(crate) fn keep(&mut self, dependency: impl Any + Send + Sync) {
+        self.0.keep(dependency);
+    }
+
+    pub(crate) fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// Runs a command that changes this object, whose number it must carry.
+    pub(crate) fn modify<C: Command>(&self, command: &C) -> Result<C::Output> {
+        self.modify_with(command, &[])
+    }
+
+    /// As [`Object::modify`], with bytes that follow the command's layout.
+    pub(crate) fn modify_with<C: Command>(&self, command: &C, tail: &[u8]) -> Result<C::Output> {
+        let run = |input: &[u8], output: &mut [u8]| self.0.resource().modify(input, output);
+        Ok(typed(command, tail, run)?.1)
+    }
+
+    /// Runs a command that reads this object, whose number it must carry.
+    pub(crate) fn query<C: Command>(&self, command: &C) -> Result<C::Output> {
+        Ok(typed(command, &[], |input, output| self.0.resource().query(input, output))?.1)
+    }
+
+    /// A signal that is raised at each completion event of this CQ, and when the device fails.
+    /// Call it at most once for an object.
+    pub(crate) fn subscribe(&self) -> Result<Arc<Signal>> {
+        let signal = Arc::new(Signal::new()?);
+        self.0.resource().subscribe(&signal)?;
+        Ok(signal)
+    }
+}
+
+/// A protection domain as the back end holds it.
+#[derive(Debug)]
+pub(crate) struct PdHandle {
+    number: u32,
+    held: Held,
+}
+
+impl PdHandle {
+    pub(crate) fn number(&self) -> u32 {
+        self.number
+    }
+
+    pub(crate) fn device(&self) -> &Device {
+        &self.held.device
+    }
+}
+
+/// A share of a UAR page: the CQ arming register and one or more send doorbell registers.
+#[derive(Debug)]
+pub(crate) struct Uar {
+    page: UarPage,
+    _held: Held,
+}
+
+impl Uar {
+    /// The value for a context's `uar_page`.
+    pub(crate) fn page_id(&self) -> u32 {
+        self.page.id
+    }
+
+    /// The start of the 4 KiB page, mapped for as long as `self` lives.
+    pub(crate) fn as_ptr(&self) -> NonNull<u8> {
+        self.page.base
+    }
+
+    /// Whether BlueFlame may be used. If so, nobody else writes [`Uar::registers`]; if not, they
+    /// may be shared and take only single 8-byte stores.
+    pub(crate) fn is_write_combining(&self) -> bool {
+        self.page.write_combining
+    }
+
+    /// Byte offsets of the usable send doorbell registers; never empty. A register has
+    /// `1 << log_bf_reg_size` bytes, in two halves that BlueFlame uses in turn.
+    pub(crate) fn registers(&self) -> &[usize] {
+        &self.page.registers
+    }
+}
+
+impl Device {
+    /// Runs a command that makes an object. `tail` follows the command's layout.
+    pub(crate) fn create<C: Command>(
+        &self,
+        command: &C,
+        tail: &[u8],
+    ) -> Result<(Object, C::Output)> {
+        let (raw, output) =
+            typed(command, tail, |input, output| self.backend().create(input, output))?;
+        Ok((Object(Held::new(self, raw)), output))
+    }
+
+    /// Runs a command that concerns no object.
+    pub(crate) fn general<C: Command>(&self, command: &C) -> Result<C::Output> {
+        Ok(typed(command, &[], |input, output| self.backend().general(input, output))?.1)
+    }
+
+    /// Allocates a protection domain; a device that adopted one gives that one every time.
+    pub(crate) fn alloc_pd(&self) -> Result<PdHandle> {
+        let (number, resource) = self.backend().alloc_pd()?;
+        Ok(PdHandle { number, held: Held::new(self, resource) })
+    }
+
+    /// Allocates doorbell registers: write-combining if there are any, else non-cached.
+    pub(crate) fn alloc_uar(&self) -> Result<Uar> {
+        let (page, resource) = self.backend().alloc_uar()?;
+        Ok(Uar { page, _held: Held::new(self, resource) })
+    }
+
+    /// The value for a CQ context's `c_eqn`.
+    pub(crate) fn completion_eqn(&self) -> Result<u32> {
+        self.backend().completion_eqn()
+    }
+}
+
+/// Runs `command`, followed by `tail`, through a function that takes bytes.
+pub(crate) fn typed<C: Command, T>(
+    command: &C,
+    tail: &[u8],
+    run: impl FnOnce(&[u8], &mut [u8]) -> Result<T>,
+) -> Result<(T, C::Output)> {
+    let mut output = C::Output::new_zeroed();
+    let value = run(&[command.as_bytes(), tail].concat(), output.as_mut_bytes())?;
+    Ok((value, output))
+}
