@@ -18,16 +18,30 @@ pub struct Diagnostic {
     location: Option<Location>,
     message: String,
     label: String,
+    /// The layout, enum or command, and the field or variant. A syntax error or a limit has none.
+    pub(crate) subject: Option<Box<(String, Option<String>)>>,
+    pub(crate) is_limit: bool,
 }
 
 impl Diagnostic {
     pub(crate) fn new(location: &Location, message: impl Into<String>) -> Self {
-        Self { location: Some(location.clone()), message: message.into(), label: String::new() }
+        Self {
+            location: Some(location.clone()),
+            message: message.into(),
+            label: String::new(),
+            subject: None,
+            is_limit: false,
+        }
     }
 
     /// Adds the words that stand under the quoted source.
     pub(crate) fn label(self, label: impl Into<String>) -> Self {
         Self { label: label.into(), ..self }
+    }
+
+    /// Input that is refused for its size, not judged.
+    pub(crate) fn limit(location: &Location, message: impl Into<String>) -> Self {
+        Self { is_limit: true, ..Self::new(location, message) }
     }
 
     /// Where the mistake is, unless it concerns a whole file.
@@ -71,7 +85,8 @@ impl Error {
 
     pub(crate) fn in_file(name: &str, problem: impl fmt::Display) -> Self {
         let message = format!("{name}: {problem}");
-        Diagnostic { location: None, message, label: String::new() }.into()
+        Diagnostic { location: None, message, label: String::new(), subject: None, is_limit: false }
+            .into()
     }
 
     pub(crate) fn too_long(name: &str) -> Self {

@@ -1,7 +1,8 @@
 //! A DSL for ConnectX hardware layouts that compiles to typed Rust accessors.
 //!
 //! [`Build`] compiles `.prm` files from a build script. [`Schema`] is the checked form of such
-//! files, for tools that read layouts at run time.
+//! files, for tools that read layouts at run time. With the feature `headers`, `Header` reads,
+//! lints and imports the layouts of a C header, and `Schema::diff` compares two sets.
 //!
 //! ```
 //! use mlx5_codegen::{Schema, Source};
@@ -17,12 +18,23 @@ mod build;
 mod check;
 mod emit;
 mod error;
+#[cfg(feature = "headers")]
+mod header;
 pub mod limits;
 mod schema;
 mod source;
 mod syntax;
+#[cfg(feature = "headers")]
+mod tools;
+mod values;
 
 pub use build::Build;
 pub use error::{Diagnostic, Error};
 pub use schema::{Command, Count, Enum, Field, Kind, Layout, Role, Schema, Split, Unit, Variant};
 pub use source::{Location, Source};
+pub use values::Value;
+#[cfg(feature = "headers")]
+pub use {
+    header::Header,
+    tools::{Change, ChangeKind, Finding, Import},
+};

@@ -8,3 +8,6 @@ pub const NESTING: usize = 64;
 
 /// The largest layout, in bits.
 pub const LAYOUT_BITS: u32 = 16 << 20;
+
+/// The most fields that are read from one run of bytes.
+pub const VALUES: usize = 1 << 18;

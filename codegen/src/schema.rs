@@ -1,6 +1,6 @@
 //! Layouts, enums and commands with every type resolved to a width.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use crate::{Error, Location, Source, check, syntax};
 
@@ -56,6 +56,30 @@ impl Schema {
         self.enum_index.get(name).map(|&index| &self.enums[index])
     }
 
+    /// Adds what `other` declares, in place of anything of the same name.
+    ///
+    /// A plain number that keeps its name and place also keeps its enum or unit, which C cannot state.
+    pub fn extend(&mut self, other: Self) {
+        for mut layout in other.layouts {
+            let known: HashMap<_, _> = self
+                .layout(&layout.name)
+                .into_iter()
+                .flat_map(Layout::named_fields)
+                .map(|field| ((field.name.clone(), field.offset, field.width), field))
+                .collect();
+            for field in layout.fields.iter_mut().filter(|field| field.kind == Kind::Uint) {
+                if let Some(old) = known.get(&(field.name.clone(), field.offset, field.width)) {
+                    field.kind = old.kind.clone();
+                }
+            }
+            self.add_layout(layout);
+        }
+        other.enums.into_iter().for_each(|item| self.add_enum(item));
+        let inputs: HashSet<_> = other.commands.iter().map(|command| &command.input).collect();
+        self.commands.retain(|command| !inputs.contains(&command.input));
+        self.commands.extend(other.commands);
+    }
+
     /// Adds a layout, in place of any of the same name.
     pub(crate) fn add_layout(&mut self, layout: Layout) {
         insert(&mut self.layouts, &mut self.layout_index, layout.name.clone(), layout);
@@ -109,6 +133,10 @@ impl Layout {
     pub fn field(&self, name: &str) -> Option<&Field> {
         self.named_fields().find(|field| field.name == name)
     }
+
+    pub(crate) fn starts_with(&self, name: &str, width: u32) -> bool {
+        self.field(name).is_some_and(|field| field.offset == 0 && field.bits() == width)
+    }
 }
 
 /// A range of bits in a layout.
@@ -147,6 +175,20 @@ impl Field {
     pub fn end(&self) -> u32 {
         self.offset + self.bits()
     }
+
+    /// The type as a `.prm` file spells it.
+    pub fn type_text(&self) -> String {
+        let element = match &self.kind {
+            Kind::Uint => format!("u{}", self.width),
+            Kind::Unit(unit) => format!("u{} as {}", self.width, unit.keyword()),
+            Kind::Enum(name) | Kind::Layout(name) => name.clone(),
+        };
+        match self.count {
+            Count::One => element,
+            Count::Array(count) => format!("[{element}; {count}]"),
+            Count::Flexible => format!("[{element}]"),
+        }
+    }
 }
 
 /// How many elements a field has.
@@ -161,7 +203,7 @@ pub enum Count {
 }
 
 /// What an element of a field holds.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Kind {
     /// A plain number, or bytes if wider than 64 bits.
@@ -175,7 +217,7 @@ pub enum Kind {
 }
 
 /// What a number counts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Unit {
     /// The exponent of a power of two.

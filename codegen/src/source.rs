@@ -65,6 +65,12 @@ impl Source {
         &self.0.text
     }
 
+    /// Whether this is a `.prm` file, not a C header: by its name's ending, or else by its first words.
+    pub fn is_prm(&self) -> bool {
+        let name = self.name().to_ascii_lowercase();
+        name.ends_with(".prm") || (!name.ends_with(".h") && crate::syntax::opens_as_prm(self))
+    }
+
     pub(crate) fn locate(&self, span: Range<usize>) -> Location {
         Location { source: self.clone(), span }
     }

@@ -38,6 +38,8 @@ macro_rules! word_access {
         }
     };
 }
+word_access!(get8, set8, u8);
+word_access!(get16, set16, u16);
 word_access!(get32, set32, u32);
 word_access!(get64, set64, u64);
 

@@ -2,10 +2,15 @@
 
 use crate::{Count, Diagnostic, Field, Kind, Layout, Role, Split};
 
-const DWORD: u32 = 32;
+pub(crate) const DWORD: u32 = 32;
+
+/// Whole dwords, or an entry of one or two bytes that shares a dword with others.
+pub(crate) fn is_proper_size(bits: u32) -> bool {
+    bits.is_multiple_of(DWORD) || matches!(bits, 8 | 16)
+}
 
 pub(super) fn check(layout: &Layout, mistakes: &mut Vec<Diagnostic>) {
-    if !layout.bits.is_multiple_of(DWORD) {
+    if !is_proper_size(layout.bits) {
         let message = format!(
             "`{}` is {:#x} bits long, which is no whole number of dwords",
             layout.name, layout.bits
@@ -36,7 +41,7 @@ fn path(layout: &Layout, field: &Field) -> String {
     }
 }
 
-fn bits(count: u32) -> String {
+pub(crate) fn bits(count: u32) -> String {
     format!("{count} bit{}", if count == 1 { "" } else { "s" })
 }
 
@@ -108,16 +113,14 @@ fn check_tiling(layout: &Layout, owners: &[&Field], mistakes: &mut Vec<Diagnosti
 pub(crate) fn misplacement(field: &Field) -> Option<String> {
     let Field { offset, width, .. } = *field;
     if let Kind::Layout(name) = &field.kind {
-        return (!offset.is_multiple_of(DWORD)).then(|| {
-            format!("is misaligned: the layout `{name}` must start on a dword, such as {:#x}, not at {offset:#x}", offset - offset % DWORD)
+        let unit = if matches!(width, 8 | 16) { width } else { DWORD };
+        return (!offset.is_multiple_of(unit)).then(|| {
+            format!("is misaligned: the layout `{name}` must start on a multiple of {unit} bits, such as {:#x}, not at {offset:#x}", offset - offset % unit)
         });
     }
     if width > 64 {
-        if field.kind != Kind::Uint {
-            return Some(format!("has {width} bits; a number has at most 64"));
-        }
-        return (!(offset | width).is_multiple_of(8))
-            .then(|| format!("is wider than 64 bits, so it must be whole bytes, but it takes bits {offset:#x}..{:#x}", offset + width));
+        return (field.kind != Kind::Uint)
+            .then(|| format!("has {width} bits; a number has at most 64"));
     }
     // The elements' positions within a dword repeat after 32 of them.
     let elements = match field.count {

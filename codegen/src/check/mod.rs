@@ -1,8 +1,8 @@
 //! Turns a syntax tree into a [`Schema`], or into the list of its mistakes.
 
-mod bits;
+pub(crate) mod bits;
 mod names;
-mod nesting;
+pub(crate) mod nesting;
 
 use std::collections::{HashMap, HashSet};
 
@@ -43,7 +43,39 @@ pub(crate) fn check(base: &Schema, items: &[Item]) -> Result<Schema, Error> {
         }
     }
     checker.mistakes.extend(nesting::check(&schema));
+    attribute(items, &mut checker.mistakes);
     Error::unless_empty(checker.mistakes).map(|()| schema)
+}
+
+/// Tells each mistake which declaration it lies in.
+fn attribute(items: &[Item], mistakes: &mut [Diagnostic]) {
+    if mistakes.is_empty() {
+        return;
+    }
+    let mut declarations = HashMap::new();
+    for item in items {
+        let (name, location, members): (_, _, Vec<_>) = match item {
+            Item::Enum(item) => (
+                &item.name,
+                &item.location,
+                item.variants.iter().map(|variant| (&variant.name, &variant.location)).collect(),
+            ),
+            Item::Layout(decl) => {
+                let fields = decl.fields.iter().map(|field| (&field.name, &field.location));
+                let splits = decl.splits.iter().map(|split| (&split.name, &split.location));
+                (&decl.name, &decl.location, fields.chain(splits).collect())
+            }
+            Item::Command(decl) => (&decl.name, &decl.location, Vec::new()),
+        };
+        declarations.insert((location.file(), location.span.start), (name, None));
+        for (member, location) in members {
+            declarations.insert((location.file(), location.span.start), (name, Some(member)));
+        }
+    }
+    for mistake in mistakes.iter_mut().filter(|mistake| !mistake.is_limit) {
+        let found = mistake.location().and_then(|at| declarations.get(&(at.file(), at.span.start)));
+        mistake.subject = found.map(|&(item, member)| Box::new((item.clone(), member.cloned())));
+    }
 }
 
 struct Checker<'a> {
@@ -140,10 +172,10 @@ impl<'a> Checker<'a> {
             }
             if width.checked_mul(count).is_none_or(|bits| bits > limits::LAYOUT_BITS) {
                 let limit = limits::LAYOUT_BITS >> 20;
-                self.report(
+                self.mistakes.push(Diagnostic::limit(
                     &decl.location,
                     format!("`{path}` is past the limit of {limit} Mbit for a layout"),
-                );
+                ));
                 return None;
             }
         }
@@ -199,7 +231,7 @@ fn command(base: &Schema, schema: &Schema, decl: &CommandDecl) -> Result<Command
     for (side, layout, first, width) in sides {
         let layout =
             layout.ok_or_else(|| format!("command `{name}` has the unknown layout `{side}`"))?;
-        if !layout.field(first).is_some_and(|field| field.offset == 0 && field.bits() == width) {
+        if !layout.starts_with(first, width) {
             return Err(format!(
                 "command `{name}` needs `{side}` to start with a field `{first}` of {width} bits"
             ));

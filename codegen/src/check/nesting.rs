@@ -26,7 +26,7 @@ impl<'a> Walk<'a> {
                 self.path[0],
                 limits::NESTING
             );
-            return Err(Diagnostic::new(&layout.location, message));
+            return Err(Diagnostic::limit(&layout.location, message));
         }
         if let Some(height) = known {
             return Ok(height);

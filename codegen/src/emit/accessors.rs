@@ -12,8 +12,13 @@ struct Access {
     lends: bool,
 }
 
+/// The size of the big-endian word through which `width` bits of `layout` are accessed.
+fn word_bits(layout: &Layout, width: u32) -> u32 {
+    if width <= 32 { layout.bits.min(32) } else { 64 }
+}
+
 impl Emitter<'_> {
-    pub(super) fn accessors(&mut self, field: &Field) {
+    pub(super) fn accessors(&mut self, layout: &Layout, field: &Field) {
         let shape = Shape::of(field);
         let is_byte_string = matches!(shape, Shape::Bytes) && field.width == 8;
         let (index, offset, width) = match field.count {
@@ -27,9 +32,9 @@ impl Emitter<'_> {
             _ => ("", format!("{:#x}", field.offset), field.bits()),
         };
         let access = match shape {
-            Shape::Tail => return,
+            Shape::Opaque => return,
             Shape::Number => {
-                let word = if width <= 32 { 32 } else { 64 };
+                let word = word_bits(layout, width);
                 let bits = format!("{PRM}::rt::get{word}(&self.0, {offset}, {width})");
                 let (ty, read, value) = self.number(&field.kind, width, &bits);
                 let write = format!(
@@ -83,7 +88,7 @@ impl Emitter<'_> {
         let (mut reads, mut writes, mut shift) = (Vec::new(), String::new(), split.width);
         for part in split.parts.iter().filter_map(|name| layout.field(name)) {
             let Field { offset, width, .. } = *part;
-            let word = if width <= 32 { 32 } else { 64 };
+            let word = word_bits(layout, width);
             let mask = u64::MAX >> (64 - width);
             shift -= width;
             reads.push(format!(

@@ -82,8 +82,9 @@ impl Emitter<'_> {
                 emit!(self, "    /// Zeros, but for the opcode.");
                 emit!(
                     self,
-                    "    #[inline(always)] pub const fn new() -> Self {{ let mut this = Self([0; {bytes}]); {PRM}::rt::set32(&mut this.0, 0, 16, {:#x}); this }}",
-                    command.opcode
+                    "    #[inline(always)] pub const fn new() -> Self {{ let mut this = Self([0; {bytes}]); this.0[0] = {:#x}; this.0[1] = {:#x}; this }}",
+                    command.opcode >> 8,
+                    command.opcode & 0xff
                 );
             }
             None => emit!(
@@ -103,7 +104,7 @@ impl Emitter<'_> {
         );
         for field in layout.named_fields() {
             self.place(field);
-            self.accessors(field);
+            self.accessors(layout, field);
         }
         for split in &layout.splits {
             self.split(layout, split);

@@ -58,19 +58,20 @@ enum Shape<'a> {
     Bytes,
     /// Another layout, or an array of them.
     Nested(&'a str),
-    /// A flexible tail, which has a place but no accessors.
-    Tail,
+    /// A place without accessors: a flexible tail, or more than 64 bits that are not whole bytes.
+    Opaque,
 }
 
 impl<'a> Shape<'a> {
     fn of(field: &'a Field) -> Self {
         match (&field.kind, field.count) {
-            (_, Count::Flexible) => Self::Tail,
+            (_, Count::Flexible) => Self::Opaque,
             (Kind::Layout(name), _) => Self::Nested(name),
             (Kind::Uint, Count::Array(_)) if field.width == 8 && field.offset.is_multiple_of(8) => {
                 Self::Bytes
             }
-            _ if field.width > 64 => Self::Bytes,
+            _ if field.width > 64 && (field.offset | field.width).is_multiple_of(8) => Self::Bytes,
+            _ if field.width > 64 => Self::Opaque,
             _ => Self::Number,
         }
     }

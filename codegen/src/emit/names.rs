@@ -21,7 +21,8 @@ pub(crate) fn type_name(name: &str) -> String {
         camel += &word[..1].to_ascii_uppercase();
         camel += &word[1..];
     }
-    if camel == "Self" || !camel.starts_with(|c: char| c.is_ascii_alphabetic()) {
+    let is_taken = ["Self", "LAYOUTS", "ENUMS", "COMMANDS"].contains(&&*camel);
+    if is_taken || !camel.starts_with(|c: char| c.is_ascii_alphabetic()) {
         camel.insert_str(0, "Prm");
     }
     camel
@@ -61,7 +62,7 @@ pub(crate) fn of_field(field: &Field) -> Vec<String> {
     match Shape::of(field) {
         Shape::Bytes => names.extend([lender(&field.name, "ref"), lender(&field.name, "mut")]),
         Shape::Nested(_) => names.push(lender(&field.name, "mut")),
-        Shape::Number | Shape::Tail => {}
+        Shape::Number | Shape::Opaque => {}
     }
     names
 }

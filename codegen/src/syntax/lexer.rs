@@ -71,7 +71,7 @@ impl<'a> Lexer<'a> {
 }
 
 /// Names are limited to these characters, which is what lets them be pasted into Rust.
-fn is_word_char(c: char) -> bool {
+pub(super) fn is_word_char(c: char) -> bool {
     c.is_ascii_alphanumeric() || c == '_'
 }
 

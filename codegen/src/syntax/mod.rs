@@ -5,7 +5,8 @@ mod parser;
 
 pub(crate) use parser::parse;
 
-use crate::{Count, Enum, Location, Role, Unit};
+use crate::{Count, Enum, Location, Role, Source, Unit};
+use lexer::{Lexer, Token};
 
 pub(crate) enum Item {
     Enum(Enum),
@@ -53,6 +54,27 @@ pub(crate) struct CommandDecl {
     pub(crate) input: String,
     pub(crate) output: String,
     pub(crate) location: Location,
+}
+
+/// Whether `text` can be written as a name.
+#[cfg(feature = "headers")]
+pub(crate) fn is_name(text: &str) -> bool {
+    text != "_"
+        && text.starts_with(|c: char| !c.is_ascii_digit())
+        && text.chars().all(lexer::is_word_char)
+}
+
+/// Whether `source` opens as a `.prm` file does, with two words and a `:` or `=`. No C does.
+pub(crate) fn opens_as_prm(source: &Source) -> bool {
+    let mut lexer = Lexer::new(source);
+    let mut tokens = std::iter::from_fn(|| lexer.next().ok())
+        .map(|(token, _)| token)
+        .filter(|token| !matches!(token, Token::Doc(_)));
+    matches!(
+        [(); 3].map(|()| tokens.next()),
+        [Some(Token::End), ..]
+            | [Some(Token::Word(_)), Some(Token::Word(_)), Some(Token::Symbol(":" | "="))]
+    )
 }
 
 /// The digits of a word such as `u24`.
