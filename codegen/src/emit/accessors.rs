@@ -51,13 +51,13 @@ impl Emitter<'_> {
                 emit!(self, "    /// Borrows `{}`.", field.name);
                 emit!(
                     self,
-                    "    #[inline(always)] pub const fn {}(&self{index}) -> &{ty} {{ {shared} }}",
+                    "    #[inline(always)]\n    pub const fn {}(&self{index}) -> &{ty} {{ {shared} }}",
                     names::lender(&field.name, "ref")
                 );
                 emit!(self, "    /// Borrows `{}` to change it in place.", field.name);
                 emit!(
                     self,
-                    "    #[inline(always)] pub const fn {}(&mut self{index}) -> &mut {ty} {{ {unique} }}",
+                    "    #[inline(always)]\n    pub const fn {}(&mut self{index}) -> &mut {ty} {{ {unique} }}",
                     names::lender(&field.name, "mut")
                 );
                 Access {
@@ -72,7 +72,7 @@ impl Emitter<'_> {
                 emit!(self, "    /// Borrows `{}` to change it in place.", field.name);
                 emit!(
                     self,
-                    "    #[inline(always)] pub fn {}(&mut self{index}) -> &mut {ty} {{ {PRM}::rt::nested_mut(&mut self.0, {offset}) }}",
+                    "    #[inline(always)]\n    pub fn {}(&mut self{index}) -> &mut {ty} {{ {PRM}::rt::nested_mut(&mut self.0, {offset}) }}",
                     names::lender(&field.name, "mut")
                 );
                 let read = format!("{PRM}::rt::nested(&self.0, {offset})");
@@ -138,17 +138,17 @@ impl Emitter<'_> {
         emit!(self, "    {}{panics}", doc(text, &format!("Reads `{name}`.")));
         emit!(
             self,
-            "    #[inline(always)] pub {constness}fn {get}(&self{index}) -> {reference}{ty} {{ {read} }}"
+            "    #[inline(always)]\n    pub {constness}fn {get}(&self{index}) -> {reference}{ty} {{\n        {read}\n    }}"
         );
         emit!(self, "    /// Writes `{name}`.{panics}");
         emit!(
             self,
-            "    #[inline(always)] pub const fn {set}(&mut self{index}, value: {ty}) {{ {write} }}"
+            "    #[inline(always)]\n    pub const fn {set}(&mut self{index}, value: {ty}) {{\n        {write}\n    }}"
         );
         emit!(self, "    /// A copy with `{name}` replaced.{panics}");
         emit!(
             self,
-            "    #[inline(always)] #[must_use] pub const fn {with}(mut self{index}, value: {ty}) -> Self {{ self.{set}({argument}value); self }}"
+            "    #[inline(always)]\n    #[must_use]\n    pub const fn {with}(mut self{index}, value: {ty}) -> Self {{\n        self.{set}({argument}value);\n        self\n    }}"
         );
     }
 }
