@@ -22,7 +22,9 @@ struct Text {
 impl Source {
     /// Wraps text that is already in memory.
     pub fn new(name: impl Into<String>, text: &str) -> Self {
-        let text = text.trim_start_matches('\u{feff}').to_owned();
+        // Web pages indent with no-break spaces, which C does not take for spaces.
+        let text =
+            text.replace(['\u{feff}', '\u{a0}'], " ").replace("\r\n", "\n").replace('\r', "\n");
         let breaks = text.match_indices('\n').map(|(at, _)| at + 1);
         let line_starts = std::iter::once(0).chain(breaks).collect();
         Self(Arc::new(Text { name: name.into(), text, line_starts }))
@@ -60,7 +62,7 @@ impl Source {
         &self.0.name
     }
 
-    /// The text, without any byte-order mark.
+    /// The text, with plain spaces and line feeds only.
     pub fn text(&self) -> &str {
         &self.0.text
     }

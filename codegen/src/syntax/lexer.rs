@@ -32,7 +32,7 @@ impl<'a> Lexer<'a> {
             let token = match rest.chars().next() {
                 None => Token::End,
                 Some('/') if rest.starts_with("//") => {
-                    let comment = self.take_while(|c| c != '\n' && c != '\r');
+                    let comment = self.take_while(|c| c != '\n');
                     match comment.strip_prefix("///") {
                         Some(doc) if !doc.starts_with('/') => Token::Doc(doc.trim()),
                         _ => continue,
