@@ -1,0 +1,109 @@
+//! `mlx5 prm`.
+
+use std::process::{Command, Stdio};
+
+use serde_json::json;
+
+use crate::{file, mlx5, mlx5_with_input};
+
+const HEADER: &str =
+    "struct mlx5_ifc_a_bits {\n\tu8 x[0x8];\n\tu8 reserved_at_8[0x17];\n\tu8 enabled[0x1];\n};\n";
+
+#[test]
+fn show_takes_a_layout_with_or_without_a_source() {
+    let run = mlx5(&["prm", "show", "cmd_hca_cap"]);
+    assert!(
+        run.has_line("0x88 0x10[23:16] log_max_qp_sz u8 as log2 Most WQEs in a work queue."),
+        "{run:?}"
+    );
+    assert_eq!(run.stdout, mlx5(&["prm", "show", "builtin", "mlx5_ifc_cmd_hca_cap_bits"]).stdout);
+    assert!(mlx5(&["prm", "show", "mtu"]).has_line("0x5 bytes_4096"));
+
+    let unknown = mlx5(&["prm", "show", "hca_cap_2"]);
+    assert_eq!(
+        (unknown.status, &*unknown.stderr),
+        (2, "error: no layout is named `hca_cap_2`; there are cmd_hca_cap_2\n")
+    );
+}
+
+#[test]
+fn a_header_reads_the_same_however_it_was_saved() {
+    let show = |text: &[u8]| mlx5_with_input(&["prm", "show", "-", "--json"], text).json();
+    let clean = show(HEADER.as_bytes());
+    let field = &clean["layouts"][0]["fields"][1];
+    assert_eq!(
+        [&field["name"], &field["bit_offset"], &field["bit_width"]],
+        [&json!("enabled"), &json!(31), &json!(1)]
+    );
+    assert_eq!(show(format!("\u{feff}{}", HEADER.replace('\n', "\r\n")).as_bytes()), clean);
+    assert_eq!(show(format!("// Old line ends.\n{HEADER}").replace('\n', "\r").as_bytes()), clean);
+    assert_eq!(show(HEADER.replace('\t', "\u{a0}").as_bytes()), clean);
+    assert_eq!(show(&[b"/* Latin-1: \xa9 */", HEADER.as_bytes()].concat()), clean);
+}
+
+#[test]
+fn the_picture_has_a_row_for_each_dword() {
+    let run = mlx5_with_input(&["prm", "show", "-", "--picture"], HEADER.as_bytes());
+    let rows: Vec<_> = run.stdout.lines().skip(3).take(2).collect();
+    let drawn = format!("  0x00 |           x           |{}|0 |", ".".repeat(68));
+    assert_eq!(rows, [&*drawn, "         0 enabled"]);
+}
+
+#[test]
+fn lint_tells_clean_from_faulty_from_unreadable() {
+    let lint = |text: &str| mlx5_with_input(&["prm", "lint", "--json"], text.as_bytes());
+    assert_eq!((lint(HEADER).status, lint(HEADER).json()), (0, json!({"findings": []})));
+    let faulty = lint(&HEADER.replace("at_8", "at_9"));
+    let finding = &faulty.json()["findings"][0];
+    assert_eq!(
+        (faulty.status, &finding["field"], &finding["line"]),
+        (1, &json!("reserved_at_9"), &json!(3))
+    );
+    assert_eq!(lint("layout a: 32 { 0 x: u31; }").status, 1);
+    assert_eq!(lint("a shopping list").status, 2);
+    assert_eq!(mlx5(&["prm", "lint", "/no/such/file.h"]).status, 2);
+    assert_eq!(mlx5(&["prm", "lint", "builtin"]).status, 0);
+}
+
+#[test]
+fn an_import_diffs_clean_and_an_edit_does_not() {
+    let header = file("import.h", HEADER);
+    let imported = file("import.prm", mlx5(&["prm", "import", &header, "a"]).stdout);
+    assert_eq!(mlx5(&["prm", "diff", &header, &imported]).status, 0);
+
+    let edited = mlx5_with_input(
+        &["prm", "diff", &imported, "-"],
+        HEADER.replace("enabled", "on").as_bytes(),
+    );
+    assert!(
+        edited.status == 1 && edited.has_line("renamed on was enabled; u1 at 0x1f"),
+        "{edited:?}"
+    );
+    assert_eq!(mlx5(&["prm", "diff", "builtin", &header, "--common"]).status, 0);
+}
+
+#[test]
+fn control_characters_in_a_file_never_reach_the_terminal() {
+    let prm = file("escape.prm", "/// \x1b[2J\nlayout a: 32 { 0 x: u32; }");
+    let broken = file("escape-broken.prm", "layout a: 32 { 0 x: u31; } // \x1b[2J");
+    let header =
+        file("escape.h", format!("struct mlx5_ifc_b\u{9b}_bits {{ u8 x\u{9b}[31]; }};\n{HEADER}"));
+    for source in [prm, broken, header] {
+        for args in [&["show"][..], &["show", "-p"], &["lint"], &["import"], &["diff", "builtin"]] {
+            let run = mlx5(&[&["prm"], args, &[&source]].concat());
+            assert!(!(run.stdout + &run.stderr).contains(['\x1b', '\u{9b}']), "{args:?} {source}");
+        }
+    }
+}
+
+#[test]
+fn a_closed_pipe_ends_the_program_quietly() {
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let output = Command::new(env!("CARGO_BIN_EXE_mlx5"))
+        .args(["prm", "show"])
+        .stdout(Stdio::from(writer))
+        .output()
+        .unwrap();
+    assert_eq!((output.status.code(), &*output.stderr), (Some(0), &b""[..]));
+}

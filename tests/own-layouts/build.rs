@@ -1,0 +1,8 @@
+//! Compiles `layouts/*.prm`.
+
+fn main() {
+    mlx5_codegen::Build::new()
+        .builtin(mlx5_prm::SOURCES)
+        .directory("layouts")
+        .compile("layouts.rs");
+}
