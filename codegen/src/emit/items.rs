@@ -33,7 +33,7 @@ impl Emitter<'_> {
         emit!(self, "    /// The name of the value's constant, if it has one.");
         emit!(
             self,
-            "    pub fn name(self) -> ::core::option::Option<&'static str> {{ {PRM}::Enum::variant(self).map(|variant| variant.name()) }}\n}}"
+            "    #[inline] pub fn name(self) -> ::core::option::Option<&'static str> {{ {PRM}::Enum::variant(self).map(|variant| variant.name()) }}\n}}"
         );
 
         emit!(self, "{ALLOW}\nimpl {PRM}::Enum for {ty} {{");
@@ -145,11 +145,12 @@ impl Emitter<'_> {
         }
     }
 
+    /// Inline, so that only the crates that format a type spend time compiling that.
     fn formatter(&mut self, format: &str, ty: &str, call: &str) {
         emit!(self, "impl ::core::fmt::{format} for {ty} {{");
         emit!(
             self,
-            "    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {{ {PRM}::rt::{call} }}\n}}"
+            "    #[inline] fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {{ {PRM}::rt::{call} }}\n}}"
         );
     }
 
