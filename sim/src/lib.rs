@@ -1,1 +1,17 @@
 //! A strict ConnectX PCI function in software.
+#![allow(dead_code)]
+
+mod engine;
+mod fabric;
+mod firmware;
+mod function;
+mod log;
+mod memory;
+mod profile;
+mod table;
+mod wire;
+
+pub use fabric::Fabric;
+pub use function::Function;
+pub use log::{Record, Violation};
+pub use profile::Profile;

@@ -1,0 +1,136 @@
+//! The doors of one PCI function.
+
+use std::fmt;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use crate::engine::Engine;
+use crate::firmware::Firmware;
+use crate::{Fabric, Record, Violation};
+
+/// Both halves of a function.
+pub(crate) struct Device {
+    pub(crate) firmware: Firmware,
+    pub(crate) engine: Engine,
+}
+
+/// Takes the function off its fabric when the last handle goes.
+struct Plug {
+    fabric: Fabric,
+    slot: usize,
+}
+
+impl Drop for Plug {
+    fn drop(&mut self) {
+        // The device's handlers are the user's, so they are dropped without the lock.
+        let device = self.fabric.lock().remove(self.slot);
+        drop(device);
+    }
+}
+
+/// A ConnectX PCI function with one port. Clones are handles to the same function.
+#[derive(Clone)]
+pub struct Function(Arc<Plug>);
+
+impl fmt::Debug for Function {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Function").field(&self.0.slot).finish()
+    }
+}
+
+impl Function {
+    pub(crate) fn new(fabric: Fabric, slot: usize) -> Self {
+        Self(Arc::new(Plug { fabric, slot }))
+    }
+
+    /// Runs `access` under the fabric's lock.
+    pub(crate) fn with<T>(&self, access: impl FnOnce(&mut Device) -> T) -> T {
+        access(self.0.fabric.lock().device(self.0.slot))
+    }
+
+    /// Like `with`, for an access that may give the fabric work.
+    pub(crate) fn drive<T>(&self, access: impl FnOnce(&mut Device) -> T) -> T {
+        let mut world = self.0.fabric.lock();
+        let result = access(world.device(self.0.slot));
+        self.0.fabric.nudge(world);
+        result
+    }
+
+    /// The fabric that the function is on.
+    pub fn fabric(&self) -> &Fabric {
+        &self.0.fabric
+    }
+
+    /// Reads configuration space.
+    pub fn config_read(&self, offset: u64, bytes: &mut [u8]) {
+        self.with(|device| device.firmware.config_read(offset, bytes));
+    }
+
+    /// Writes configuration space. The function reaches no memory until bus mastering is on.
+    pub fn config_write(&self, offset: u64, bytes: &[u8]) {
+        self.with(|Device { firmware, engine }| firmware.config_write(engine, offset, bytes));
+    }
+
+    /// Reads BAR0, at any width.
+    pub fn bar_read(&self, offset: u64, bytes: &mut [u8]) {
+        self.with(|Device { firmware, engine }| firmware.bar_read(engine, offset, bytes));
+    }
+
+    /// Writes BAR0. Commands run inside the write to their doorbell.
+    pub fn bar_write(&self, offset: u64, bytes: &[u8]) {
+        self.drive(|Device { firmware, engine }| firmware.bar_write(engine, offset, bytes));
+    }
+
+    /// The 4 KiB page of an allocated UAR as plain memory, valid while any handle to the function
+    /// lives. A store to it rings a doorbell, and the function clears the doorbells that it sees.
+    pub fn uar_page(&self, index: u32) -> Option<NonNull<u8>> {
+        self.drive(|device| device.engine.expose_uar(index))
+    }
+
+    /// Lets the function reach `len` bytes at `start` by the address `iova`, in place of whatever
+    /// was mapped there.
+    ///
+    /// # Safety
+    ///
+    /// Until the range is unmapped or the last handle to the function is dropped, the bytes must
+    /// stay valid for reads from any thread, and for writes if `writable`. No reference may cover
+    /// bytes while the function has been told to write them.
+    #[allow(unsafe_code)]
+    pub unsafe fn map(&self, iova: u64, start: NonNull<u8>, len: usize, writable: bool) {
+        // SAFETY: the caller's promise is passed on.
+        self.with(|device| unsafe {
+            device.engine.dma_mut().map(iova, start, len as u64, writable)
+        });
+    }
+
+    /// Takes away whatever is mapped in a range. No access to it is in progress afterwards.
+    pub fn unmap(&self, iova: u64, len: u64) {
+        self.with(|device| device.engine.dma_mut().unmap(iova, len));
+    }
+
+    /// Has an MSI-X vector call `handler`, which must not call into the fabric or its functions.
+    pub fn set_interrupt(&self, vector: u32, handler: impl FnMut() + Send + 'static) {
+        self.with(|device| device.engine.set_interrupt(vector, Some(Box::new(handler))));
+    }
+
+    /// Disconnects an MSI-X vector.
+    pub fn clear_interrupt(&self, vector: u32) {
+        self.with(|device| device.engine.set_interrupt(vector, None));
+    }
+
+    /// A function-level reset. Mappings, interrupt handlers and link faults stay.
+    pub fn reset(&self) {
+        self.with(|Device { firmware, engine }| firmware.reset(engine));
+    }
+
+    /// The rules that drivers have broken since the last call; at most the first 1,024.
+    pub fn take_violations(&self) -> Vec<Violation> {
+        self.with(|device| std::mem::take(&mut device.engine.log().violations))
+    }
+
+    /// Shows `tracer` every command, send WQE, CQE and violation from now on. It must not call
+    /// into the fabric or its functions.
+    pub fn set_trace(&self, tracer: impl FnMut(Record<'_>) + Send + 'static) {
+        self.with(|device| device.engine.log().tracer.replace(Box::new(tracer)));
+    }
+}

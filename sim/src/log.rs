@@ -1,0 +1,107 @@
+//! What a function tells its observer: broken rules, and a trace of its work.
+
+use std::fmt::{self, Display, Formatter};
+
+use mlx5_prm::cqe::Cqe;
+use mlx5_prm::wqe::{SendWqe, Transport};
+use mlx5_prm::{CommandIn, CommandOut};
+use zerocopy::FromBytes;
+
+/// Later violations are not kept.
+const MAX_VIOLATIONS: usize = 1024;
+
+/// A rule of the hardware interface that the driver broke, where a card might give no sign.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Violation(String);
+
+/// One line of a function's trace. `Display` decodes it.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Record<'a> {
+    /// A command was carried out or refused.
+    #[non_exhaustive]
+    Command {
+        /// What the driver sent.
+        input: &'a [u8],
+        /// What the firmware answered.
+        output: &'a [u8],
+    },
+    /// A send WQE was taken from its ring.
+    #[non_exhaustive]
+    Wqe {
+        /// The kind of its queue.
+        transport: Transport,
+        /// The WQE.
+        bytes: &'a [u8],
+    },
+    /// An entry was written to a CQ.
+    #[non_exhaustive]
+    Cqe {
+        /// The CQ's number.
+        cqn: u32,
+        /// The entry.
+        bytes: &'a [u8],
+    },
+    /// The driver broke a rule.
+    Violation(&'a Violation),
+}
+
+impl Display for Record<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Command { input, output } => {
+                let (input, output) = (header::<CommandIn>(input), header::<CommandOut>(output));
+                write!(
+                    f,
+                    "command {} uid {:#x} op_mod {:#x}",
+                    input.opcode(),
+                    input.uid(),
+                    input.op_mod()
+                )?;
+                write!(f, ": {} syndrome {:#x}", output.status(), output.syndrome())
+            }
+            Self::Wqe { transport, bytes } => match SendWqe::parse(bytes, transport) {
+                Ok(wqe) => write!(f, "wqe {wqe}"),
+                Err(error) => write!(f, "wqe {bytes:02x?}: {error}"),
+            },
+            Self::Cqe { cqn, bytes } => match Cqe::parse(bytes) {
+                Ok(cqe) => write!(f, "cqe on {cqn:#x}: {cqe}"),
+                Err(error) => write!(f, "cqe on {cqn:#x}: {error}"),
+            },
+            Self::Violation(violation) => write!(f, "violation: {violation}"),
+        }
+    }
+}
+
+/// The start of `bytes`, which may end before the header does.
+fn header<T: mlx5_prm::Layout>(bytes: &[u8]) -> T {
+    let mut padded = bytes[..bytes.len().min(size_of::<T>())].to_vec();
+    padded.resize(size_of::<T>(), 0);
+    <T as FromBytes>::read_from_bytes(&padded).unwrap_or_default()
+}
+
+pub(crate) type Tracer = Box<dyn FnMut(Record<'_>) + Send>;
+
+#[derive(Default)]
+pub(crate) struct Log {
+    pub(crate) tracer: Option<Tracer>,
+    pub(crate) violations: Vec<Violation>,
+}
+
+impl Log {
+    pub(crate) fn trace(&mut self, record: Record<'_>) {
+        if let Some(tracer) = &mut self.tracer {
+            tracer(record);
+        }
+    }
+
+    #[cold]
+    pub(crate) fn violation(&mut self, what: impl Display) {
+        let violation = Violation(what.to_string());
+        self.trace(Record::Violation(&violation));
+        if self.violations.len() < MAX_VIOLATIONS {
+            self.violations.push(violation);
+        }
+    }
+}

@@ -1,0 +1,230 @@
+//! The DMA mapping table: the model's only way into host memory.
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU8, AtomicU32, Ordering, fence};
+
+/// An access that the mapping table does not allow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct DmaFault {
+    pub(crate) iova: u64,
+    pub(crate) write: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Mapping {
+    host: NonNull<u8>,
+    len: u64,
+    writable: bool,
+}
+
+/// Host memory by I/O virtual address. Mappings never overlap.
+#[derive(Debug, Default)]
+pub(crate) struct Dma {
+    mappings: BTreeMap<u64, Mapping>,
+    /// Counts changes that take memory away, which ends the life of every [`Word`].
+    generation: u64,
+    bus_master: bool,
+}
+
+// SAFETY: `map` obliges its caller to keep the memory valid for access from any thread.
+unsafe impl Send for Dma {}
+
+/// A doorbell record that is read often, with its translation remembered.
+#[derive(Debug)]
+pub(crate) struct Word {
+    iova: u64,
+    host: Option<(u64, NonNull<u32>)>,
+}
+
+// SAFETY: the pointer is only used through the `Dma` that made it, which is `Send`.
+unsafe impl Send for Word {}
+
+impl Word {
+    pub(crate) fn at(iova: u64) -> Self {
+        Self { iova, host: None }
+    }
+}
+
+impl Dma {
+    /// Adds a mapping, replacing whatever it overlaps.
+    ///
+    /// # Safety
+    /// As [`Function::map`](crate::Function::map).
+    pub(crate) unsafe fn map(&mut self, iova: u64, host: NonNull<u8>, len: u64, writable: bool) {
+        let len = len.min(u64::MAX - iova);
+        if len > 0 {
+            self.unmap(iova, len);
+            self.mappings.insert(iova, Mapping { host, len, writable });
+        }
+    }
+
+    /// Removes a range, which may cover any number of mappings or parts of them.
+    pub(crate) fn unmap(&mut self, iova: u64, len: u64) {
+        let end = iova.saturating_add(len);
+        while let Some((&start, &old)) = self.mappings.range(..end).next_back() {
+            if len == 0 || start + old.len <= iova {
+                break;
+            }
+            self.generation += 1;
+            self.mappings.remove(&start);
+            if start + old.len > end {
+                // SAFETY: `end` lies inside the old mapping.
+                let host = unsafe { old.host.add((end - start) as usize) };
+                let len = start + old.len - end;
+                self.mappings.insert(end, Mapping { host, len, ..old });
+            }
+            if start < iova {
+                let len = iova - start;
+                self.mappings.insert(start, Mapping { len, ..old });
+            }
+        }
+    }
+
+    /// Follows the bus-master bit of configuration space. Without it every access faults.
+    pub(crate) fn set_bus_master(&mut self, enabled: bool) {
+        self.generation += u64::from(self.bus_master != enabled);
+        self.bus_master = enabled;
+    }
+
+    pub(crate) fn bus_master(&self) -> bool {
+        self.bus_master
+    }
+
+    /// The host address of `iova`, and how many of `len` bytes follow it in the same mapping.
+    fn translate(
+        &self,
+        iova: u64,
+        len: usize,
+        write: bool,
+    ) -> Result<(NonNull<u8>, usize), DmaFault> {
+        match self.mappings.range(..=iova).next_back() {
+            Some((&start, mapping))
+                if self.bus_master
+                    && iova - start < mapping.len
+                    && (mapping.writable || !write) =>
+            {
+                let offset = iova - start;
+                // SAFETY: the offset lies inside the mapping.
+                let host = unsafe { mapping.host.add(offset as usize) };
+                Ok((host, (mapping.len - offset).min(len as u64) as usize))
+            }
+            _ => Err(DmaFault { iova, write }),
+        }
+    }
+
+    pub(crate) fn read(&self, mut iova: u64, mut bytes: &mut [u8]) -> Result<(), DmaFault> {
+        while !bytes.is_empty() {
+            let (host, len) = self.translate(iova, bytes.len(), false)?;
+            // SAFETY: `len` bytes at `host` are mapped, and `bytes` is the model's own memory.
+            unsafe { host.as_ptr().copy_to_nonoverlapping(bytes.as_mut_ptr(), len) };
+            bytes = &mut bytes[len..];
+            iova += len as u64;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn write(&self, mut iova: u64, mut bytes: &[u8]) -> Result<(), DmaFault> {
+        while !bytes.is_empty() {
+            let (host, len) = self.translate(iova, bytes.len(), true)?;
+            // SAFETY: `len` bytes at `host` are mapped writable, and `bytes` is the model's own.
+            unsafe { host.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), len) };
+            bytes = &bytes[len..];
+            iova += len as u64;
+        }
+        Ok(())
+    }
+
+    /// Whether a write of `len` bytes would succeed.
+    pub(crate) fn check_write(&self, mut iova: u64, mut len: usize) -> Result<(), DmaFault> {
+        while len > 0 {
+            let (_, run) = self.translate(iova, len, true)?;
+            len -= run;
+            iova += run as u64;
+        }
+        Ok(())
+    }
+
+    /// Writes a queue entry whose last four bytes hand it to the host. They become visible
+    /// together, and after the rest of the entry and every earlier write.
+    pub(crate) fn publish(&self, iova: u64, entry: &[u8]) -> Result<(), DmaFault> {
+        let (body, last) = entry.split_last_chunk::<4>().expect("an entry has a last word");
+        self.write(iova, body)?;
+        let iova = iova + body.len() as u64;
+        let (host, len) = self.translate(iova, last.len(), true)?;
+        if len == last.len() && host.cast::<u32>().is_aligned() {
+            // SAFETY: four aligned bytes are mapped writable.
+            unsafe { AtomicU32::from_ptr(host.as_ptr().cast()) }
+                .store(u32::from_ne_bytes(*last), Ordering::Release);
+            return Ok(());
+        }
+        for (at, byte) in (iova..).zip(last) {
+            let (host, _) = self.translate(at, 1, true)?;
+            // SAFETY: the byte is mapped writable.
+            unsafe { AtomicU8::from_ptr(host.as_ptr()) }.store(*byte, Ordering::Release);
+        }
+        Ok(())
+    }
+
+    /// Reads a doorbell record in one piece. Later reads see what the host wrote before it.
+    #[inline]
+    pub(crate) fn load(&self, word: &mut Word) -> Result<[u8; 4], DmaFault> {
+        let host = match word.host {
+            Some((generation, host)) if generation == self.generation => host,
+            _ => {
+                let (host, len) = self.translate(word.iova, 4, false)?;
+                if len < 4 || !host.cast::<u32>().is_aligned() {
+                    return Err(DmaFault { iova: word.iova, write: false });
+                }
+                word.host = Some((self.generation, host.cast()));
+                host.cast()
+            }
+        };
+        // SAFETY: the word is aligned and mapped, as nothing was unmapped since its translation.
+        // A relaxed load is allowed on read-only memory.
+        let value = unsafe { AtomicU32::from_ptr(host.as_ptr()) }.load(Ordering::Relaxed);
+        fence(Ordering::Acquire);
+        Ok(value.to_ne_bytes())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn mapped(memory: &mut [u32; 16]) -> Dma {
+        let mut dma = Dma::default();
+        dma.set_bus_master(true);
+        let host = NonNull::from(memory).cast::<u8>();
+        // SAFETY: each test's array outlives its table, and is not touched meanwhile.
+        unsafe {
+            dma.map(0x1000, host, 32, true);
+            dma.map(0x1020, host.add(32), 32, false);
+        }
+        dma
+    }
+
+    #[test]
+    fn an_access_is_split_at_mappings_and_checked_in_each() {
+        let mut memory = [0; 16];
+        let dma = mapped(&mut memory);
+        assert_eq!(dma.read(0x1010, &mut [0; 48]), Ok(()));
+        assert_eq!(dma.read(0x1010, &mut [0; 49]), Err(DmaFault { iova: 0x1040, write: false }));
+        assert_eq!(dma.write(0x1010, &[0; 17]), Err(DmaFault { iova: 0x1020, write: true }));
+    }
+
+    #[test]
+    fn unmapping_a_middle_keeps_both_ends_and_forgets_translations() {
+        let mut memory = std::array::from_fn(|index| index as u32);
+        let mut dma = mapped(&mut memory);
+        let mut word = Word::at(0x1008);
+        assert_eq!(dma.load(&mut word), Ok(2u32.to_ne_bytes()));
+        dma.unmap(0x1008, 8);
+        assert!(dma.load(&mut word).is_err());
+        assert_eq!(dma.load(&mut Word::at(0x1004)), Ok(1u32.to_ne_bytes()));
+        assert_eq!(dma.load(&mut Word::at(0x1010)), Ok(4u32.to_ne_bytes()));
+        dma.unmap(0, u64::MAX);
+        assert!(dma.mappings.is_empty());
+    }
+}

@@ -1,0 +1,4 @@
+//! What travels between functions.
+
+pub(crate) mod packet;
+pub(crate) mod roce;

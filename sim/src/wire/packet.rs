@@ -1,0 +1,303 @@
+//! Packets as functions hand them to each other.
+
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::ops::{Add, Sub};
+
+/// A packet sequence number: 24 bits, wrapping.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Psn(u32);
+
+impl Psn {
+    const MASK: u32 = (1 << 24) - 1;
+
+    pub(crate) fn new(value: u32) -> Self {
+        Self(value & Self::MASK)
+    }
+
+    pub(crate) fn value(self) -> u32 {
+        self.0
+    }
+
+    pub(crate) fn previous(self) -> Self {
+        self + Self::MASK
+    }
+
+    /// Whether this lies in the half of the number space behind `other`.
+    pub(crate) fn precedes(self, other: Self) -> bool {
+        self - other > Self::MASK / 2
+    }
+}
+
+impl Add<u32> for Psn {
+    type Output = Self;
+
+    fn add(self, packets: u32) -> Self {
+        Self::new(self.0.wrapping_add(packets))
+    }
+}
+
+impl Sub for Psn {
+    type Output = u32;
+
+    /// How many packets lie from `earlier` up to this.
+    fn sub(self, earlier: Self) -> u32 {
+        self.0.wrapping_sub(earlier.0) & Self::MASK
+    }
+}
+
+/// A port's place on a fabric. Its LID, MAC and GUID all spell this one IPv4 address, so a packet
+/// finds a function in another process with no directory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Address(pub(crate) Ipv4Addr);
+
+impl Address {
+    /// Where a packet with a foreign MAC goes.
+    pub(crate) const NOWHERE: Self = Self(Ipv4Addr::UNSPECIFIED);
+
+    /// The port with this LID in the default subnet, 127.88.0.0/16.
+    pub(crate) fn loopback(lid: u16) -> Self {
+        Self(Ipv4Addr::new(127, 88, 0, 0)).neighbour(lid)
+    }
+
+    /// The port with this LID in the same subnet.
+    pub(crate) fn neighbour(self, lid: u16) -> Self {
+        let ([a, b, ..], [c, d]) = (self.0.octets(), lid.to_be_bytes());
+        Self(Ipv4Addr::new(a, b, c, d))
+    }
+
+    pub(crate) fn from_mac(mac: [u8; 6]) -> Self {
+        match mac {
+            [0x02, 0x00, a, b, c, d] => Self(Ipv4Addr::new(a, b, c, d)),
+            _ => Self::NOWHERE,
+        }
+    }
+
+    pub(crate) fn lid(self) -> u16 {
+        self.0.to_bits() as u16
+    }
+
+    pub(crate) fn mac(self) -> [u8; 6] {
+        let [a, b, c, d] = self.0.octets();
+        [0x02, 0x00, a, b, c, d]
+    }
+
+    pub(crate) fn guid(self) -> u64 {
+        let [a, b, c, d, e, f] = self.mac();
+        u64::from_be_bytes([a, b, c, 0xff, 0xfe, d, e, f])
+    }
+
+    /// The InfiniBand port's GID: the default subnet prefix and the GUID.
+    pub(crate) fn gid(self) -> Ipv6Addr {
+        Ipv6Addr::from_bits(0xfe80 << 112 | u128::from(self.guid()))
+    }
+}
+
+/// The network-layer header: a GRH, or under RoCE v2 an IP header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Global {
+    pub(crate) source: Ipv6Addr,
+    pub(crate) destination: Ipv6Addr,
+    pub(crate) traffic_class: u8,
+    pub(crate) hop_limit: u8,
+    pub(crate) flow_label: u32,
+    pub(crate) over_udp: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Route {
+    pub(crate) from: Address,
+    pub(crate) to: Address,
+    pub(crate) service_level: u8,
+    pub(crate) global: Option<Global>,
+}
+
+impl Route {
+    pub(crate) fn local(from: Address, to: Address) -> Self {
+        Self { from, to, service_level: 0, global: None }
+    }
+
+    pub(crate) fn reversed(self) -> Self {
+        Self {
+            from: self.to,
+            to: self.from,
+            global: self.global.map(|global| Global {
+                source: global.destination,
+                destination: global.source,
+                ..global
+            }),
+            ..self
+        }
+    }
+}
+
+/// One connection of a DC initiator to a target. The real protocol is not published.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Session {
+    pub(crate) access_key: u64,
+    /// Rises with every connection that a function makes.
+    pub(crate) number: u32,
+    pub(crate) first_psn: Psn,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Service {
+    Connected,
+    Datagram { qkey: u32 },
+    Dynamic(Session),
+}
+
+/// What may be placed out of order: the `dp_ordering` level.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Disorder {
+    #[default]
+    None,
+    ReadsAndWrites,
+    All,
+}
+
+/// A packet's place in its message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Part {
+    pub(crate) first: bool,
+    pub(crate) last: bool,
+}
+
+impl Part {
+    pub(crate) const ONLY: Self = Self { first: true, last: true };
+}
+
+/// A range of the responder's memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Remote {
+    pub(crate) address: u64,
+    pub(crate) key: u32,
+    pub(crate) len: u32,
+}
+
+/// What the last packet of a message carries beside its payload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Extra {
+    None,
+    Immediate(u32),
+    Invalidate(u32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Atomic {
+    CompareSwap {
+        swap: u64,
+        compare: u64,
+    },
+    FetchAdd {
+        add: u64,
+    },
+    MaskedCompareSwap {
+        swap: u64,
+        compare: u64,
+        swap_mask: u64,
+        compare_mask: u64,
+    },
+    /// Each set bit of `boundary` is the top bit of a field, from which no carry leaves.
+    MaskedFetchAdd {
+        add: u64,
+        boundary: u64,
+    },
+}
+
+impl Atomic {
+    pub(crate) fn is_masked(self) -> bool {
+        matches!(self, Self::MaskedCompareSwap { .. } | Self::MaskedFetchAdd { .. })
+    }
+
+    /// The value that replaces `old`.
+    pub(crate) fn apply(self, old: u64) -> u64 {
+        match self {
+            Self::CompareSwap { swap, compare } if old == compare => swap,
+            Self::MaskedCompareSwap { swap, compare, swap_mask, compare_mask }
+                if (old ^ compare) & compare_mask == 0 =>
+            {
+                old & !swap_mask | swap & swap_mask
+            }
+            Self::CompareSwap { .. } | Self::MaskedCompareSwap { .. } => old,
+            Self::FetchAdd { add } => old.wrapping_add(add),
+            Self::MaskedFetchAdd { add, boundary } => {
+                (old & !boundary).wrapping_add(add & !boundary) ^ (old ^ add) & boundary
+            }
+        }
+    }
+}
+
+/// An acknowledgement. All but `Ack` refuse their own PSN and acknowledge those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Verdict {
+    Ack,
+    NotReady { timer: u8 },
+    OutOfSequence,
+    InvalidRequest,
+    AccessError,
+    OperationError,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Body {
+    Send {
+        part: Part,
+        extra: Extra,
+    },
+    /// `remote` means something in the first packet only.
+    Write {
+        part: Part,
+        remote: Remote,
+        extra: Extra,
+    },
+    Read(Remote),
+    /// `remote.len` is the operand's size.
+    Atomic {
+        remote: Remote,
+        operation: Atomic,
+    },
+    ReadResponse(Part),
+    AtomicResponse(u64),
+    Acknowledge(Verdict),
+}
+
+impl Body {
+    pub(crate) fn is_response(&self) -> bool {
+        matches!(self, Self::ReadResponse(_) | Self::AtomicResponse(_) | Self::Acknowledge(_))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Packet {
+    pub(crate) route: Route,
+    pub(crate) service: Service,
+    /// Zero in an RC packet that came through a socket, as RC does not send it.
+    pub(crate) source_qp: u32,
+    pub(crate) destination_qp: u32,
+    pub(crate) psn: Psn,
+    pub(crate) solicited: bool,
+    /// What the sender allows.
+    pub(crate) disorder: Disorder,
+    pub(crate) body: Body,
+    pub(crate) payload: Vec<u8>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sequence_numbers_compare_across_the_wrap() {
+        let (last, first) = (Psn::new(0xff_ffff), Psn::new(0));
+        assert_eq!((last + 1, first.previous(), first - last), (first, last, 1));
+        assert!(last.precedes(first) && !first.precedes(last) && !first.precedes(first));
+    }
+
+    #[test]
+    fn a_masked_add_carries_only_within_fields() {
+        let add = |add, boundary, old| Atomic::MaskedFetchAdd { add, boundary }.apply(old);
+        assert_eq!(add(0x0101, 0, 0x01ff), 0x0300);
+        assert_eq!(add(0x0101, 0x8080, 0x01ff), 0x0200);
+        assert_eq!(add(0b0110, !0, 0b0011), 0b0101);
+    }
+}
