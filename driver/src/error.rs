@@ -4,7 +4,7 @@ use std::io;
 use std::time::Duration;
 
 use mlx5_prm::explain::CommandFailure;
-use mlx5_prm::{CommandOpcode, CommandStatus, HealthSyndrome};
+use mlx5_prm::{CommandOpcode, CommandStatus, DeliveryStatus, HealthSyndrome};
 
 /// The result of a control-path operation.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -25,6 +25,16 @@ pub enum Error {
         status: CommandStatus,
         /// Firmware's own code for the check that failed.
         syndrome: u32,
+    },
+
+    /// The device rejected a command before firmware saw it.
+    #[error("command {opcode} was not delivered: {status}")]
+    #[non_exhaustive]
+    Undelivered {
+        /// The command.
+        opcode: CommandOpcode,
+        /// What was wrong with its mailboxes.
+        status: DeliveryStatus,
     },
 
     /// The device did not answer in time.

@@ -9,7 +9,7 @@ mod error;
 mod pool;
 
 pub use device::{
-    Capabilities, CapabilitySet, Device, Event, Events, Gid, GidEntry, GidType, LinkLayer, Mtu,
+    Capabilities, CapabilitySet, Device, Event, Events, Gid, GidEntry, GidType, LinkLayer, Mtu, OpenOptions,
     Port, PortState,
 };
 pub use error::{Error, Fault, Result};

@@ -5,12 +5,17 @@
 
 #![allow(unsafe_code)]
 
+pub(crate) mod pci;
+
 use std::fmt::Debug;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use crate::Result;
+use mlx5_prm::{CommandIn, CommandOut, CommandStatus};
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::{Error, Result};
 use crate::device::{Event, Gid, LocalAddress, Port, Signal};
 
 /// The device's own page size, whatever the host's.
@@ -112,3 +117,28 @@ pub(crate) struct UarPage {
 unsafe impl Send for UarPage {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for UarPage {}
+
+/// Locks state that every critical section leaves consistent, even one that panics.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// What every command starts with.
+fn header(input: &[u8]) -> Result<&CommandIn> {
+    let too_short = |_| Error::invalid(format!("a command has at least {} bytes", CommandIn::BYTES));
+    Ok(CommandIn::ref_from_prefix(input).map_err(too_short)?.0)
+}
+
+/// Turns firmware's refusal of a command into an error.
+fn check_status(input: &[u8], output: &[u8]) -> Result<()> {
+    let command = header(input)?;
+    // Some answers end before the common header does.
+    let mut answer = CommandOut::new();
+    answer.as_mut_bytes().iter_mut().zip(output).for_each(|(to, from)| *to = *from);
+    match (answer.status(), answer.syndrome()) {
+        (CommandStatus::OK, _) => Ok(()),
+        (status, syndrome) => {
+            Err(Error::Command { opcode: command.opcode(), op_mod: command.op_mod(), status, syndrome })
+        }
+    }
+}

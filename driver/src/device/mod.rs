@@ -3,6 +3,7 @@
 mod caps;
 mod event;
 mod object;
+mod open;
 mod port;
 mod signal;
 
@@ -12,6 +13,7 @@ use std::sync::Arc;
 pub use caps::{Capabilities, CapabilitySet};
 pub use event::{Event, Events};
 pub(crate) use object::{Held, Object, PdHandle, Uar, typed};
+pub use open::OpenOptions;
 pub(crate) use port::LocalAddress;
 pub use port::{Gid, GidEntry, GidType, LinkLayer, Mtu, Port, PortState};
 pub(crate) use signal::{Signal, deadline, wait_readable};

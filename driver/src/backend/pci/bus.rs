@@ -1,0 +1,58 @@
+//! What the back end needs of the platform that a function is plugged into.
+
+use std::fmt::Debug;
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+
+use crate::Result;
+
+/// The place of [`PciCommand`] in configuration space.
+pub(crate) const PCI_COMMAND: usize = 4;
+
+/// The command register of a PCI function.
+#[bitfield_struct::bitfield(u16)]
+pub(crate) struct PciCommand {
+    pub(crate) io_space: bool,
+    pub(crate) memory_space: bool,
+    pub(crate) bus_master: bool,
+    #[bits(13)]
+    __: u16,
+}
+
+/// A PCI function that nobody else drives, behind an IOMMU.
+pub(crate) trait Bus: Debug + Send + Sync {
+    /// Reads a big-endian dword of BAR0. A function that is gone reads as all ones.
+    fn read(&self, offset: usize) -> u32;
+
+    /// Writes a big-endian dword of BAR0.
+    fn write(&self, offset: usize, value: u32);
+
+    /// The address of a 4 KiB UAR page, good for as long as `self` lives.
+    fn uar_page(&self, index: u32) -> Result<NonNull<u8>>;
+
+    /// Whether stores to a UAR page are combined, as BlueFlame needs.
+    fn combines_writes(&self) -> bool;
+
+    /// Allows or forbids the function to start DMA.
+    fn set_bus_master(&self, allowed: bool) -> Result<()>;
+
+    /// Resets the function.
+    fn reset(&self) -> Result<()>;
+
+    /// Has MSI-X vector 0 signal this eventfd.
+    fn set_interrupt(&self, eventfd: BorrowedFd<'_>) -> Result<()>;
+
+    /// The I/O addresses that may be mapped.
+    fn address_space(&self) -> Vec<Range<u64>>;
+
+    /// Lets the function reach whole host pages at `iova`.
+    ///
+    /// # Safety
+    ///
+    /// The pages must stay mapped in this process until [`Bus::unmap`] has succeeded.
+    unsafe fn map(&self, iova: u64, start: NonNull<u8>, len: usize, writable: bool) -> Result<()>;
+
+    /// Undoes one [`Bus::map`]. Once it has succeeded, no access is in progress or can begin.
+    fn unmap(&self, iova: u64, len: usize) -> Result<()>;
+}

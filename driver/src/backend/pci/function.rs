@@ -1,0 +1,168 @@
+//! The function on its bus: its registers, the memory it may reach, and whether it has failed.
+//!
+//! Failure is final. The function is first cut off from all memory and only then reported as
+//! failed, so that whatever it still believes it owns can be freed, and a command that completes
+//! late has nowhere to land.
+
+use std::collections::BTreeMap;
+use std::ptr::NonNull;
+use std::sync::{Mutex, OnceLock};
+use std::time::{Duration, Instant};
+use std::{hint, thread};
+
+use mlx5_prm::{Field, HealthBuffer, HealthSyndrome, InitialSeg, NicInterface};
+
+use super::bus::Bus;
+use super::inbox::Inbox;
+use super::iova::AddressSpace;
+use crate::backend::{LARGEST_PAGE, lock};
+use crate::{Error, Fault, Result};
+
+#[derive(Debug)]
+pub(super) struct Function {
+    pub(super) bus: Box<dyn Bus>,
+    pub(super) inbox: Inbox,
+    iommu: Mutex<Iommu>,
+    failure: OnceLock<Failure>,
+}
+
+#[derive(Debug)]
+struct Iommu {
+    space: AddressSpace,
+    /// Lengths, by address.
+    mapped: BTreeMap<u64, usize>,
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Failure {
+    fault: Fault,
+    /// Whether every mapping could be removed.
+    isolated: bool,
+}
+
+impl Function {
+    pub(super) fn new(bus: Box<dyn Bus>) -> Result<Self> {
+        // A null pointer in a command must fault.
+        let usable = bus.address_space().into_iter().map(|r| r.start.max(LARGEST_PAGE as u64)..r.end);
+        let iommu = Iommu { space: AddressSpace::new(usable), mapped: BTreeMap::new() };
+        Ok(Self { bus, inbox: Inbox::new()?, iommu: iommu.into(), failure: OnceLock::new() })
+    }
+
+    /// Reads a field of the initialization segment.
+    pub(super) fn register(&self, field: Field) -> u32 {
+        field.extract(self.bus.read(field.dword_offset()))
+    }
+
+    fn health_register(&self, field: Field) -> u32 {
+        field.extract(self.bus.read(InitialSeg::HEALTH_BUFFER.byte_offset() + field.dword_offset()))
+    }
+
+    /// Fails if the function is known to have failed.
+    pub(super) fn check(&self) -> Result<()> {
+        self.failure.get().map_or(Ok(()), |failure| Err(Error::Fatal(failure.fault)))
+    }
+
+    /// Fails if the function is gone from the bus.
+    pub(super) fn check_present(&self) -> Result<()> {
+        if self.health_register(HealthBuffer::FW_VERSION) == u32::MAX {
+            return Err(self.fail(Fault::Removed));
+        }
+        self.check()
+    }
+
+    /// Reads the sensors that Linux's `mlx5_health_check_fatal_sensors` reads. As there, a
+    /// syndrome is fatal only together with firmware's request for a reset.
+    pub(super) fn check_health(&self) -> Result<()> {
+        self.check()?;
+        let interface = self.register(InitialSeg::NIC_INTERFACE_STATE);
+        let syndrome = HealthSyndrome::from_raw(self.health_register(HealthBuffer::SYND) as u8);
+        let extended = self.health_register(HealthBuffer::EXT_SYND) as u16;
+        let wants_reset = self.health_register(HealthBuffer::RFR) != 0;
+        // After the others, so that all ones are never taken for a syndrome.
+        self.check_present()?;
+        if wants_reset && syndrome != HealthSyndrome::NONE {
+            return Err(self.fail(Fault::Health { syndrome, extended }));
+        }
+        let stopped = [NicInterface::DISABLED, NicInterface::SW_RESET];
+        if stopped.iter().any(|state| u32::from(state.raw().value()) == interface) {
+            return Err(self.fail(Fault::Removed));
+        }
+        Ok(())
+    }
+
+    /// Cuts the function off and tells those who wait. The first fault is the one that stays.
+    pub(super) fn fail(&self, fault: Fault) -> Error {
+        // A function that is gone cannot take this write, and needs none.
+        let _ = self.bus.set_bus_master(false);
+        // Held until the failure is recorded, so that no mapping slips in between.
+        let mut iommu = lock(&self.iommu);
+        iommu.mapped.retain(|&iova, &mut len| self.bus.unmap(iova, len).is_err());
+        let failure = self.failure.get_or_init(|| Failure { fault, isolated: iommu.mapped.is_empty() });
+        self.inbox.close(failure.fault);
+        Error::Fatal(failure.fault)
+    }
+
+    /// Turns the result of a destroy command into that of [`Resource::release`].
+    ///
+    /// [`Resource::release`]: crate::backend::Resource::release
+    pub(super) fn released(&self, destroyed: Result<()>) -> Result<()> {
+        match self.failure.get() {
+            Some(Failure { isolated: true, .. }) => Ok(()),
+            _ => destroyed,
+        }
+    }
+
+    /// Maps whole host pages at an I/O address that is a multiple of `align`.
+    ///
+    /// # Safety
+    ///
+    /// The pages must stay mapped in this process until [`Function::unmap`] has succeeded.
+    pub(super) unsafe fn map(
+        &self,
+        start: NonNull<u8>,
+        len: usize,
+        align: usize,
+        writable: bool,
+    ) -> Result<u64> {
+        let mut iommu = lock(&self.iommu);
+        self.check()?;
+        let align = align.max(rustix::param::page_size());
+        let Some(iova) = iommu.space.take(len as u64, align as u64) else {
+            return Err(Error::invalid(format!("the IOMMU has no room for {len} more bytes")));
+        };
+        // SAFETY: the caller's promise.
+        let mapped = unsafe { self.bus.map(iova, start, len, writable) };
+        mapped.inspect_err(|_| iommu.space.give(iova..iova + len as u64))?;
+        iommu.mapped.insert(iova, len);
+        Ok(iova)
+    }
+
+    /// Undoes [`Function::map`], unless a failure already has.
+    pub(super) fn unmap(&self, iova: u64) -> Result<()> {
+        let mut iommu = lock(&self.iommu);
+        if let Some(&len) = iommu.mapped.get(&iova) {
+            self.bus.unmap(iova, len)?;
+            iommu.mapped.remove(&iova);
+            iommu.space.give(iova..iova + len as u64);
+        }
+        Ok(())
+    }
+}
+
+/// Calls `ready`, ever less often, until it says yes or `timeout` has passed; says which.
+pub(super) fn poll_until(timeout: Duration, mut ready: impl FnMut() -> Result<bool>) -> Result<bool> {
+    let start = Instant::now();
+    loop {
+        // Read first, so that a thread that lost the CPU still gets one look after the deadline.
+        let waited = start.elapsed();
+        if ready()? {
+            return Ok(true);
+        } else if waited > timeout {
+            return Ok(false);
+        } else if waited < Duration::from_micros(20) {
+            hint::spin_loop();
+        } else {
+            thread::sleep((waited / 4).min(Duration::from_millis(2)));
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! The back end that is the function's only driver, on a card through VFIO or on the model.
+//!
+//! From the bottom: [`bus`] is the platform; [`function`] keeps the IOMMU mappings and decides
+//! when the function has failed; [`command`], [`pages`] and [`eq`] are the three conversations
+//! with firmware, which [`boot`] starts and [`firmware`] keeps going; [`object`], [`umem`] and
+//! [`port`] do what the kernel would.
+
+mod boot;
+pub(crate) mod bus;
+mod command;
+mod eq;
+mod firmware;
+mod function;
+mod inbox;
+mod iova;
+mod object;
+mod pages;
+mod port;
+mod shared;
+mod umem;
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+
+use mlx5_prm::{AllocPdIn, AllocUarIn, Command};
+
+use self::bus::Bus;
+use self::firmware::Firmware;
+use self::object::PciObject;
+use self::port::Link;
+use self::umem::Umem;
+use super::{ADAPTER_PAGE, Backend, Memory, RawObject, Resource, UarPage};
+use crate::device::{Event, Gid, LocalAddress, OpenOptions, Port, typed};
+use crate::{Error, Result};
+
+/// A UAR's other two BlueFlame registers are for the fast path, which no driver uses.
+const REGISTERS_PER_UAR: usize = 2;
+
+#[derive(Debug)]
+pub(crate) struct Pci {
+    firmware: Arc<Firmware>,
+    link: Link,
+    /// `None` only while dropping.
+    server: Option<JoinHandle<()>>,
+}
+
+impl Pci {
+    /// Resets the function and starts it.
+    pub(crate) fn open(bus: impl Bus + 'static, options: &OpenOptions) -> Result<Self> {
+        let firmware = Arc::new(Firmware::start(Box::new(bus), options.command_timeout)?);
+        let served = firmware.clone();
+        let server = thread::Builder::new().name("mlx5-events".into()).spawn(move || served.serve());
+        let server = Some(server.map_err(Error::io("start the thread for firmware's events"))?);
+        // From here on any command may need pages, which the thread gives.
+        let mut pci = Self { firmware, link: Link::InfiniBand, server };
+        pci.link = Link::open(&pci.firmware, options.ip_address)?;
+        Ok(pci)
+    }
+
+    fn allocate(&self, command: &impl Command) -> Result<Box<PciObject>> {
+        let create = |input: &[u8], output: &mut [u8]| PciObject::create(&self.firmware, input, output);
+        Ok(Box::new(typed(command, &[], create)?.0))
+    }
+}
+
+impl Drop for Pci {
+    fn drop(&mut self) {
+        self.firmware.stop_serving();
+        if let Some(server) = self.server.take() {
+            let _ = server.join();
+        }
+        // If firmware will not stop in good order, dropping it resets the function.
+        let _ = self.firmware.stop();
+    }
+}
+
+impl Backend for Pci {
+    fn general(&self, input: &[u8], output: &mut [u8]) -> Result<()> {
+        self.firmware.queue.execute(input, output)
+    }
+
+    fn create(&self, input: &[u8], output: &mut [u8]) -> Result<Box<dyn RawObject>> {
+        Ok(Box::new(PciObject::create(&self.firmware, input, output)?))
+    }
+
+    fn alloc_pd(&self) -> Result<(u32, Box<dyn Resource>)> {
+        let pd = self.allocate(&AllocPdIn::new())?;
+        Ok((pd.number(), pd))
+    }
+
+    fn alloc_uar(&self) -> Result<(UarPage, Box<dyn Resource>)> {
+        let (bus, caps) = (&self.firmware.function().bus, &self.firmware.caps);
+        let uar = self.allocate(&AllocUarIn::new())?;
+        let base = bus.uar_page(uar.number()).inspect_err(|_| _ = uar.destroy())?;
+
+        let first = mlx5_prm::UarPage::BLUE_FLAME.byte_offset();
+        let room = (ADAPTER_PAGE - first) / REGISTERS_PER_UAR;
+        let size = caps.log_bf_reg_size().count() as usize;
+        let write_combining = caps.bf() && bus.combines_writes() && (128..=room).contains(&size);
+        let count = if write_combining { REGISTERS_PER_UAR } else { 1 };
+        let registers = (0..count).map(|index| first + index * size).collect();
+        Ok((UarPage { id: uar.number(), base, registers, write_combining }, uar))
+    }
+
+    unsafe fn register(
+        &self,
+        memory: Memory<'_>,
+        device_writes: bool,
+    ) -> Result<(u32, Box<dyn Resource>)> {
+        // SAFETY: the caller's promise.
+        let umem = unsafe { Umem::new(&self.firmware, memory, device_writes) }?;
+        Ok((umem.number(), Box::new(umem)))
+    }
+
+    fn completion_eqn(&self) -> Result<u32> {
+        Ok(self.firmware.eqn.into())
+    }
+
+    fn port(&self) -> Result<Port> {
+        self.link.query(&self.firmware.queue)
+    }
+
+    fn resolve_mac(&self, _: &LocalAddress, remote: Gid, claimed: [u8; 6]) -> Result<[u8; 6]> {
+        if claimed == [0; 6] {
+            return Err(Error::Address(format!("the endpoint at {remote} has no MAC address")));
+        }
+        Ok(claimed)
+    }
+
+    fn event_fd(&self) -> BorrowedFd<'_> {
+        self.firmware.function().inbox.as_fd()
+    }
+
+    fn next_event(&self) -> Result<Option<Event>> {
+        // Not left to the thread, so that what has happened is seen at once.
+        self.firmware.dispatch_events();
+        let _ = self.health();
+        self.firmware.function().inbox.take()
+    }
+
+    fn health(&self) -> Result<()> {
+        self.firmware.function().check_health()
+    }
+}

@@ -1,0 +1,149 @@
+//! Firmware objects: what the kernel's `devx.c` does for them, done here.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use mlx5_prm::zerocopy::{FromBytes, IntoBytes};
+use mlx5_prm::{
+    AccessMode, CommandIn, CommandOpcode as Opcode, CommandOut, CreateCqIn, CreateMkeyIn,
+    CreateQpIn, CreateRmpIn, DctState, DrainDctIn, Layout, QueryDctIn, u24,
+};
+
+use super::firmware::Firmware;
+use super::function::poll_until;
+use crate::backend::{RawObject, Resource, header};
+use crate::device::Signal;
+use crate::{Error, Result};
+
+/// Commands that make an object and answer with its number, each with the one that undoes it.
+const UNDO: &[(Opcode, Opcode)] = &[
+    (Opcode::ALLOC_PD, Opcode::DEALLOC_PD),
+    (Opcode::ALLOC_Q_COUNTER, Opcode::DEALLOC_Q_COUNTER),
+    (Opcode::ALLOC_TRANSPORT_DOMAIN, Opcode::DEALLOC_TRANSPORT_DOMAIN),
+    (Opcode::ALLOC_UAR, Opcode::DEALLOC_UAR),
+    (Opcode::ALLOC_XRCD, Opcode::DEALLOC_XRCD),
+    (Opcode::CREATE_CQ, Opcode::DESTROY_CQ),
+    (Opcode::CREATE_DCT, Opcode::DESTROY_DCT),
+    (Opcode::CREATE_MKEY, Opcode::DESTROY_MKEY),
+    (Opcode::CREATE_QP, Opcode::DESTROY_QP),
+    (Opcode::CREATE_RMP, Opcode::DESTROY_RMP),
+    (Opcode::CREATE_RQ, Opcode::DESTROY_RQ),
+    (Opcode::CREATE_RQT, Opcode::DESTROY_RQT),
+    (Opcode::CREATE_SQ, Opcode::DESTROY_SQ),
+    (Opcode::CREATE_TIR, Opcode::DESTROY_TIR),
+    (Opcode::CREATE_TIS, Opcode::DESTROY_TIS),
+    (Opcode::CREATE_UMEM, Opcode::DESTROY_UMEM),
+    (Opcode::CREATE_XRQ, Opcode::DESTROY_XRQ),
+];
+
+#[derive(Debug)]
+pub(super) struct PciObject {
+    firmware: Arc<Firmware>,
+    undo: Opcode,
+    number: u24,
+}
+
+impl PciObject {
+    pub(super) fn create(firmware: &Arc<Firmware>, input: &[u8], output: &mut [u8]) -> Result<Self> {
+        let opcode = header(input)?.opcode();
+        let Some(&(_, undo)) = UNDO.iter().find(|(make, _)| *make == opcode) else {
+            return Err(Error::invalid(format!(
+                "the driver cannot destroy what {opcode} makes; run it as a general command"
+            )));
+        };
+        if output.len() < CommandOut::BYTES {
+            return Err(Error::invalid(format!("the answer to {opcode} has no room for a number")));
+        }
+        firmware.queue.execute(&with_umems_valid(opcode, input)?, output)?;
+        let (answer, _) = CommandOut::ref_from_prefix(output).expect("the length was checked");
+        Ok(Self { firmware: firmware.clone(), undo, number: answer.object_id() })
+    }
+
+    pub(super) fn number(&self) -> u32 {
+        self.number.value()
+    }
+
+    pub(super) fn firmware(&self) -> &Firmware {
+        &self.firmware
+    }
+
+    pub(super) fn destroy(&self) -> Result<()> {
+        let function = self.firmware.function();
+        function.released(self.drain().and_then(|()| {
+            let command = CommandIn::new().with_opcode(self.undo).with_object_id(self.number);
+            if self.undo == Opcode::DESTROY_CQ {
+                // Before the number is free for another CQ to subscribe under.
+                function.inbox.unsubscribe(self.number());
+            }
+            self.firmware.queue.execute(command.as_bytes(), CommandOut::new().as_mut_bytes())
+        }))
+    }
+
+    /// A DC target must have finished with its initiators before it can go.
+    fn drain(&self) -> Result<()> {
+        if self.undo != Opcode::DESTROY_DCT {
+            return Ok(());
+        }
+        let queue = &self.firmware.queue;
+        queue.run(&DrainDctIn::new().with_dctn(self.number))?;
+        let query = QueryDctIn::new().with_dctn(self.number);
+        let drained = || Ok(queue.run(&query)?.dct_context_entry().state() == DctState::DRAINED);
+        if poll_until(queue.timeout(), drained)? {
+            return Ok(());
+        }
+        Err(Error::Timeout { operation: "draining a DC target".into(), after: queue.timeout() })
+    }
+}
+
+impl Resource for PciObject {
+    fn release(self: Box<Self>) -> Result<()> {
+        self.destroy()
+    }
+}
+
+impl RawObject for PciObject {
+    fn modify(&self, input: &[u8], output: &mut [u8]) -> Result<()> {
+        self.firmware.queue.execute(input, output)
+    }
+
+    fn query(&self, input: &[u8], output: &mut [u8]) -> Result<()> {
+        self.firmware.queue.execute(input, output)
+    }
+
+    fn subscribe(&self, signal: &Arc<Signal>) -> Result<()> {
+        // An earlier CQ of this number may have left an event in the queue.
+        self.firmware.dispatch_events();
+        self.firmware.function().inbox.subscribe(self.number(), signal);
+        self.firmware.function().check()
+    }
+}
+
+/// Marks a command's buffers as umems, as the kernel's `devx_set_umem_valid` does.
+fn with_umems_valid(opcode: Opcode, input: &[u8]) -> Result<Cow<'_, [u8]>> {
+    fn edited<L: Layout>(input: &[u8], edit: impl FnOnce(&mut L)) -> Result<Cow<'_, [u8]>> {
+        let mut input = input.to_vec();
+        let too_short = |_| Error::invalid(format!("the command is shorter than {}", L::INFO.name()));
+        edit(L::mut_from_prefix(&mut input).map_err(too_short)?.0);
+        Ok(input.into())
+    }
+
+    match opcode {
+        Opcode::CREATE_CQ => edited(input, |command: &mut CreateCqIn| {
+            command.set_cq_umem_valid(true);
+            command.cq_context_mut().set_dbr_umem_valid(true);
+        }),
+        Opcode::CREATE_QP => edited(input, |command: &mut CreateQpIn| {
+            command.set_wq_umem_valid(true);
+            command.qpc_mut().set_dbr_umem_valid(true);
+        }),
+        Opcode::CREATE_RMP => edited(input, |command: &mut CreateRmpIn| {
+            command.ctx_mut().wq_mut().set_wq_umem_valid(true);
+            command.ctx_mut().wq_mut().set_dbr_umem_valid(true);
+        }),
+        Opcode::CREATE_MKEY => edited(input, |command: &mut CreateMkeyIn| {
+            let mode = command.memory_key_mkey_entry().access_mode();
+            command.set_mkey_umem_valid(![AccessMode::KLM, AccessMode::KSM].contains(&mode));
+        }),
+        _ => Ok(input.into()),
+    }
+}

@@ -1,0 +1,74 @@
+//! Memory that the back end itself shares with firmware.
+
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use mlx5_prm::{Field, Layout};
+
+use super::function::Function;
+use crate::Result;
+use crate::dma::Pages;
+
+/// Zeroed pages, mapped for the function until they are dropped.
+#[derive(Debug)]
+pub(super) struct SharedMemory {
+    pages: ManuallyDrop<Pages>,
+    len: usize,
+    iova: u64,
+    function: Arc<Function>,
+}
+
+impl SharedMemory {
+    pub(super) fn new(function: &Arc<Function>, len: usize, align: usize) -> Result<Self> {
+        let len = len.next_multiple_of(rustix::param::page_size());
+        let pages = Pages::new(len)?;
+        // SAFETY: `drop` frees the pages only after unmapping them.
+        let iova = unsafe { function.map(pages.as_ptr(), len, align, true) }?;
+        Ok(Self { pages: ManuallyDrop::new(pages), len, iova, function: function.clone() })
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// The function's address for the byte at `offset`.
+    pub(super) fn iova(&self, offset: usize) -> u64 {
+        self.iova + offset as u64
+    }
+
+    /// Copies out a layout that the function has handed over.
+    pub(super) fn read<L: Layout>(&self, offset: usize) -> L {
+        // SAFETY: in bounds; a layout has no alignment, and any bytes are a value of it.
+        unsafe { self.at::<L>(offset).read() }
+    }
+
+    /// Copies in a layout that the function does not own yet.
+    pub(super) fn write<L: Layout>(&mut self, offset: usize, value: &L) {
+        // SAFETY: in bounds, and a layout has no alignment.
+        unsafe { self.at::<L>(offset).write(*value) }
+    }
+
+    /// Reads an ownership bit of the layout at `offset`, which the function may be writing.
+    pub(super) fn flag(&self, offset: usize, field: Field) -> bool {
+        let dword = self.at::<u32>(offset + field.dword_offset());
+        assert!(dword.is_aligned());
+        // SAFETY: in bounds and aligned, and our own writes need `&mut self`.
+        let dword = unsafe { AtomicU32::from_ptr(dword) }.load(Ordering::Acquire);
+        field.extract(u32::from_be(dword)) != 0
+    }
+
+    fn at<T>(&self, offset: usize) -> *mut T {
+        assert!(offset + size_of::<T>() <= self.len);
+        self.pages.as_ptr().as_ptr().wrapping_add(offset).cast()
+    }
+}
+
+impl Drop for SharedMemory {
+    fn drop(&mut self) {
+        if self.function.unmap(self.iova).is_ok() {
+            // SAFETY: this is the last use of the field.
+            unsafe { ManuallyDrop::drop(&mut self.pages) }
+        }
+    }
+}
