@@ -2,6 +2,8 @@
 //!
 //! Each subcommand is a module with an `Args` and a `run`.
 
+#[allow(dead_code)]
+mod device;
 mod layouts;
 mod output;
 mod prm;

@@ -9,8 +9,8 @@ mod error;
 mod pool;
 
 pub use device::{
-    Capabilities, CapabilitySet, Device, Event, Events, Gid, GidEntry, GidType, LinkLayer, Mtu, OpenOptions,
-    Port, PortState,
+    Capabilities, CapabilitySet, Device, DeviceInfo, Event, Events, Gid, GidEntry, GidType,
+    LinkLayer, Mtu, OpenOptions, Port, PortState,
 };
 pub use error::{Error, Fault, Result};
 pub use mlx5_prm as prm;

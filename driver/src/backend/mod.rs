@@ -15,8 +15,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use mlx5_prm::{CommandIn, CommandOut, CommandStatus};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::{Error, Result};
 use crate::device::{Event, Gid, LocalAddress, Port, Signal};
+use crate::{Error, Result};
 
 /// The device's own page size, whatever the host's.
 pub(crate) const ADAPTER_PAGE: usize = 4096;
@@ -125,7 +125,8 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// What every command starts with.
 fn header(input: &[u8]) -> Result<&CommandIn> {
-    let too_short = |_| Error::invalid(format!("a command has at least {} bytes", CommandIn::BYTES));
+    let too_short =
+        |_| Error::invalid(format!("a command has at least {} bytes", CommandIn::BYTES));
     Ok(CommandIn::ref_from_prefix(input).map_err(too_short)?.0)
 }
 
@@ -137,8 +138,11 @@ fn check_status(input: &[u8], output: &[u8]) -> Result<()> {
     answer.as_mut_bytes().iter_mut().zip(output).for_each(|(to, from)| *to = *from);
     match (answer.status(), answer.syndrome()) {
         (CommandStatus::OK, _) => Ok(()),
-        (status, syndrome) => {
-            Err(Error::Command { opcode: command.opcode(), op_mod: command.op_mod(), status, syndrome })
-        }
+        (status, syndrome) => Err(Error::Command {
+            opcode: command.opcode(),
+            op_mod: command.op_mod(),
+            status,
+            syndrome,
+        }),
     }
 }

@@ -2,6 +2,7 @@
 
 mod caps;
 mod event;
+pub(crate) mod list;
 mod object;
 mod open;
 mod port;
@@ -12,6 +13,7 @@ use std::sync::Arc;
 
 pub use caps::{Capabilities, CapabilitySet};
 pub use event::{Event, Events};
+pub use list::DeviceInfo;
 pub(crate) use object::{Held, Object, PdHandle, Uar, typed};
 pub use open::OpenOptions;
 pub(crate) use port::LocalAddress;

@@ -194,7 +194,10 @@ impl CommandQueue {
         };
         if !poll_until(self.timeout, returned)? {
             function.fail(Fault::CommandTimeout { opcode });
-            return Err(Error::Timeout { operation: format!("command {opcode}"), after: self.timeout });
+            return Err(Error::Timeout {
+                operation: format!("command {opcode}"),
+                after: self.timeout,
+            });
         }
         std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
         let entry: CmdQueueEntry = lock(&self.entries).read(place);

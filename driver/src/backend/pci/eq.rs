@@ -35,7 +35,10 @@ impl EventQueue {
         let len = (entries as usize * Eqe::BYTES).max(ADAPTER_PAGE);
         let sizes = Log2::from_count(entries).zip(Log2::from_count((len / ADAPTER_PAGE) as u64));
         let Some((log_entries, log_pages)) = sizes.filter(|_| entries > REPORT_EVERY.into()) else {
-            return Err(Error::Unsupported { feature: "event queues", capability: "log_max_eq_sz" });
+            return Err(Error::Unsupported {
+                feature: "event queues",
+                capability: "log_max_eq_sz",
+            });
         };
         // Aligned to its size, the ring is a single page to firmware.
         let mut ring = SharedMemory::new(queue.function(), len, len)?;

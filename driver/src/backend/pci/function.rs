@@ -43,7 +43,8 @@ struct Failure {
 impl Function {
     pub(super) fn new(bus: Box<dyn Bus>) -> Result<Self> {
         // A null pointer in a command must fault.
-        let usable = bus.address_space().into_iter().map(|r| r.start.max(LARGEST_PAGE as u64)..r.end);
+        let usable =
+            bus.address_space().into_iter().map(|r| r.start.max(LARGEST_PAGE as u64)..r.end);
         let iommu = Iommu { space: AddressSpace::new(usable), mapped: BTreeMap::new() };
         Ok(Self { bus, inbox: Inbox::new()?, iommu: iommu.into(), failure: OnceLock::new() })
     }
@@ -97,7 +98,8 @@ impl Function {
         // Held until the failure is recorded, so that no mapping slips in between.
         let mut iommu = lock(&self.iommu);
         iommu.mapped.retain(|&iova, &mut len| self.bus.unmap(iova, len).is_err());
-        let failure = self.failure.get_or_init(|| Failure { fault, isolated: iommu.mapped.is_empty() });
+        let failure =
+            self.failure.get_or_init(|| Failure { fault, isolated: iommu.mapped.is_empty() });
         self.inbox.close(failure.fault);
         Error::Fatal(failure.fault)
     }
@@ -150,7 +152,10 @@ impl Function {
 }
 
 /// Calls `ready`, ever less often, until it says yes or `timeout` has passed; says which.
-pub(super) fn poll_until(timeout: Duration, mut ready: impl FnMut() -> Result<bool>) -> Result<bool> {
+pub(super) fn poll_until(
+    timeout: Duration,
+    mut ready: impl FnMut() -> Result<bool>,
+) -> Result<bool> {
     let start = Instant::now();
     loop {
         // Read first, so that a thread that lost the CPU still gets one look after the deadline.

@@ -31,7 +31,8 @@ impl AddressSpace {
 
     pub(super) fn give(&mut self, range: Range<u64>) {
         let end = self.free.remove(&range.end).unwrap_or(range.end);
-        let before = self.free.range(..range.start).next_back().filter(|(_, to)| **to == range.start);
+        let before =
+            self.free.range(..range.start).next_back().filter(|(_, to)| **to == range.start);
         self.free.insert(before.map_or(range.start, |(&from, _)| from), end);
     }
 }

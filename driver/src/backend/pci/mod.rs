@@ -50,7 +50,8 @@ impl Pci {
     pub(crate) fn open(bus: impl Bus + 'static, options: &OpenOptions) -> Result<Self> {
         let firmware = Arc::new(Firmware::start(Box::new(bus), options.command_timeout)?);
         let served = firmware.clone();
-        let server = thread::Builder::new().name("mlx5-events".into()).spawn(move || served.serve());
+        let server =
+            thread::Builder::new().name("mlx5-events".into()).spawn(move || served.serve());
         let server = Some(server.map_err(Error::io("start the thread for firmware's events"))?);
         // From here on any command may need pages, which the thread gives.
         let mut pci = Self { firmware, link: Link::InfiniBand, server };
@@ -59,7 +60,8 @@ impl Pci {
     }
 
     fn allocate(&self, command: &impl Command) -> Result<Box<PciObject>> {
-        let create = |input: &[u8], output: &mut [u8]| PciObject::create(&self.firmware, input, output);
+        let create =
+            |input: &[u8], output: &mut [u8]| PciObject::create(&self.firmware, input, output);
         Ok(Box::new(typed(command, &[], create)?.0))
     }
 }

@@ -44,7 +44,11 @@ pub(super) struct PciObject {
 }
 
 impl PciObject {
-    pub(super) fn create(firmware: &Arc<Firmware>, input: &[u8], output: &mut [u8]) -> Result<Self> {
+    pub(super) fn create(
+        firmware: &Arc<Firmware>,
+        input: &[u8],
+        output: &mut [u8],
+    ) -> Result<Self> {
         let opcode = header(input)?.opcode();
         let Some(&(_, undo)) = UNDO.iter().find(|(make, _)| *make == opcode) else {
             return Err(Error::invalid(format!(
@@ -122,7 +126,8 @@ impl RawObject for PciObject {
 fn with_umems_valid(opcode: Opcode, input: &[u8]) -> Result<Cow<'_, [u8]>> {
     fn edited<L: Layout>(input: &[u8], edit: impl FnOnce(&mut L)) -> Result<Cow<'_, [u8]>> {
         let mut input = input.to_vec();
-        let too_short = |_| Error::invalid(format!("the command is shorter than {}", L::INFO.name()));
+        let too_short =
+            |_| Error::invalid(format!("the command is shorter than {}", L::INFO.name()));
         edit(L::mut_from_prefix(&mut input).map_err(too_short)?.0);
         Ok(input.into())
     }

@@ -75,11 +75,13 @@ impl FirmwarePages {
         let target = self.lent.len().saturating_sub(count);
         while self.lent.len() > target {
             let asked = (self.lent.len() - target).min(MOST_TAKEN);
-            let command = command.with_op_mod(ManagePagesOp::TAKE).with_input_num_entries(asked as u32);
+            let command =
+                command.with_op_mod(ManagePagesOp::TAKE).with_input_num_entries(asked as u32);
             let mut output = vec![0; ManagePagesOut::BYTES + asked * size_of::<U64>()];
             queue.execute(command.as_bytes(), &mut output)?;
 
-            let broken = || queue.function().fail(Fault::Protocol("it returned pages it never had"));
+            let broken =
+                || queue.function().fail(Fault::Protocol("it returned pages it never had"));
             let (head, tail) = ManagePagesOut::ref_from_prefix(&output).map_err(|_| broken())?;
             let (addresses, _) =
                 <[U64]>::ref_from_prefix_with_elems(tail, head.output_num_entries() as usize)
