@@ -14,7 +14,7 @@ pub(crate) const BUILTIN: &str = "builtin";
 /// The option that extends the built-in layouts.
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
-    /// Add the layouts of a .prm file or C header, in place of built-in ones of the same name
+    /// Add the layouts of a .prm file or C header; their fields win over built-in ones
     #[arg(long, value_name = "FILE")]
     layouts: Vec<PathBuf>,
 }

@@ -20,6 +20,7 @@ mod emit;
 mod error;
 #[cfg(feature = "headers")]
 mod header;
+mod inherit;
 pub mod limits;
 mod schema;
 mod source;

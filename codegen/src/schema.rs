@@ -58,19 +58,12 @@ impl Schema {
 
     /// Adds what `other` declares, in place of anything of the same name.
     ///
-    /// A plain number that keeps its name and place also keeps its enum or unit, which C cannot state.
+    /// A replaced layout keeps the fields that lie in what its successor leaves reserved. A plain
+    /// number that keeps its name and place also keeps its enum or unit, which C cannot state.
     pub fn extend(&mut self, other: Self) {
         for mut layout in other.layouts {
-            let known: HashMap<_, _> = self
-                .layout(&layout.name)
-                .into_iter()
-                .flat_map(Layout::named_fields)
-                .map(|field| ((field.name.clone(), field.offset, field.width), field))
-                .collect();
-            for field in layout.fields.iter_mut().filter(|field| field.kind == Kind::Uint) {
-                if let Some(old) = known.get(&(field.name.clone(), field.offset, field.width)) {
-                    field.kind = old.kind.clone();
-                }
+            if let Some(old) = self.layout(&layout.name) {
+                layout.inherit(old);
             }
             self.add_layout(layout);
         }
@@ -115,7 +108,8 @@ pub struct Layout {
     pub bits: u32,
     /// Whether all fields start at offset 0.
     pub is_union: bool,
-    /// Fields, reserved ranges and aliases, in order of declaration.
+    /// Fields, reserved ranges and aliases, in order of declaration. [`Schema::extend`] sorts them by
+    /// offset, and leaves a reserved range whole though it puts fields in it.
     pub fields: Vec<Field>,
     /// Values that are spread over several fields.
     pub splits: Vec<Split>,

@@ -45,7 +45,15 @@ fn a_header_replaces_a_layout_but_keeps_its_types() {
         header("struct mlx5_ifc_a_bits { u8 colour[4]; u8 reserved_at_4[4]; u8 fresh[0x18]; };")
             .into_schema(),
     );
-    assert_eq!(read(&schema, &[0x10, 0, 0, 5]), ["colour=RED (0x1)", "fresh=5"]);
+    assert_eq!(read(&schema, &[0x10, 0, 0, 5]), ["colour=RED (0x1)", "depth=0", "fresh=5"]);
+}
+
+#[test]
+fn a_layout_that_names_one_more_bit_keeps_the_other_fields() {
+    let mut extended = schema(LAYOUTS);
+    extended.extend(schema("layout a: 32 { 0 _: u9; 9 fresh: u1; 10 _: u22; }"));
+    let expected = ["colour=RED (0x1)", "depth=0", "fresh=1", "id=5"];
+    assert_eq!(read(&extended, &[0x10, 0x40, 0, 5, 0, 0, 0, 1]), expected);
 }
 
 #[test]
