@@ -1,0 +1,70 @@
+//! Our declarations of rdma-core, written out as assertions for a C compiler.
+//!
+//! `tests/rdma-core/run` compiles them against the installed headers.
+
+use std::fmt::Write;
+
+use super::sys::{CONSTANTS, FUNCTIONS, STRUCTURES};
+
+pub(super) struct Structure {
+    pub(super) name: &'static str,
+    pub(super) size: usize,
+    /// Empty if we declare all of it.
+    pub(super) extent: &'static str,
+    /// Name, offset and size.
+    pub(super) fields: &'static [(&'static str, usize, usize)],
+}
+
+fn c_type(rust: &str) -> String {
+    let rust = rust.trim();
+    if let Some(target) = rust.strip_prefix("*mut") {
+        return format!("{} *", c_type(target));
+    } else if let Some(target) = rust.strip_prefix("*const") {
+        return format!("const {} *", c_type(target));
+    }
+    match rust {
+        "" => "void".into(),
+        "bool" => rust.into(),
+        "usize" => "size_t".into(),
+        "isize" => "ssize_t".into(),
+        "u8" | "u16" | "u32" | "u64" => format!("uint{}_t", &rust[1..]),
+        _ => rust.strip_prefix("c_").map_or_else(|| format!("struct {rust}"), String::from),
+    }
+}
+
+fn assertions() -> Result<String, std::fmt::Error> {
+    let mut c = String::from("#include <infiniband/mlx5dv.h>\n");
+    c += "#define HOLDS(...) _Static_assert(__VA_ARGS__, #__VA_ARGS__)\n";
+    for Structure { name, size, extent, fields } in STRUCTURES {
+        let relation = if extent.is_empty() { "==" } else { ">=" };
+        writeln!(c, "HOLDS(sizeof(struct {name}) {relation} {size});")?;
+        for (field, offset, size) in *fields {
+            writeln!(c, "HOLDS(offsetof(struct {name}, {field}) == {offset});")?;
+            writeln!(c, "HOLDS(sizeof(((struct {name} *)0)->{field}) == {size});")?;
+        }
+    }
+    for (name, value) in CONSTANTS {
+        match *name {
+            "MLX5DV_UAR_ALLOC_TYPE_NC_DEDICATED" => {
+                writeln!(c, "#ifdef {name}\nHOLDS({name} == {value}u);\n#endif")
+            }
+            _ => writeln!(c, "HOLDS({name} == {value}u);"),
+        }?;
+    }
+    for (name, result, arguments) in FUNCTIONS {
+        let arguments: Vec<_> = arguments.iter().map(|argument| c_type(argument)).collect();
+        let ours = format!("{} ({})", c_type(result), arguments.join(", "));
+        writeln!(c, "HOLDS(__builtin_types_compatible_p(__typeof__({name}), {ours}));")?;
+    }
+    Ok(c)
+}
+
+#[test]
+fn declarations_are_written_out_as_c() {
+    let c = assertions().unwrap();
+    assert!(c.contains("HOLDS(offsetof(struct mlx5dv_obj, pd.in) == 96);"));
+    assert!(c.contains("__typeof__(ibv_get_device_list), struct ibv_device * * (int *))"));
+    if let Some(path) = std::env::var_os("MLX5_DECLARATIONS") {
+        std::fs::write(path, c).unwrap();
+    }
+}

@@ -1,0 +1,233 @@
+//! Commands, and what the kernel holds for us.
+
+use std::ffi::{c_int, c_void};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use mlx5_prm::{CommandOpcode as Opcode, CommandOut};
+use rustix::io::Errno;
+use zerocopy::FromBytes;
+
+use super::context::{Context, Handle, errno, status};
+use super::events::Listener;
+use super::sys;
+use crate::backend::{
+    ADAPTER_PAGE, LARGEST_PAGE, Memory, RawObject, Resource, UarPage, check_status, header,
+};
+use crate::device::{Event, Signal};
+use crate::{Error, Result};
+
+/// The kernel's interface gives a mailbox's length 16 bits, and libibverbs aborts on more.
+const LONGEST_MAILBOX: usize = u16::MAX as usize;
+
+/// A device as the kernel lends it.
+#[derive(Debug)]
+pub(super) struct Kernel {
+    pub(super) listener: Listener,
+    pub(super) context: Arc<Context>,
+}
+
+impl Kernel {
+    /// For `map_err`: blames the device if it has failed, and otherwise passes on the cause.
+    pub(super) fn refused(&self, operation: &str) -> impl FnOnce(io::Error) -> Error {
+        move |cause| self.health().err().unwrap_or_else(|| Error::io(operation)(cause))
+    }
+
+    pub(super) fn health(&self) -> Result<()> {
+        self.listener.gather();
+        self.listener.inbox.check()
+    }
+
+    /// Runs a command through one of the calls that take two mailboxes.
+    pub(super) fn command<T>(
+        &self,
+        input: &[u8],
+        output: &mut [u8],
+        call: impl FnOnce(*const c_void, usize, *mut c_void, usize) -> io::Result<T>,
+    ) -> Result<T> {
+        let opcode = header(input)?.opcode();
+        let longest = input.len().max(output.len());
+        if longest > LONGEST_MAILBOX {
+            return Err(Error::invalid(format!(
+                "{opcode} needs {longest} bytes, and DEVX carries at most {LONGEST_MAILBOX}"
+            )));
+        }
+        // The kernel wants room for a whole header.
+        let mut answer = vec![0; output.len().max(CommandOut::BYTES)];
+        let result = call(input.as_ptr().cast(), input.len(), answer.as_mut_ptr().cast(), answer.len());
+        output.copy_from_slice(&answer[..output.len()]);
+        result.or_else(|cause| {
+            check_status(input, &answer)?;
+            Err(match errno(&cause) {
+                Some(Errno::INVAL) => Error::NotPermitted { opcode },
+                _ => self.refused(&format!("run {opcode}"))(cause),
+            })
+        })
+    }
+}
+
+/// Something that one call of the libraries destroys.
+#[derive(Debug)]
+pub(super) struct Owned<T> {
+    pub(super) handle: Handle<T>,
+    destroy: unsafe extern "C" fn(*mut T) -> c_int,
+    kernel: Arc<Kernel>,
+}
+
+impl<T> Owned<T> {
+    /// # Safety
+    ///
+    /// `handle` must be new, and `destroy` the call that destroys it.
+    pub(super) unsafe fn new(
+        kernel: &Arc<Kernel>,
+        handle: Handle<T>,
+        destroy: unsafe extern "C" fn(*mut T) -> c_int,
+    ) -> Self {
+        Self { handle, destroy, kernel: kernel.clone() }
+    }
+
+    pub(super) fn destroy(self) -> Result<()> {
+        // SAFETY: this is the handle's last use, and its context is open.
+        let destroyed = status(unsafe { (self.destroy)(self.handle.get()) });
+        destroyed.map_err(self.kernel.refused("destroy an object"))
+    }
+}
+
+impl<T: std::fmt::Debug> Resource for Owned<T> {
+    fn release(self: Box<Self>) -> Result<()> {
+        self.destroy()
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct DevxObject {
+    owned: Owned<sys::mlx5dv_devx_obj>,
+    /// Its number, if it is a CQ.
+    cqn: Option<u32>,
+}
+
+impl DevxObject {
+    pub(super) fn create(kernel: &Arc<Kernel>, input: &[u8], output: &mut [u8]) -> Result<Self> {
+        let (context, opcode) = (&kernel.context, header(input)?.opcode());
+        let handle = kernel.command(input, output, |input, in_len, output, out_len| {
+            let create = context.api.mlx5dv_devx_obj_create;
+            // SAFETY: the context is open, and the mailboxes have those lengths.
+            Handle::new(unsafe { create(context.get(), input, in_len, output, out_len) })
+        })?;
+        // SAFETY: the object is new.
+        let owned = unsafe { Owned::new(kernel, handle, context.api.mlx5dv_devx_obj_destroy) };
+        let events = match opcode {
+            Opcode::CREATE_CQ => Event::OF_CQ,
+            Opcode::CREATE_QP => Event::OF_QP,
+            Opcode::CREATE_RMP => Event::OF_SRQ,
+            Opcode::CREATE_DCT => Event::OF_DCT,
+            _ => return Ok(Self { owned, cqn: None }),
+        };
+        if let Err(cause) = kernel.listener.watch(&owned.handle, events) {
+            owned.destroy()?;
+            return Err(kernel.refused("subscribe to events")(cause));
+        }
+        let answer = CommandOut::ref_from_prefix(output).ok().filter(|_| opcode == Opcode::CREATE_CQ);
+        Ok(Self { owned, cqn: answer.map(|(answer, _)| answer.object_id().value()) })
+    }
+
+    fn run(&self, call: sys::ObjectCommand, input: &[u8], output: &mut [u8]) -> Result<()> {
+        self.owned.kernel.command(input, output, |input, in_len, output, out_len| {
+            // SAFETY: the object is alive, and the mailboxes have those lengths.
+            status(unsafe { call(self.owned.handle.get(), input, in_len, output, out_len) })
+        })
+    }
+}
+
+impl Resource for DevxObject {
+    fn release(self: Box<Self>) -> Result<()> {
+        // Before the number is free for another CQ to subscribe under.
+        self.cqn.inspect(|&cqn| self.owned.kernel.listener.inbox.unsubscribe(cqn));
+        self.owned.destroy()
+    }
+}
+
+impl RawObject for DevxObject {
+    fn modify(&self, input: &[u8], output: &mut [u8]) -> Result<()> {
+        self.run(self.owned.kernel.context.api.mlx5dv_devx_obj_modify, input, output)
+    }
+
+    fn query(&self, input: &[u8], output: &mut [u8]) -> Result<()> {
+        self.run(self.owned.kernel.context.api.mlx5dv_devx_obj_query, input, output)
+    }
+
+    fn subscribe(&self, signal: &Arc<Signal>) -> Result<()> {
+        let Kernel { listener, .. } = &*self.owned.kernel;
+        let subscribed = listener.signal(&self.owned.handle, signal);
+        subscribed.map_err(self.owned.kernel.refused("subscribe to completion events"))?;
+        // The kernel raises it for completions, and the inbox when the device fails.
+        self.cqn.inspect(|&cqn| listener.inbox.subscribe(cqn, signal));
+        listener.inbox.check()
+    }
+}
+
+/// # Safety
+///
+/// As for [`Backend::register`](crate::backend::Backend::register).
+pub(super) unsafe fn register(
+    kernel: &Arc<Kernel>,
+    memory: Memory<'_>,
+    device_writes: bool,
+) -> Result<(u32, Box<dyn Resource>)> {
+    let (addr, size, comp_mask, dmabuf_fd) = match memory {
+        Memory::Host { start, len } => (start.as_ptr().cast(), len, 0, -1),
+        Memory::DmaBuf { fd, offset, len } => {
+            let offset = ptr::without_provenance_mut::<c_void>(offset as usize);
+            (offset, len, sys::MLX5DV_UMEM_MASK_DMABUF, fd.as_raw_fd())
+        }
+    };
+    // Larger pages only where the umem starts on a boundary of every size that may be chosen.
+    let large = size >= LARGEST_PAGE && addr.addr().is_multiple_of(LARGEST_PAGE);
+    let pgsz_bitmap = if large { 2 * LARGEST_PAGE - ADAPTER_PAGE } else { ADAPTER_PAGE } as u64;
+    let access = if device_writes { sys::IBV_ACCESS_LOCAL_WRITE } else { 0 };
+    let mut request = sys::mlx5dv_devx_umem_in { addr, size, access, pgsz_bitmap, comp_mask, dmabuf_fd };
+
+    let api = kernel.context.api;
+    // SAFETY: the context is open, and the caller answers for the memory.
+    let umem = Handle::new(unsafe { (api.mlx5dv_devx_umem_reg_ex)(kernel.context.get(), &mut request) });
+    let umem = umem.map_err(|cause| match memory {
+        Memory::Host { .. } => kernel.health().err().unwrap_or_else(|| Error::pinning(size, cause)),
+        Memory::DmaBuf { .. } => kernel.refused("register a dma-buf (it needs Linux 6.1 or later)")(cause),
+    })?;
+    // SAFETY: the umem is new.
+    Ok(unsafe { ((*umem.get()).umem_id, Box::new(Owned::new(kernel, umem, api.mlx5dv_devx_umem_dereg))) })
+}
+
+#[derive(Debug)]
+struct DevxUar(Handle<sys::mlx5dv_devx_uar>, Arc<Kernel>);
+
+impl Resource for DevxUar {
+    fn release(self: Box<Self>) -> Result<()> {
+        // SAFETY: this is the handle's last use, and its context is open.
+        unsafe { (self.1.context.api.mlx5dv_devx_free_uar)(self.0.get()) };
+        Ok(())
+    }
+}
+
+/// Takes the best register there is: write-combining, non-cached, or the context's shared one.
+pub(super) fn alloc_uar(kernel: &Arc<Kernel>) -> Result<(UarPage, Box<dyn Resource>)> {
+    let context = &kernel.context;
+    // SAFETY: the context is open.
+    let alloc = |kind| Handle::new(unsafe { (context.api.mlx5dv_devx_alloc_uar)(context.get(), kind) });
+    let combining = alloc(sys::MLX5DV_UAR_ALLOC_TYPE_BF);
+    let write_combining = combining.is_ok();
+    let uar = combining
+        .or_else(|_| alloc(sys::MLX5DV_UAR_ALLOC_TYPE_NC_DEDICATED))
+        .or_else(|_| alloc(sys::MLX5DV_UAR_ALLOC_TYPE_NC))
+        .map_err(kernel.refused("allocate a doorbell register"))?;
+
+    // SAFETY: the UAR is alive.
+    let (register, id) = unsafe { ((*uar.get()).reg_addr.cast::<u8>(), (*uar.get()).page_id) };
+    // Not `base_addr`: that is the host's page, which may hold many UARs.
+    let offset = register.addr() % ADAPTER_PAGE;
+    let base = NonNull::new(register.wrapping_sub(offset)).expect("a UAR is never at address 0");
+    let page = UarPage { id, base, registers: vec![offset], write_combining };
+    Ok((page, Box::new(DevxUar(uar, kernel.clone()))))
+}

@@ -1,0 +1,284 @@
+//! What we use of libibverbs and libmlx5, loaded at run time.
+//!
+//! Everything here is in rdma-core 44. `tests/rdma-core/run` has gcc hold each declaration
+//! against the installed headers.
+
+#![allow(non_camel_case_types, dead_code, reason = "the declarations follow C's")]
+
+use std::ffi::{c_char, c_int, c_void};
+use std::sync::OnceLock;
+
+use libloading::Library;
+
+use crate::{Error, Result};
+
+/// Declares structures. One marked `..` in C goes on past the fields that we read.
+macro_rules! structures {
+    ($(struct $name:ident $($partial:literal)? { $($field:ident $(as $c:literal)?: $ty:ty,)* })*) => {
+        $(
+            #[repr(C)]
+            #[derive(Debug)]
+            pub(super) struct $name { $(pub(super) $field: $ty,)* }
+        )*
+
+        #[cfg(test)]
+        pub(super) const STRUCTURES: &[super::declared::Structure] = &[$(super::declared::Structure {
+            name: stringify!($name),
+            size: size_of::<$name>(),
+            extent: concat!($($partial)?),
+            fields: &[$((
+                [$($c,)? stringify!($field)][0],
+                std::mem::offset_of!($name, $field),
+                size_of::<$ty>(),
+            ),)*],
+        },)*];
+    };
+}
+
+macro_rules! constants {
+    ($($name:ident: $ty:ty = $value:expr;)*) => {
+        $(pub(super) const $name: $ty = $value;)*
+
+        #[cfg(test)]
+        pub(super) const CONSTANTS: &[(&str, u64)] = &[$((stringify!($name), $name as u64),)*];
+    };
+}
+
+macro_rules! functions {
+    ($($library:literal { $(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)* })*) => {
+        #[derive(Debug)]
+        pub(super) struct Api {
+            $($(pub(super) $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*)*
+        }
+
+        impl Api {
+            fn load() -> Result<Self> {
+                $(
+                    let library = open($library)?;
+                    // SAFETY: the function has the type that its field declares.
+                    $(let $name = *unsafe { library.get(stringify!($name)) }.map_err(missing($library))?;)*
+                )*
+                Ok(Self { $($($name,)*)* })
+            }
+        }
+
+        /// Each function's name, result and arguments.
+        #[cfg(test)]
+        pub(super) const FUNCTIONS: &[(&str, &str, &[&str])] =
+            &[$($((stringify!($name), stringify!($($result)?), &[$(stringify!($argument)),*]),)*)*];
+    };
+}
+
+structures! {
+    struct ibv_context "prefix" {
+        device: *mut ibv_device,
+        ops: [usize; 32],
+        cmd_fd: c_int,
+        async_fd: c_int,
+    }
+    struct ibv_pd "prefix" {
+        context: *mut ibv_context,
+    }
+    struct ibv_mr "prefix" {
+        context: *mut ibv_context,
+        pd: *mut ibv_pd,
+        addr: *mut c_void,
+        length: usize,
+        handle: u32,
+        lkey: u32,
+        rkey: u32,
+    }
+    // The exported `ibv_query_port` fills only the fields that the first release had.
+    struct ibv_port_attr "prefix" {
+        state: u32,
+        max_mtu: u32,
+        active_mtu: u32,
+        gid_tbl_len: c_int,
+        port_cap_flags: u32,
+        max_msg_sz: u32,
+        bad_pkey_cntr: u32,
+        qkey_viol_cntr: u32,
+        pkey_tbl_len: u16,
+        lid: u16,
+        sm_lid: u16,
+        lmc: u8,
+        max_vl_num: u8,
+        sm_sl: u8,
+        subnet_timeout: u8,
+        init_type_reply: u8,
+        active_width: u8,
+        active_speed: u8,
+        phys_state: u8,
+        link_layer: u8,
+        flags: u8,
+    }
+    struct ibv_gid_entry {
+        gid: [u64; 2],
+        gid_index: u32,
+        port_num: u32,
+        gid_type: u32,
+        ndev_ifindex: u32,
+    }
+    struct ibv_global_route {
+        dgid: [u64; 2],
+        flow_label: u32,
+        sgid_index: u8,
+        hop_limit: u8,
+        traffic_class: u8,
+    }
+    struct ibv_ah_attr {
+        grh: ibv_global_route,
+        dlid: u16,
+        sl: u8,
+        src_path_bits: u8,
+        static_rate: u8,
+        is_global: u8,
+        port_num: u8,
+    }
+    struct ibv_async_event {
+        element: PortOrObject,
+        event_type: u32,
+    }
+    struct mlx5dv_context_attr "prefix" {
+        flags: u32,
+        comp_mask: u64,
+    }
+    // libmlx5 touches only the pairs that the call's mask names.
+    struct mlx5dv_obj "prefix" {
+        qp: [usize; 2],
+        cq: [usize; 2],
+        srq: [usize; 2],
+        rwq: [usize; 2],
+        dm: [usize; 2],
+        ah_in as "ah.in": *mut ibv_ah,
+        ah_out as "ah.out": *mut mlx5dv_ah,
+        pd_in as "pd.in": *mut ibv_pd,
+        pd_out as "pd.out": *mut mlx5dv_pd,
+    }
+    struct mlx5dv_pd {
+        pdn: u32,
+        comp_mask: u64,
+    }
+    struct mlx5dv_ah {
+        av: *mut c_void,
+        comp_mask: u64,
+    }
+    struct mlx5dv_devx_umem_in {
+        addr: *mut c_void,
+        size: usize,
+        access: u32,
+        pgsz_bitmap: u64,
+        comp_mask: u64,
+        dmabuf_fd: c_int,
+    }
+    struct mlx5dv_devx_umem "prefix" {
+        umem_id: u32,
+    }
+    struct mlx5dv_devx_uar "prefix" {
+        reg_addr: *mut c_void,
+        base_addr: *mut c_void,
+        page_id: u32,
+    }
+    struct mlx5dv_devx_event_channel "prefix" {
+        fd: c_int,
+    }
+    struct mlx5dv_devx_async_event_hdr {
+        cookie: u64,
+    }
+}
+
+/// The union in an asynchronous event, seen as the port number that starts it.
+#[repr(C, align(8))]
+#[derive(Debug)]
+pub(super) struct PortOrObject(pub(super) c_int, pub(super) c_int);
+
+pub(super) enum ibv_device {}
+pub(super) enum ibv_ah {}
+pub(super) enum mlx5dv_devx_obj {}
+pub(super) type _compat_ibv_port_attr = ibv_port_attr;
+
+constants! {
+    IBV_ACCESS_LOCAL_WRITE: u32 = 1;
+    IBV_LINK_LAYER_ETHERNET: u8 = 2;
+    IBV_QPF_GRH_REQUIRED: u8 = 1;
+    IBV_GID_TYPE_ROCE_V1: u32 = 1;
+    IBV_GID_TYPE_ROCE_V2: u32 = 2;
+    IBV_EVENT_DEVICE_FATAL: u32 = 8;
+    IBV_EVENT_PORT_ACTIVE: u32 = 9;
+    IBV_EVENT_PORT_ERR: u32 = 10;
+    IBV_EVENT_LID_CHANGE: u32 = 11;
+    IBV_EVENT_PKEY_CHANGE: u32 = 12;
+    IBV_EVENT_CLIENT_REREGISTER: u32 = 17;
+    IBV_EVENT_GID_CHANGE: u32 = 18;
+    MLX5DV_CONTEXT_FLAGS_DEVX: u32 = 1;
+    MLX5DV_OBJ_AH: u64 = 1 << 5;
+    MLX5DV_OBJ_PD: u64 = 1 << 6;
+    MLX5DV_UMEM_MASK_DMABUF: u64 = 1;
+    MLX5DV_UAR_ALLOC_TYPE_BF: u32 = 0;
+    MLX5DV_UAR_ALLOC_TYPE_NC: u32 = 1;
+    // Newer than rdma-core 44, which refuses it.
+    MLX5DV_UAR_ALLOC_TYPE_NC_DEDICATED: u32 = 1 << 31;
+}
+
+functions! {
+    "libibverbs.so.1" {
+        fn ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
+        fn ibv_free_device_list(*mut *mut ibv_device);
+        fn ibv_get_device_name(*mut ibv_device) -> *const c_char;
+        fn ibv_open_device(*mut ibv_device) -> *mut ibv_context;
+        fn ibv_close_device(*mut ibv_context) -> c_int;
+        fn ibv_query_port(*mut ibv_context, u8, *mut _compat_ibv_port_attr) -> c_int;
+        fn _ibv_query_gid_table(*mut ibv_context, *mut ibv_gid_entry, usize, u32, usize) -> isize;
+        fn ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
+        fn ibv_dealloc_pd(*mut ibv_pd) -> c_int;
+        fn ibv_create_ah(*mut ibv_pd, *mut ibv_ah_attr) -> *mut ibv_ah;
+        fn ibv_destroy_ah(*mut ibv_ah) -> c_int;
+        fn ibv_get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
+        fn ibv_ack_async_event(*mut ibv_async_event);
+    }
+    "libmlx5.so.1" {
+        fn mlx5dv_is_supported(*mut ibv_device) -> bool;
+        fn mlx5dv_open_device(*mut ibv_device, *mut mlx5dv_context_attr) -> *mut ibv_context;
+        fn mlx5dv_init_obj(*mut mlx5dv_obj, u64) -> c_int;
+        fn mlx5dv_devx_general_cmd(*mut ibv_context, *const c_void, usize, *mut c_void, usize) -> c_int;
+        fn mlx5dv_devx_obj_create(*mut ibv_context, *const c_void, usize, *mut c_void, usize) -> *mut mlx5dv_devx_obj;
+        fn mlx5dv_devx_obj_modify(*mut mlx5dv_devx_obj, *const c_void, usize, *mut c_void, usize) -> c_int;
+        fn mlx5dv_devx_obj_query(*mut mlx5dv_devx_obj, *const c_void, usize, *mut c_void, usize) -> c_int;
+        fn mlx5dv_devx_obj_destroy(*mut mlx5dv_devx_obj) -> c_int;
+        fn mlx5dv_devx_umem_reg_ex(*mut ibv_context, *mut mlx5dv_devx_umem_in) -> *mut mlx5dv_devx_umem;
+        fn mlx5dv_devx_umem_dereg(*mut mlx5dv_devx_umem) -> c_int;
+        fn mlx5dv_devx_alloc_uar(*mut ibv_context, u32) -> *mut mlx5dv_devx_uar;
+        fn mlx5dv_devx_free_uar(*mut mlx5dv_devx_uar);
+        fn mlx5dv_devx_query_eqn(*mut ibv_context, u32, *mut u32) -> c_int;
+        fn mlx5dv_devx_create_event_channel(*mut ibv_context, u32) -> *mut mlx5dv_devx_event_channel;
+        fn mlx5dv_devx_destroy_event_channel(*mut mlx5dv_devx_event_channel);
+        fn mlx5dv_devx_subscribe_devx_event(*mut mlx5dv_devx_event_channel, *mut mlx5dv_devx_obj, u16, *mut u16, u64) -> c_int;
+        fn mlx5dv_devx_subscribe_devx_event_fd(*mut mlx5dv_devx_event_channel, c_int, *mut mlx5dv_devx_obj, u16) -> c_int;
+        fn mlx5dv_devx_get_event(*mut mlx5dv_devx_event_channel, *mut mlx5dv_devx_async_event_hdr, usize) -> isize;
+    }
+}
+
+impl Api {
+    /// Loads the libraries at the first call that succeeds.
+    pub(super) fn get() -> Result<&'static Self> {
+        static API: OnceLock<Api> = OnceLock::new();
+        match API.get() {
+            Some(api) => Ok(api),
+            None => Self::load().map(|api| API.get_or_init(|| api)),
+        }
+    }
+}
+
+/// A library is never unloaded: libibverbs keeps pointers into its providers.
+fn open(name: &'static str) -> Result<&'static Library> {
+    // SAFETY: the libraries' initializers only register providers.
+    let library = unsafe { Library::new(name) }.map_err(missing(name))?;
+    Ok(Box::leak(Box::new(library)))
+}
+
+fn missing(library: &'static str) -> impl Fn(libloading::Error) -> Error {
+    move |error| {
+        let reason = std::error::Error::source(&error).unwrap_or(&error).to_string();
+        Error::MissingLibrary { library, reason }
+    }
+}
