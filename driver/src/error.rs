@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use mlx5_prm::explain::CommandFailure;
 use mlx5_prm::{CommandOpcode, CommandStatus, DeliveryStatus, HealthSyndrome};
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
 
 /// The result of a control-path operation.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -35,6 +37,17 @@ pub enum Error {
         opcode: CommandOpcode,
         /// What was wrong with its mailboxes.
         status: DeliveryStatus,
+    },
+
+    /// The kernel does not pass a command on to firmware.
+    #[error(
+        "the kernel refuses {opcode}: DEVX allows it only as another kind of command, only on \
+         another object, or not at all"
+    )]
+    #[non_exhaustive]
+    NotPermitted {
+        /// The command.
+        opcode: CommandOpcode,
     },
 
     /// The device did not answer in time.
@@ -181,6 +194,17 @@ impl Error {
     /// For `map_err`: says what was being tried when the system refused.
     pub(crate) fn io<E: Into<io::Error>>(operation: impl Into<String>) -> impl FnOnce(E) -> Self {
         move |cause| Self::Io { operation: operation.into(), cause: cause.into() }
+    }
+
+    /// Why `len` bytes could not be pinned. Both ways of pinning say ENOMEM at the limit, and
+    /// verbs says EPERM if the limit is zero.
+    pub(crate) fn pinning(len: usize, cause: io::Error) -> Self {
+        match (Errno::from_io_error(&cause), getrlimit(Resource::Memlock).current) {
+            (Some(Errno::NOMEM | Errno::PERM), Some(limit)) => {
+                Self::MemlockLimit { requested: len as u64, limit }
+            }
+            _ => Self::io(format!("register {len} bytes of memory"))(cause),
+        }
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {

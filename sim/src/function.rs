@@ -32,6 +32,15 @@ impl Drop for Plug {
 #[derive(Clone)]
 pub struct Function(Arc<Plug>);
 
+/// Handles are equal if they are to the same function.
+impl PartialEq for Function {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Function {}
+
 impl fmt::Debug for Function {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Function").field(&self.0.slot).finish()

@@ -51,10 +51,16 @@ impl Inbox {
         Ok(event)
     }
 
+    /// Fails once the inbox has been closed.
+    pub(super) fn check(&self) -> Result<()> {
+        lock(&self.state).fault.map_or(Ok(()), |fault| Err(Error::Fatal(fault)))
+    }
+
     /// Delivers the last event, and wakes everyone who waits for a completion.
     pub(super) fn close(&self, fault: Fault) {
         let mut state = lock(&self.state);
-        if state.fault.replace(fault).is_none() {
+        if state.fault.is_none() {
+            state.fault = Some(fault);
             state.events.push_back(Event::Fatal(fault));
             self.readable.raise();
             state.subscribers.values().for_each(|signal| signal.raise());

@@ -5,12 +5,19 @@
 
 #![allow(unsafe_code)]
 
+pub(crate) mod devx;
+mod inbox;
 pub(crate) mod pci;
+#[cfg(feature = "sim")]
+pub(crate) mod sim;
+pub(crate) mod vfio;
 
+use std::ffi::c_void;
 use std::fmt::Debug;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
 
 use mlx5_prm::{CommandIn, CommandOut, CommandStatus};
 use zerocopy::{FromBytes, IntoBytes};
@@ -54,6 +61,15 @@ pub(crate) trait Backend: Debug + Send + Sync {
         memory: Memory<'_>,
         device_writes: bool,
     ) -> Result<(u32, Box<dyn Resource>)>;
+
+    /// Describes an `ibv_mr`, if it is in the protection domain that the device adopted.
+    ///
+    /// # Safety
+    ///
+    /// If the device adopted a domain, `region` must point to a live `ibv_mr`.
+    unsafe fn verbs_region(&self, _region: NonNull<c_void>) -> Option<VerbsRegion> {
+        None
+    }
 
     /// The event queue that completion queues name.
     fn completion_eqn(&self) -> Result<u32>;
@@ -100,6 +116,32 @@ pub(crate) enum Memory<'a> {
     Host { start: NonNull<u8>, len: usize },
     /// Part of a dma-buf.
     DmaBuf { fd: BorrowedFd<'a>, offset: u64, len: usize },
+}
+
+/// A memory region of the embedding program's.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct VerbsRegion {
+    pub(crate) address: u64,
+    pub(crate) len: u64,
+    pub(crate) local_key: u32,
+    pub(crate) remote_key: u32,
+}
+
+/// The thread on which a back end waits for its device's events.
+#[derive(Debug)]
+struct Server(Option<JoinHandle<()>>);
+
+impl Server {
+    fn spawn(serve: impl FnOnce() + Send + 'static) -> Result<Self> {
+        let thread = thread::Builder::new().name("mlx5-events".into()).spawn(serve);
+        Ok(Self(Some(thread.map_err(Error::io("start the thread for the device's events"))?)))
+    }
+
+    /// Waits for the thread, which must have been told to stop.
+    fn join(&mut self) {
+        // A panic there has been reported already.
+        let _ = self.0.take().map(JoinHandle::join);
+    }
 }
 
 /// A mapped UAR page, and the part of it that is ours.

@@ -54,7 +54,10 @@ unsafe impl Ioctl for Request {
         self.1
     }
 
-    unsafe fn output_from_ptr(output: IoctlOutput, _: *mut c_void) -> rustix::io::Result<IoctlOutput> {
+    unsafe fn output_from_ptr(
+        output: IoctlOutput,
+        _: *mut c_void,
+    ) -> rustix::io::Result<IoctlOutput> {
         Ok(output)
     }
 }
@@ -93,14 +96,15 @@ impl Vfio {
 
         let container = open("/dev/vfio/vfio".into())?;
         let group = open(format!("/dev/vfio/{number}")).map_err(|error| match &error {
-            Error::Io { cause, .. } if cause.kind() == io::ErrorKind::ResourceBusy => {
-                refuse(format!("its IOMMU group, {number}, is already open, here or in another process"))
-            }
+            Error::Io { cause, .. } if cause.kind() == io::ErrorKind::ResourceBusy => refuse(
+                format!("its IOMMU group, {number}, is already open, here or in another process"),
+            ),
             _ => error,
         })?;
         let mut status = vfio_group_status { argsz: argsz::<vfio_group_status>(), flags: 0 };
         // SAFETY: the call fills in the status.
-        unsafe { call(&group, Call::GroupStatus, &mut status) }.map_err(Error::io("query a VFIO group"))?;
+        unsafe { call(&group, Call::GroupStatus, &mut status) }
+            .map_err(Error::io("query a VFIO group"))?;
         if status.flags & VFIO_GROUP_FLAGS_VIABLE == 0 {
             return Err(refuse(format!(
                 "other drivers hold functions of its IOMMU group; bind all of \
@@ -127,7 +131,8 @@ impl Vfio {
         let device = device.map_err(Error::io(format!("open {address}")))?;
 
         let region = region(&device, VFIO_PCI_BAR0_REGION_INDEX)?;
-        let bar = MmapOptions::new().offset(region.offset).len(region.size as usize).map_raw(&device);
+        let bar =
+            MmapOptions::new().offset(region.offset).len(region.size as usize).map_raw(&device);
         let bar = bar.and_then(|bar| bar.advise(Advice::DontFork).map(|()| bar));
         Ok(Self {
             bar: bar.map_err(Error::io("map BAR0"))?,
@@ -170,9 +175,11 @@ fn open(path: String) -> Result<File> {
 }
 
 fn region(device: &File, index: u32) -> Result<vfio_region_info> {
-    let mut info = vfio_region_info { argsz: argsz::<vfio_region_info>(), index, ..Default::default() };
+    let mut info =
+        vfio_region_info { argsz: argsz::<vfio_region_info>(), index, ..Default::default() };
     // SAFETY: the call fills in no more than `argsz` bytes.
-    unsafe { call(device, Call::RegionInfo, &mut info) }.map_err(Error::io("query a VFIO region"))?;
+    unsafe { call(device, Call::RegionInfo, &mut info) }
+        .map_err(Error::io("query a VFIO region"))?;
     Ok(info)
 }
 
@@ -184,7 +191,8 @@ fn address_space(container: &File) -> Result<Vec<Range<u64>>> {
     let info = vfio_iommu_type1_info { argsz: argsz::<Answer>(), ..Default::default() };
     let mut answer = Answer(info, [0; 4096]);
     // SAFETY: the call fills in no more than `argsz` bytes.
-    unsafe { call(container, Call::IommuInfo, &mut answer) }.map_err(Error::io("query the IOMMU"))?;
+    unsafe { call(container, Call::IommuInfo, &mut answer) }
+        .map_err(Error::io("query the IOMMU"))?;
     iova_ranges(answer.0.cap_offset, &answer.1).ok_or_else(|| {
         Error::io("learn the IOMMU's address ranges (it needs Linux 5.4 or later)")(Errno::NOSYS)
     })
@@ -208,7 +216,9 @@ fn iova_ranges(mut offset: u32, capabilities: &[u8]) -> Option<Vec<Range<u64>>> 
         if u32::from(capability.id) == VFIO_IOMMU_TYPE1_INFO_CAP_IOVA_RANGE {
             let ranges = rest.chunks(size_of::<vfio_iova_range>()).take(capability.count as usize);
             let ends = ranges.map(|range| <[u64; 2]>::read_from_bytes(range).ok());
-            return ends.map(|ends| ends.map(|[first, last]| first..last.saturating_add(1))).collect();
+            return ends
+                .map(|ends| ends.map(|[first, last]| first..last.saturating_add(1)))
+                .collect();
         }
         offset = capability.next;
     }
@@ -266,7 +276,9 @@ impl Bus for Vfio {
         };
         let mut vector = OneVector(set, signal.as_fd().as_raw_fd());
         // SAFETY: one descriptor follows the header; the kernel takes its own hold of it.
-        unsafe { call(&self.device, Call::SetIrqs, &mut vector) }.map(drop).map_err(Error::io("enable MSI-X"))
+        unsafe { call(&self.device, Call::SetIrqs, &mut vector) }
+            .map(drop)
+            .map_err(Error::io("enable MSI-X"))
     }
 
     fn address_space(&self) -> Vec<Range<u64>> {
@@ -282,9 +294,13 @@ impl Bus for Vfio {
             size: len as u64,
         };
         // SAFETY: the call reads the request, and the caller answers for the pages.
-        unsafe { call(&self.container, Call::MapDma, &mut map) }.map(drop).map_err(|cause| match cause {
-            Errno::NOSPC => Error::io("add a mapping (raise vfio_iommu_type1.dma_entry_limit)")(cause),
-            _ => Error::pinning(len, cause.into()),
+        unsafe { call(&self.container, Call::MapDma, &mut map) }.map(drop).map_err(|cause| {
+            match cause {
+                Errno::NOSPC => {
+                    Error::io("add a mapping (raise vfio_iommu_type1.dma_entry_limit)")(cause)
+                }
+                _ => Error::pinning(len, cause.into()),
+            }
         })
     }
 
@@ -292,7 +308,9 @@ impl Bus for Vfio {
         let (argsz, size) = (argsz::<vfio_iommu_type1_dma_unmap>(), len as u64);
         let mut unmap = vfio_iommu_type1_dma_unmap { argsz, iova, size, ..Default::default() };
         // SAFETY: the call reads the request and writes its size.
-        unsafe { call(&self.container, Call::UnmapDma, &mut unmap) }.map(drop).map_err(Error::io("unmap memory"))
+        unsafe { call(&self.container, Call::UnmapDma, &mut unmap) }
+            .map(drop)
+            .map_err(Error::io("unmap memory"))
     }
 }
 

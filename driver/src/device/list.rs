@@ -4,7 +4,7 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::Path;
 
-use super::Device;
+use super::{Device, Identity};
 use crate::{Error, Result};
 
 pub(crate) const CLASS: &str = "/sys/class/infiniband";
@@ -21,8 +21,16 @@ pub struct DeviceInfo {
     pub pci_address: String,
     /// The NUMA node that it is attached to, if the machine has several.
     pub numa_node: Option<u32>,
-    /// Its firmware's version, such as `28.39.1002`.
-    pub firmware: String,
+    /// Its PCI device ID, which tells the generation of card.
+    pub pci_device_id: u16,
+    /// Its firmware's major, minor and subminor version.
+    pub firmware_version: [u16; 3],
+}
+
+impl DeviceInfo {
+    pub(super) fn identity(&self) -> Identity {
+        Identity { pci_device_id: self.pci_device_id, firmware: self.firmware_version }
+    }
 }
 
 impl Device {
@@ -58,11 +66,14 @@ fn describe(entry: &Path) -> Option<DeviceInfo> {
         return None;
     }
     let function = device.ancestors().find(|path| path.join("vendor").exists())?;
+    let (id, version) = (attribute(&function.join("device"))?, attribute(&entry.join("fw_ver"))?);
+    let version: Option<Vec<u16>> = version.split('.').map(|part| part.parse().ok()).collect();
     Some(DeviceInfo {
         name: entry.file_name()?.to_str()?.into(),
         pci_address: function.file_name()?.to_str()?.into(),
         numa_node: attribute(&function.join("numa_node")).and_then(|node| node.parse().ok()),
-        firmware: attribute(&entry.join("fw_ver"))?,
+        pci_device_id: u16::from_str_radix(id.trim_start_matches("0x"), 16).ok()?,
+        firmware_version: version?.try_into().ok()?,
     })
 }
 
@@ -99,6 +110,7 @@ mod tests {
             symlink(&device, entry.join("device")).unwrap();
             symlink(Path::new("../drivers").join(driver), device.join("driver")).unwrap();
             fs::write(entry.join("fw_ver"), "28.39.1002\n").unwrap();
+            fs::write(function.join("device"), "0x1021\n").unwrap();
             fs::write(function.join("vendor"), "0x15b3\n").unwrap();
             fs::write(function.join("numa_node"), format!("{node}\n")).unwrap();
         }
@@ -106,7 +118,8 @@ mod tests {
             name: name.into(),
             pci_address: address.into(),
             numa_node,
-            firmware: "28.39.1002".into(),
+            pci_device_id: 0x1021,
+            firmware_version: [28, 39, 1002],
         };
         let expected =
             [info("mlx5_2", "0000:5e:00.1", None), info("mlx5_10", "0000:3b:00.0", Some(1))];

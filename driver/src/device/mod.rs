@@ -38,23 +38,41 @@ use crate::pool::Pools;
 #[derive(Clone)]
 pub struct Device(Arc<Inner>);
 
+/// What kind of card a device is.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Identity {
+    pub(crate) pci_device_id: u16,
+    pub(crate) firmware: [u16; 3],
+}
+
 struct Inner {
     name: String,
+    identity: Identity,
     caps: Capabilities,
     pools: Pools,
     backend: Box<dyn Backend>,
 }
 
 impl Device {
-    fn new(name: String, backend: impl Backend + 'static) -> Result<Self> {
+    fn new(name: String, identity: Identity, backend: impl Backend + 'static) -> Result<Self> {
         let caps = Capabilities::query(&backend)?;
         let backend = Box::new(backend);
-        Ok(Self(Arc::new(Inner { name, caps, pools: Pools::default(), backend })))
+        Ok(Self(Arc::new(Inner { name, identity, caps, pools: Pools::default(), backend })))
     }
 
     /// The name it was opened by.
     pub fn name(&self) -> &str {
         &self.0.name
+    }
+
+    /// Its PCI device ID, which tells the generation of card.
+    pub fn pci_device_id(&self) -> u16 {
+        self.0.identity.pci_device_id
+    }
+
+    /// Its firmware's major, minor and subminor version.
+    pub fn firmware_version(&self) -> [u16; 3] {
+        self.0.identity.firmware
     }
 
     /// What it can do, as read when it was opened.

@@ -1,9 +1,17 @@
 //! Opening a device by name.
 
+use std::ffi::c_void;
 use std::net::IpAddr;
+use std::ptr::NonNull;
 use std::time::Duration;
 
-use super::Device;
+use super::{Device, DeviceInfo};
+use crate::backend::devx::Devx;
+use crate::backend::pci::Pci;
+use crate::backend::pci::bus::Bus;
+#[cfg(feature = "sim")]
+use crate::backend::sim::{self, SimBus};
+use crate::backend::vfio::Vfio;
 use crate::{Error, Result};
 
 /// How to open a device, where [`Device::open`] does not do.
@@ -48,13 +56,113 @@ impl OpenOptions {
 
     /// As [`Device::open`].
     pub fn open(&self, name: &str) -> Result<Device> {
-        Err(Error::NoDevice { name: name.into(), advice: "no back end knows it".into() })
+        let name = name.trim();
+        let unknown = |advice| Error::NoDevice { name: name.into(), advice };
+        match name.split_at(name.find([':', ',']).unwrap_or(name.len())) {
+            ("vfio", rest) => self.start(name, Vfio::open(rest.trim_start_matches(':'))?),
+            #[cfg(feature = "sim")]
+            ("sim", rest) => {
+                self.start(name, SimBus::take(&sim::function(rest).map_err(unknown)?)?)
+            }
+            #[cfg(not(feature = "sim"))]
+            ("sim", _) => {
+                Err(unknown("the model needs the `sim` feature of the crate mlx5".into()))
+            }
+            _ => {
+                let found = Device::list()?;
+                match found.iter().find(|info| info.name == name) {
+                    Some(info) => Device::new(name.into(), info.identity(), Devx::open(name)?),
+                    None => Err(unknown(choices(&found))),
+                }
+            }
+        }
     }
+
+    /// As [`Device::on_sim`].
+    #[cfg(feature = "sim")]
+    pub fn on_sim(&self, function: &mlx5_sim::Function) -> Result<Device> {
+        self.start("sim", SimBus::take(function)?)
+    }
+
+    pub(crate) fn start(&self, name: &str, bus: impl Bus + 'static) -> Result<Device> {
+        let pci = Pci::open(bus, self)?;
+        Device::new(name.into(), pci.identity()?, pci)
+    }
+}
+
+fn choices(found: &[DeviceInfo]) -> String {
+    let names: Vec<_> = found.iter().map(|info| &*info.name).collect();
+    let kernel = match &names[..] {
+        [] => "the kernel has no ConnectX device (with a card, run `modprobe mlx5_ib`)".into(),
+        names => format!("the kernel has {}", names.join(", ")),
+    };
+    format!("{kernel}; other names are vfio:PCI-ADDRESS, sim, sim:cx5 to sim:cx8 and sim:FILE")
 }
 
 impl Device {
     /// Opens the device of this name. It never falls back to another.
+    ///
+    /// | Name | Device |
+    /// |---|---|
+    /// | `mlx5_0` | One that the kernel drives, through DEVX. [`Device::list`] gives the names. |
+    /// | `vfio:0000:3b:00.0` | A function bound to vfio-pci. Opening resets it. |
+    /// | `sim`, `sim:cx5` to `sim:cx8` | A new software model, by default of a ConnectX-8. |
+    /// | `sim:FILE` | A new model with the capabilities that `mlx5 caps --save` wrote. |
+    ///
+    /// Models need the `sim` feature. Those of one process reach each other. Options follow a
+    /// model's name after commas, as in `sim:cx7,roce`:
+    ///
+    /// | Option | Effect |
+    /// |---|---|
+    /// | `ib`, `roce` | Chooses the link layer. |
+    /// | `udp` | Reaches models in other processes, from a free loopback address. Implies `roce`. |
+    /// | `udp=ADDRESS[:PORT]` | The same, from this IPv4 address. Peers must use the same port. |
     pub fn open(name: &str) -> Result<Self> {
         OpenOptions::new().open(name)
+    }
+
+    /// Resets and opens a function of the model, on a fabric of the caller's own.
+    ///
+    /// The caller's handle stays good for injecting faults and reading the model's log. Its
+    /// registers are the driver's now, as a card's would be.
+    ///
+    /// ```
+    /// use mlx5::sim::{Fabric, Profile};
+    ///
+    /// let function = Fabric::stepped(1).add(Profile::cx7());
+    /// let device = mlx5::Device::on_sim(&function)?;
+    /// drop(device);
+    /// assert!(function.take_violations().is_empty());
+    /// # Ok::<(), mlx5::Error>(())
+    /// ```
+    #[cfg(feature = "sim")]
+    pub fn on_sim(function: &mlx5_sim::Function) -> Result<Self> {
+        OpenOptions::new().on_sim(function)
+    }
+
+    /// Works within an `ibv_context` that the program has opened already.
+    ///
+    /// If an `ibv_pd` is given, every protection domain of the device is that one, so queues can
+    /// use the program's memory regions. Neither is closed by the device, and the context's
+    /// asynchronous events stay the program's to read.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::DevxDisabled`] if the context was opened without DEVX.
+    ///
+    /// # Safety
+    ///
+    /// `context` must point to an `ibv_context`, and `pd` to an `ibv_pd`, of the shared library
+    /// `libibverbs.so.1`. Both must outlive the device and everything made from it. No other
+    /// memory key of the domain may cover an address from 2^60 on, where this crate's regions are.
+    #[allow(unsafe_code)]
+    pub unsafe fn from_verbs(
+        context: NonNull<c_void>,
+        pd: Option<NonNull<c_void>>,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let devx = unsafe { Devx::adopt(context, pd) }?;
+        let info = Self::list()?.into_iter().find(|info| info.name == devx.name());
+        Self::new(devx.name().into(), info.map(|info| info.identity()).unwrap_or_default(), devx)
     }
 }

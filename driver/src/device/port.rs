@@ -146,6 +146,8 @@ pub struct Port {
     pub mac: [u8; 6],
     /// The entries in use in its GID table, in order.
     pub gids: Vec<GidEntry>,
+    /// Whether packets must carry GIDs: on Ethernet, and on InfiniBand for most virtual functions.
+    pub grh_required: bool,
 }
 
 /// One of the port's addresses: what a path needs to know of its own end.
@@ -159,6 +161,7 @@ pub(crate) struct LocalAddress {
     pub(crate) gid_type: GidType,
     pub(crate) mac: [u8; 6],
     pub(crate) mtu: Mtu,
+    pub(crate) grh_required: bool,
 }
 
 impl Port {
@@ -192,6 +195,7 @@ impl Port {
             gid_type: entry.gid_type,
             mac: self.mac,
             mtu: self.active_mtu,
+            grh_required: self.grh_required,
         })
     }
 }
@@ -250,6 +254,7 @@ mod tests {
             lid: 0,
             mac: [2, 0, 0, 0, 0, 1],
             gids: gids.collect(),
+            grh_required: true,
         }
     }
 

@@ -72,11 +72,14 @@ impl Context {
         let Some(&device) = list.iter().flat_map(DeviceList::devices).find(named) else {
             return Err(no_device_file(name));
         };
-        let mut attr = sys::mlx5dv_context_attr { flags: sys::MLX5DV_CONTEXT_FLAGS_DEVX, comp_mask: 0 };
+        let mut attr =
+            sys::mlx5dv_context_attr { flags: sys::MLX5DV_CONTEXT_FLAGS_DEVX, comp_mask: 0 };
         // SAFETY: as above; the context takes its own reference to the device.
         let opened = Handle::new(unsafe { (api.mlx5dv_open_device)(device, &mut attr) });
         let handle = opened.map_err(|cause| match errno(&cause) {
-            Some(Errno::ACCESS | Errno::PERM) => Error::PermissionDenied { path: device_file(name) },
+            Some(Errno::ACCESS | Errno::PERM) => {
+                Error::PermissionDenied { path: device_file(name) }
+            }
             Some(Errno::NOENT) => no_device_file(name),
             Some(Errno::INVAL | Errno::OPNOTSUPP | Errno::PROTONOSUPPORT) => {
                 Error::DevxDisabled { name: name.into() }

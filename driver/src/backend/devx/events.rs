@@ -51,7 +51,11 @@ impl Listener {
     }
 
     /// Asks for those of an object's `events` that firmware lets a user context have.
-    pub(super) fn watch(&self, object: &Handle<mlx5dv_devx_obj>, events: &[EventType]) -> io::Result<()> {
+    pub(super) fn watch(
+        &self,
+        object: &Handle<mlx5dv_devx_obj>,
+        events: &[EventType],
+    ) -> io::Result<()> {
         let mut numbers: Vec<u16> = events.iter().map(|event| event.raw().into()).collect();
         let (bytes, list) = (size_of_val(&*numbers) as u16, numbers.as_mut_ptr());
         let subscribe = self.context.api.mlx5dv_devx_subscribe_devx_event;
@@ -77,7 +81,8 @@ impl Listener {
     pub(super) fn serve(&self) {
         let sources = [self.stop.as_fd(), self.channel_fd(), self.queue.async_fd()];
         while self.inbox.check().is_ok() {
-            let mut fds = sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN | PollFlags::RDHUP));
+            let mut fds =
+                sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN | PollFlags::RDHUP));
             // Even if the wait fails, it is right to look.
             let _ = poll(&mut fds, None);
             if !fds[0].revents().is_empty() {

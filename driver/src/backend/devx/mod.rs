@@ -57,7 +57,10 @@ impl Devx {
     /// # Safety
     ///
     /// As for [`Device::from_verbs`](crate::Device::from_verbs).
-    pub(crate) unsafe fn adopt(context: NonNull<c_void>, pd: Option<NonNull<c_void>>) -> Result<Self> {
+    pub(crate) unsafe fn adopt(
+        context: NonNull<c_void>,
+        pd: Option<NonNull<c_void>>,
+    ) -> Result<Self> {
         let (context, pd) = (context.cast(), pd.map(NonNull::cast::<sys::ibv_pd>));
         // SAFETY: the domain is alive.
         if pd.is_some_and(|pd| unsafe { (*pd.as_ptr()).context } != context.as_ptr()) {
@@ -70,7 +73,9 @@ impl Devx {
         let devx = Self::new(context.into(), queue.into(), pd.map(Handle::from))?;
         // The kernel passes this on from DEVX contexts only.
         match typed(&QueryVportStateIn::new(), &[], |input, output| devx.general(input, output)) {
-            Err(Error::NotPermitted { .. }) => Err(Error::DevxDisabled { name: devx.name().into() }),
+            Err(Error::NotPermitted { .. }) => {
+                Err(Error::DevxDisabled { name: devx.name().into() })
+            }
             _ => Ok(devx),
         }
     }
@@ -172,7 +177,8 @@ impl Backend for Devx {
     fn completion_eqn(&self) -> Result<u32> {
         let (context, mut eqn) = (&self.kernel.context, 0);
         // SAFETY: the context is open.
-        let found = status(unsafe { (context.api.mlx5dv_devx_query_eqn)(context.get(), 0, &mut eqn) });
+        let found =
+            status(unsafe { (context.api.mlx5dv_devx_query_eqn)(context.get(), 0, &mut eqn) });
         found.map(|()| eqn).map_err(self.kernel.refused("find the completion event queue"))
     }
 

@@ -56,7 +56,8 @@ impl Kernel {
         }
         // The kernel wants room for a whole header.
         let mut answer = vec![0; output.len().max(CommandOut::BYTES)];
-        let result = call(input.as_ptr().cast(), input.len(), answer.as_mut_ptr().cast(), answer.len());
+        let result =
+            call(input.as_ptr().cast(), input.len(), answer.as_mut_ptr().cast(), answer.len());
         output.copy_from_slice(&answer[..output.len()]);
         result.or_else(|cause| {
             check_status(input, &answer)?;
@@ -129,7 +130,8 @@ impl DevxObject {
             owned.destroy()?;
             return Err(kernel.refused("subscribe to events")(cause));
         }
-        let answer = CommandOut::ref_from_prefix(output).ok().filter(|_| opcode == Opcode::CREATE_CQ);
+        let answer =
+            CommandOut::ref_from_prefix(output).ok().filter(|_| opcode == Opcode::CREATE_CQ);
         Ok(Self { owned, cqn: answer.map(|(answer, _)| answer.object_id().value()) })
     }
 
@@ -187,17 +189,23 @@ pub(super) unsafe fn register(
     let large = size >= LARGEST_PAGE && addr.addr().is_multiple_of(LARGEST_PAGE);
     let pgsz_bitmap = if large { 2 * LARGEST_PAGE - ADAPTER_PAGE } else { ADAPTER_PAGE } as u64;
     let access = if device_writes { sys::IBV_ACCESS_LOCAL_WRITE } else { 0 };
-    let mut request = sys::mlx5dv_devx_umem_in { addr, size, access, pgsz_bitmap, comp_mask, dmabuf_fd };
+    let mut request =
+        sys::mlx5dv_devx_umem_in { addr, size, access, pgsz_bitmap, comp_mask, dmabuf_fd };
 
     let api = kernel.context.api;
     // SAFETY: the context is open, and the caller answers for the memory.
-    let umem = Handle::new(unsafe { (api.mlx5dv_devx_umem_reg_ex)(kernel.context.get(), &mut request) });
+    let umem =
+        Handle::new(unsafe { (api.mlx5dv_devx_umem_reg_ex)(kernel.context.get(), &mut request) });
     let umem = umem.map_err(|cause| match memory {
         Memory::Host { .. } => kernel.health().err().unwrap_or_else(|| Error::pinning(size, cause)),
-        Memory::DmaBuf { .. } => kernel.refused("register a dma-buf (it needs Linux 6.1 or later)")(cause),
+        Memory::DmaBuf { .. } => {
+            kernel.refused("register a dma-buf (it needs Linux 6.1 or later)")(cause)
+        }
     })?;
     // SAFETY: the umem is new.
-    Ok(unsafe { ((*umem.get()).umem_id, Box::new(Owned::new(kernel, umem, api.mlx5dv_devx_umem_dereg))) })
+    Ok(unsafe {
+        ((*umem.get()).umem_id, Box::new(Owned::new(kernel, umem, api.mlx5dv_devx_umem_dereg)))
+    })
 }
 
 #[derive(Debug)]
@@ -215,7 +223,8 @@ impl Resource for DevxUar {
 pub(super) fn alloc_uar(kernel: &Arc<Kernel>) -> Result<(UarPage, Box<dyn Resource>)> {
     let context = &kernel.context;
     // SAFETY: the context is open.
-    let alloc = |kind| Handle::new(unsafe { (context.api.mlx5dv_devx_alloc_uar)(context.get(), kind) });
+    let alloc =
+        |kind| Handle::new(unsafe { (context.api.mlx5dv_devx_alloc_uar)(context.get(), kind) });
     let combining = alloc(sys::MLX5DV_UAR_ALLOC_TYPE_BF);
     let write_combining = combining.is_ok();
     let uar = combining

@@ -34,7 +34,7 @@ pub(super) fn query(kernel: &Kernel) -> Result<Port> {
         lid: attr.lid,
         mac: [0; 6],
         gids: gids(kernel)?,
-        grh_required: attr.flags & sys::IBV_QPF_GRH_REQUIRED != 0,
+        grh_required: ethernet || attr.flags & sys::IBV_QPF_GRH_REQUIRED != 0,
     };
     if let Some(entry) = port.default_gid().filter(|_| ethernet) {
         port.mac = mac(&context.name, entry.index).unwrap_or_default();
@@ -71,7 +71,8 @@ fn mac(device: &str, gid_index: u8) -> Option<[u8; 6]> {
     let file = format!("ports/{PORT}/gid_attrs/ndevs/{gid_index}");
     let interface = attribute(&Path::new(CLASS).join(device).join(file))?;
     let text = attribute(&Path::new("/sys/class/net").join(interface).join("address"))?;
-    let bytes: Option<Vec<_>> = text.split(':').map(|byte| u8::from_str_radix(byte, 16).ok()).collect();
+    let bytes: Option<Vec<_>> =
+        text.split(':').map(|byte| u8::from_str_radix(byte, 16).ok()).collect();
     bytes?.try_into().ok()
 }
 

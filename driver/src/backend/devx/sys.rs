@@ -12,7 +12,7 @@ use libloading::Library;
 
 use crate::{Error, Result};
 
-/// Declares structures. One marked `..` in C goes on past the fields that we read.
+/// Declares structures. One marked "prefix" goes on, in C, past the fields that we read.
 macro_rules! structures {
     ($(struct $name:ident $($partial:literal)? { $($field:ident $(as $c:literal)?: $ty:ty,)* })*) => {
         $(
@@ -192,9 +192,14 @@ structures! {
 #[derive(Debug)]
 pub(super) struct PortOrObject(pub(super) c_int, pub(super) c_int);
 
+#[derive(Debug)]
 pub(super) enum ibv_device {}
+#[derive(Debug)]
 pub(super) enum ibv_ah {}
+#[derive(Debug)]
 pub(super) enum mlx5dv_devx_obj {}
+pub(super) type ObjectCommand =
+    unsafe extern "C" fn(*mut mlx5dv_devx_obj, *const c_void, usize, *mut c_void, usize) -> c_int;
 pub(super) type _compat_ibv_port_attr = ibv_port_attr;
 
 constants! {

@@ -2,13 +2,16 @@
 
 use std::fmt::Debug;
 use std::ops::Range;
-use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use crate::Result;
+use crate::device::Signal;
 
-/// The place of [`PciCommand`] in configuration space.
-pub(crate) const PCI_COMMAND: usize = 4;
+/// The place of the device ID in configuration space.
+pub(super) const PCI_DEVICE_ID: u64 = 2;
+/// The place of [`PciCommand`].
+pub(super) const PCI_COMMAND: u64 = 4;
 
 /// The command register of a PCI function.
 #[bitfield_struct::bitfield(u16)]
@@ -28,20 +31,21 @@ pub(crate) trait Bus: Debug + Send + Sync {
     /// Writes a big-endian dword of BAR0.
     fn write(&self, offset: usize, value: u32);
 
+    fn read_config(&self, offset: u64, bytes: &mut [u8]) -> Result<()>;
+
+    fn write_config(&self, offset: u64, bytes: &[u8]) -> Result<()>;
+
     /// The address of a 4 KiB UAR page, good for as long as `self` lives.
-    fn uar_page(&self, index: u32) -> Result<NonNull<u8>>;
+    fn uar_page(&self, index: u32) -> Option<NonNull<u8>>;
 
     /// Whether stores to a UAR page are combined, as BlueFlame needs.
     fn combines_writes(&self) -> bool;
 
-    /// Allows or forbids the function to start DMA.
-    fn set_bus_master(&self, allowed: bool) -> Result<()>;
-
     /// Resets the function.
     fn reset(&self) -> Result<()>;
 
-    /// Has MSI-X vector 0 signal this eventfd.
-    fn set_interrupt(&self, eventfd: BorrowedFd<'_>) -> Result<()>;
+    /// Has MSI-X vector 0 raise `signal`.
+    fn set_interrupt(&self, signal: &Arc<Signal>) -> Result<()>;
 
     /// The I/O addresses that may be mapped.
     fn address_space(&self) -> Vec<Range<u64>>;

@@ -46,7 +46,7 @@ impl EventQueue {
         (0..len).step_by(Eqe::BYTES).for_each(|offset| ring.write(offset, &unwritten));
 
         let uar = queue.run(&AllocUarIn::new())?.uar();
-        queue.function().bus.uar_page(uar.value())?;
+        queue.function().uar_page(uar.value())?;
         let for_users = [Event::OF_PORT, Event::OF_QP, Event::OF_SRQ, Event::OF_DCT, Event::OF_CQ];
         let wanted = for_users.into_iter().flatten().chain(&[EventType::PAGE_REQUEST]);
         let mask = wanted.fold(0, |mask, event| mask | 1 << event.raw());

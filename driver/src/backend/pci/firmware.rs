@@ -29,7 +29,7 @@ pub(super) struct Firmware {
     /// Locked before `pages`.
     eq: Mutex<EventQueue>,
     pages: Mutex<FirmwarePages>,
-    interrupt: Signal,
+    interrupt: Arc<Signal>,
     stopping: AtomicBool,
 }
 
@@ -58,9 +58,9 @@ impl Firmware {
         function.bus.reset()?;
         let running = Running { function: function.clone(), stopped: false.into() };
 
-        function.bus.set_bus_master(true)?;
-        interrupt = Signal::new()?;
-        function.bus.set_interrupt(interrupt.as_fd())?;
+        function.set_bus_master(true)?;
+        interrupt = Arc::new(Signal::new()?);
+        function.bus.set_interrupt(&interrupt)?;
         queue = CommandQueue::new(&function, timeout)?;
         pages = FirmwarePages::default();
         let caps = boot::start(&queue, &mut pages)?;

@@ -12,10 +12,11 @@ use std::{hint, thread};
 
 use mlx5_prm::{Field, HealthBuffer, HealthSyndrome, InitialSeg, NicInterface};
 
-use super::bus::Bus;
-use super::inbox::Inbox;
+use super::bus::{Bus, PCI_COMMAND, PCI_DEVICE_ID, PciCommand};
 use super::iova::AddressSpace;
+use crate::backend::inbox::Inbox;
 use crate::backend::{LARGEST_PAGE, lock};
+use crate::device::Identity;
 use crate::{Error, Fault, Result};
 
 #[derive(Debug)]
@@ -47,6 +48,31 @@ impl Function {
             bus.address_space().into_iter().map(|r| r.start.max(LARGEST_PAGE as u64)..r.end);
         let iommu = Iommu { space: AddressSpace::new(usable), mapped: BTreeMap::new() };
         Ok(Self { bus, inbox: Inbox::new()?, iommu: iommu.into(), failure: OnceLock::new() })
+    }
+
+    /// Allows or forbids the function to start DMA.
+    pub(super) fn set_bus_master(&self, allowed: bool) -> Result<()> {
+        let command = PciCommand::from_bits(self.config(PCI_COMMAND)?);
+        let command = command.with_memory_space(true).with_bus_master(allowed);
+        self.bus.write_config(PCI_COMMAND, &command.into_bits().to_le_bytes())
+    }
+
+    fn config(&self, offset: u64) -> Result<u16> {
+        let mut bytes = [0; 2];
+        self.bus.read_config(offset, &mut bytes).map(|()| u16::from_le_bytes(bytes))
+    }
+
+    pub(super) fn identity(&self) -> Result<Identity> {
+        let version =
+            [InitialSeg::FW_REV_MAJOR, InitialSeg::FW_REV_MINOR, InitialSeg::FW_REV_SUBMINOR];
+        let firmware = version.map(|part| self.register(part) as u16);
+        Ok(Identity { pci_device_id: self.config(PCI_DEVICE_ID)?, firmware })
+    }
+
+    /// The address of a UAR that firmware has allocated.
+    pub(super) fn uar_page(&self, index: u32) -> Result<NonNull<u8>> {
+        let outside = || self.fail(Fault::Protocol("it allocated a UAR outside its BAR"));
+        self.bus.uar_page(index).ok_or_else(outside)
     }
 
     /// Reads a field of the initialization segment.
@@ -94,7 +120,7 @@ impl Function {
     /// Cuts the function off and tells those who wait. The first fault is the one that stays.
     pub(super) fn fail(&self, fault: Fault) -> Error {
         // A function that is gone cannot take this write, and needs none.
-        let _ = self.bus.set_bus_master(false);
+        let _ = self.set_bus_master(false);
         // Held until the failure is recorded, so that no mapping slips in between.
         let mut iommu = lock(&self.iommu);
         iommu.mapped.retain(|&iova, &mut len| self.bus.unmap(iova, len).is_err());

@@ -11,7 +11,6 @@ mod command;
 mod eq;
 mod firmware;
 mod function;
-mod inbox;
 mod iova;
 mod object;
 mod pages;
@@ -21,7 +20,6 @@ mod umem;
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
 
 use mlx5_prm::{AllocPdIn, AllocUarIn, Command};
 
@@ -30,8 +28,8 @@ use self::firmware::Firmware;
 use self::object::PciObject;
 use self::port::Link;
 use self::umem::Umem;
-use super::{ADAPTER_PAGE, Backend, Memory, RawObject, Resource, UarPage};
-use crate::device::{Event, Gid, LocalAddress, OpenOptions, Port, typed};
+use super::{ADAPTER_PAGE, Backend, Memory, RawObject, Resource, Server, UarPage};
+use crate::device::{Event, Gid, Identity, LocalAddress, OpenOptions, Port, typed};
 use crate::{Error, Result};
 
 /// A UAR's other two BlueFlame registers are for the fast path, which no driver uses.
@@ -41,8 +39,7 @@ const REGISTERS_PER_UAR: usize = 2;
 pub(crate) struct Pci {
     firmware: Arc<Firmware>,
     link: Link,
-    /// `None` only while dropping.
-    server: Option<JoinHandle<()>>,
+    server: Server,
 }
 
 impl Pci {
@@ -50,13 +47,15 @@ impl Pci {
     pub(crate) fn open(bus: impl Bus + 'static, options: &OpenOptions) -> Result<Self> {
         let firmware = Arc::new(Firmware::start(Box::new(bus), options.command_timeout)?);
         let served = firmware.clone();
-        let server =
-            thread::Builder::new().name("mlx5-events".into()).spawn(move || served.serve());
-        let server = Some(server.map_err(Error::io("start the thread for firmware's events"))?);
+        let server = Server::spawn(move || served.serve())?;
         // From here on any command may need pages, which the thread gives.
         let mut pci = Self { firmware, link: Link::InfiniBand, server };
         pci.link = Link::open(&pci.firmware, options.ip_address)?;
         Ok(pci)
+    }
+
+    pub(crate) fn identity(&self) -> Result<Identity> {
+        self.firmware.function().identity()
     }
 
     fn allocate(&self, command: &impl Command) -> Result<Box<PciObject>> {
@@ -69,9 +68,7 @@ impl Pci {
 impl Drop for Pci {
     fn drop(&mut self) {
         self.firmware.stop_serving();
-        if let Some(server) = self.server.take() {
-            let _ = server.join();
-        }
+        self.server.join();
         // If firmware will not stop in good order, dropping it resets the function.
         let _ = self.firmware.stop();
     }
@@ -92,14 +89,15 @@ impl Backend for Pci {
     }
 
     fn alloc_uar(&self) -> Result<(UarPage, Box<dyn Resource>)> {
-        let (bus, caps) = (&self.firmware.function().bus, &self.firmware.caps);
+        let (function, caps) = (self.firmware.function(), &self.firmware.caps);
         let uar = self.allocate(&AllocUarIn::new())?;
-        let base = bus.uar_page(uar.number()).inspect_err(|_| _ = uar.destroy())?;
+        let base = function.uar_page(uar.number()).inspect_err(|_| _ = uar.destroy())?;
 
         let first = mlx5_prm::UarPage::BLUE_FLAME.byte_offset();
         let room = (ADAPTER_PAGE - first) / REGISTERS_PER_UAR;
         let size = caps.log_bf_reg_size().count() as usize;
-        let write_combining = caps.bf() && bus.combines_writes() && (128..=room).contains(&size);
+        let write_combining =
+            caps.bf() && function.bus.combines_writes() && (128..=room).contains(&size);
         let count = if write_combining { REGISTERS_PER_UAR } else { 1 };
         let registers = (0..count).map(|index| first + index * size).collect();
         Ok((UarPage { id: uar.number(), base, registers, write_combining }, uar))

@@ -85,6 +85,7 @@ fn infiniband(queue: &CommandQueue) -> Result<Port> {
         lid: vport.lid(),
         mac: [0; 6],
         gids: vec![GidEntry { index: 0, gid, gid_type: GidType::InfiniBand }],
+        grh_required: vport.grh_required(),
     })
 }
 
@@ -101,6 +102,7 @@ fn ethernet(queue: &CommandQueue, gid: Gid) -> Result<Port> {
         lid: 0,
         mac: vport.permanent_address().mac_addr(),
         gids: vec![GidEntry { index: 0, gid, gid_type: GidType::RoceV2 }],
+        grh_required: true,
     })
 }
 

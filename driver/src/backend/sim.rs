@@ -1,0 +1,101 @@
+//! The model as a bus for the `pci` back end, and the names that make one.
+
+use std::net::Ipv4Addr;
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::{Arc, LazyLock, Mutex};
+
+use mlx5_sim::{Fabric, Function, Profile};
+
+use super::lock;
+use super::pci::bus::Bus;
+use crate::device::Signal;
+use crate::{Error, Result};
+
+/// The functions that have a driver. A second one would share its I/O addresses.
+static TAKEN: Mutex<Vec<Function>> = Mutex::new(Vec::new());
+
+#[derive(Debug)]
+pub(crate) struct SimBus(Function);
+
+impl SimBus {
+    pub(crate) fn take(function: &Function) -> Result<Self> {
+        let mut taken = lock(&TAKEN);
+        if taken.contains(function) {
+            return Err(Error::invalid(
+                "the function is already open; drop its device, and everything made from it, first",
+            ));
+        }
+        taken.push(function.clone());
+        Ok(Self(function.clone()))
+    }
+}
+
+impl Drop for SimBus {
+    fn drop(&mut self) {
+        self.0.clear_interrupt(0);
+        lock(&TAKEN).retain(|function| *function != self.0);
+    }
+}
+
+impl Bus for SimBus {
+    fn read(&self, offset: usize) -> u32 {
+        let mut bytes = [0; 4];
+        self.0.bar_read(offset as u64, &mut bytes);
+        u32::from_be_bytes(bytes)
+    }
+
+    fn write(&self, offset: usize, value: u32) {
+        self.0.bar_write(offset as u64, &value.to_be_bytes());
+    }
+
+    fn read_config(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
+        self.0.config_read(offset, bytes);
+        Ok(())
+    }
+
+    fn write_config(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        self.0.config_write(offset, bytes);
+        Ok(())
+    }
+
+    fn uar_page(&self, index: u32) -> Option<NonNull<u8>> {
+        self.0.uar_page(index)
+    }
+
+    fn combines_writes(&self) -> bool {
+        true
+    }
+
+    fn reset(&self) -> Result<()> {
+        self.0.reset();
+        Ok(())
+    }
+
+    fn set_interrupt(&self, signal: &Arc<Signal>) -> Result<()> {
+        let signal = signal.clone();
+        self.0.set_interrupt(0, move || signal.raise());
+        Ok(())
+    }
+
+    fn address_space(&self) -> Vec<Range<u64>> {
+        // Above 4 GiB, so that both halves of every address are put to use.
+        Vec::from_iter(Some(1 << 32..1 << 48))
+    }
+
+    unsafe fn map(&self, iova: u64, start: NonNull<u8>, len: usize, writable: bool) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.map(iova, start, len, writable) };
+        Ok(())
+    }
+
+    fn unmap(&self, iova: u64, len: usize) -> Result<()> {
+        self.0.unmap(iova, len as u64);
+        Ok(())
+    }
+}
+
+/// Makes the function that a name describes, given what follows its `sim`.
+pub(crate) fn function(_: &str) -> Result<Function, String> {
+    Err("the model has no profiles".into())
+}
