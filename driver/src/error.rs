@@ -8,6 +8,8 @@ use mlx5_prm::{CommandOpcode, CommandStatus, DeliveryStatus, HealthSyndrome};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
+use crate::{CompletionError, PostError};
+
 /// The result of a control-path operation.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -151,6 +153,14 @@ pub enum Error {
     #[error("{0}")]
     Address(String),
 
+    /// A request was refused. Only `?` turns a [`PostError`] into this.
+    #[error(transparent)]
+    Post(#[from] PostError),
+
+    /// A request or receive failed. Only `?` turns a [`CompletionError`] into this.
+    #[error(transparent)]
+    Completion(#[from] CompletionError),
+
     /// The operating system refused.
     #[error("cannot {operation}: {cause}")]
     #[non_exhaustive]
@@ -205,6 +215,15 @@ impl Error {
             }
             _ => Self::io(format!("register {len} bytes of memory"))(cause),
         }
+    }
+
+    /// Refuses `feature` unless the device has `capability`, as `present` says.
+    pub(crate) fn require(
+        present: bool,
+        feature: &'static str,
+        capability: &'static str,
+    ) -> Result<()> {
+        if present { Ok(()) } else { Err(Self::Unsupported { feature, capability }) }
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {

@@ -1,0 +1,126 @@
+//! Turning CQEs into completions.
+
+use mlx5_prm::{Cqe64, CqeFormat, CqeOpcode, WqeOpcode};
+
+use super::completion::Extra;
+use super::{Completion, CompletionError, Cq, Outcome};
+use crate::raw::Ready;
+
+/// The completions that are ready; see [`Cq::poll`]. Dropping it gives their entries back.
+#[derive(Debug)]
+#[must_use = "completions are taken only as the iterator is advanced"]
+pub struct Poll<'a>(&'a mut Cq);
+
+impl<'a> Poll<'a> {
+    #[inline(always)]
+    pub(super) fn new(cq: &'a mut Cq) -> Self {
+        if cq.handle.0.routes.has_changed() {
+            cq.update_routes();
+        }
+        Self(cq)
+    }
+}
+
+impl Drop for Poll<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.ring.publish();
+    }
+}
+
+impl Iterator for Poll<'_> {
+    type Item = Result<Completion, CompletionError>;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Self::Item> {
+        let cq = &mut *self.0;
+        // Each arm does its own lookup, so that the compiler keeps the two paths apart.
+        macro_rules! complete {
+            ($cqe:ident, $side:ident) => {{
+                let tag = $cqe.user_index().value();
+                let route = cq.routes.at(tag);
+                if route.tag == tag
+                    && let Some(cookie) = route.$side.complete($cqe.wqe_counter())
+                {
+                    cq.ring.step();
+                    return Some(Ok(Completion { cookie, cqe: $cqe, extra: Extra::None }));
+                }
+            }};
+        }
+        match cq.ring.glance() {
+            (Ready::No, _) => return None,
+            (Ready::Sent, cqe) => complete!(cqe, send),
+            (Ready::Received, cqe) => complete!(cqe, recv),
+            (Ready::Unknown, _) => {}
+        }
+        // Taken apart and put together again, or the call's result would share its place in
+        // memory with the fast path's, and keep that out of registers.
+        match cq.next_in_general()? {
+            Ok(Completion { cookie, cqe, extra }) => Some(Ok(Completion { cookie, cqe, extra })),
+            Err(error) => Some(Err(error)),
+        }
+    }
+}
+
+impl Cq {
+    #[cold]
+    fn update_routes(&mut self) {
+        self.handle.0.routes.update(&mut self.routes, self.ring.index());
+    }
+
+    /// Does all that the fast path does not: errors, inboxes, data in the CQE, compression, the
+    /// driver's own requests, and the start of a window.
+    #[inline(never)]
+    fn next_in_general(&mut self) -> Option<Result<Completion, CompletionError>> {
+        loop {
+            let cqe = self.ring.current()?;
+            let outcome = self.take(&cqe);
+            self.ring.advance(&cqe);
+            match outcome {
+                Outcome::Done(completion) => return Some(Ok(completion)),
+                Outcome::Failed(error) => return Some(Err(error)),
+                Outcome::Silent => {}
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn take(&mut self, cqe: &Cqe64) -> Outcome<Completion> {
+        let tag = cqe.user_index().value();
+        if self.routes.at(tag).tag != tag {
+            // The queue may have been created since this poll began.
+            self.update_routes();
+        }
+        let route = self.routes.at(tag);
+        if route.tag != tag {
+            return Outcome::corrupt(cqe, "it names no queue of this CQ");
+        }
+        let done = |cookie, extra| Completion { cookie, cqe: *cqe, extra };
+        match cqe.opcode() {
+            _ if cqe.format() == CqeFormat::COMPRESSED => {
+                Outcome::corrupt(cqe, "it is compressed, and this CQ is not")
+            }
+            CqeOpcode::REQ if cqe.format() == CqeFormat::PLAIN => {
+                route.send.succeed(cqe).map(|cookie| done(cookie, Extra::None))
+            }
+            CqeOpcode::REQ => {
+                let len = match cqe.wqe_opcode() {
+                    WqeOpcode::RDMA_READ => cqe.byte_cnt().get() as usize,
+                    _ => route.send.payload_len(cqe.wqe_counter()),
+                };
+                let Some(bytes) = self.ring.scattered(cqe, len) else {
+                    return Outcome::corrupt(cqe, "it claims more data than it holds");
+                };
+                let reply = Extra::Reply { bytes, len: len as u8 };
+                route.send.succeed(cqe).map(|cookie| done(cookie, reply))
+            }
+            CqeOpcode::REQ_ERR => route.send.fail(cqe),
+            CqeOpcode::RESP_SEND
+            | CqeOpcode::RESP_SEND_IMM
+            | CqeOpcode::RESP_SEND_INV
+            | CqeOpcode::RESP_WR_IMM => route.recv.succeed(cqe, &self.ring),
+            CqeOpcode::RESP_ERR => route.recv.fail(cqe),
+            _ => Outcome::corrupt(cqe, "its opcode is none that was asked for"),
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! The layer beneath the safe API: rings over any memory, with any keys and indices.
+//!
+//! The safe queues write their WQEs with these same rings. Nothing here checks for room, or that
+//! a key or address is valid. The `*Memory` types also say where a safe queue's ring, doorbell
+//! record and register are, for a queue that something else, such as a GPU, is to drive.
+//!
+//! ```
+//! use std::ptr::NonNull;
+//! use mlx5::raw::{self, SendMemory, SendRing};
+//! use mlx5::{RemoteSlice, Request};
+//!
+//! #[repr(align(64))]
+//! struct Page([u8; 4096]);
+//! let [mut ring, mut record, mut register] = [0; 3].map(|_| Page([0; 4096]));
+//! let at = |page: &mut Page| NonNull::from(&mut page.0).cast();
+//!
+//! let memory = SendMemory::new(0x1234, at(&mut ring), 64, at(&mut record), at(&mut register));
+//! // SAFETY: the three pages outlive the ring, which has room, and no device reads them.
+//! unsafe {
+//!     let local = raw::local_slice(0x7000, 512, 0x11);
+//!     SendRing::new(memory).post(None, Request::write(local, RemoteSlice::new(0x9000, 512, 0x22)));
+//! }
+//! let wqe = mlx5::prm::WqeCtrlSeg::from_array(ring.0[..16].try_into().unwrap());
+//! assert_eq!(wqe.opcode(), mlx5::prm::WqeOpcode::RDMA_WRITE);
+//! ```
+
+#![allow(unsafe_code)]
+
+mod barrier;
+mod cq;
+mod recv;
+mod send;
+mod table;
+mod view;
+
+pub(crate) use barrier::copy;
+pub use cq::CqMemory;
+pub(crate) use cq::{CqRing, CqView, Ready};
+pub(crate) use recv::{RecvCursor, RecvLinks};
+pub use recv::{RecvMemory, RecvRing};
+pub(crate) use send::BLOCK_SEGMENTS;
+pub use send::{SendMemory, SendRing};
+pub(crate) use table::Table;
+pub(crate) use view::{SendView, address_in};
+
+pub use crate::qp::Path;
+use crate::request::op::{Bind, Invalidate};
+use crate::{Access, LocalSlice, RemoteSlice, Request};
+
+/// Names local memory by any key and address.
+///
+/// # Safety
+///
+/// Every request that is given the slice must be one whose access, whenever the device makes it,
+/// races with no Rust reference and reaches no freed memory.
+#[inline(always)]
+pub unsafe fn local_slice(address: u64, len: u64, key: u32) -> LocalSlice {
+    LocalSlice { address, len, key }
+}
+
+/// The request that invalidates any local key.
+///
+/// # Safety
+///
+/// Nothing may rely on the key staying valid, nor on its not being free for another mapping.
+pub unsafe fn invalidate(key: u32) -> Request<Invalidate, ()> {
+    Request::new(Invalidate { key }, ())
+}
+
+/// The request that binds the type 2 window whose key is now `key` to `memory`, so that the peer
+/// reaches it as `window`.
+///
+/// # Safety
+///
+/// As for [`invalidate`]; and `memory` must be 1 byte to 2 GiB long, as long as `window`.
+pub unsafe fn bind(
+    key: u32,
+    window: RemoteSlice,
+    memory: LocalSlice,
+    access: Access,
+) -> Request<Bind, ()> {
+    let window = LocalSlice { address: window.address, len: window.len, key: window.key };
+    Request::new(Bind { old_key: key, window, memory, access }, ())
+}

@@ -1,0 +1,402 @@
+//! The send ring and its doorbell.
+
+use std::ptr::NonNull;
+use std::slice;
+
+use mlx5_prm::wqe::{BLOCK_BYTES, SEGMENT_BYTES};
+use mlx5_prm::{CompletionMode, DoorbellCounter, FenceMode, WqeAv, WqeCtrlSeg, u6, u24};
+use zerocopy::transmute;
+
+use super::barrier;
+use crate::request::op::Operation;
+use crate::request::{Segment, put};
+use crate::{Payload, Request};
+
+pub(crate) const BLOCK_SEGMENTS: usize = BLOCK_BYTES / SEGMENT_BYTES;
+
+/// The widest store that every CPU of the architecture has.
+#[cfg(target_arch = "x86_64")]
+type Vector = std::arch::x86_64::__m128i;
+#[cfg(target_arch = "aarch64")]
+type Vector = std::arch::aarch64::uint64x2_t;
+
+#[derive(Debug, Clone, Copy, Default)]
+#[repr(C, align(64))]
+struct Block([Segment; BLOCK_SEGMENTS]);
+
+/// Where a send queue is.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct SendMemory {
+    /// The QP's number; 24 bits.
+    pub qpn: u32,
+    /// The ring, aligned to 64 bytes.
+    pub ring: NonNull<u8>,
+    /// Its size in blocks of 64 bytes; a power of two.
+    pub blocks: u32,
+    /// The send counter of the doorbell record, aligned to 4 bytes.
+    pub record: NonNull<u8>,
+    /// The doorbell register, aligned to its size.
+    pub register: NonNull<u8>,
+    /// Half the register's size if whole WQEs may be written to it, and else 0.
+    pub blueflame_bytes: usize,
+}
+
+impl SendMemory {
+    /// A queue that rings with 8 bytes only.
+    pub fn new(
+        qpn: u32,
+        ring: NonNull<u8>,
+        blocks: u32,
+        record: NonNull<u8>,
+        register: NonNull<u8>,
+    ) -> Self {
+        Self { qpn, ring, blocks, record, register, blueflame_bytes: 0 }
+    }
+}
+
+/// Writes WQEs into a send ring, and rings its doorbell.
+#[derive(Debug)]
+pub struct SendRing {
+    ring: NonNull<Block>,
+    mask: u32,
+    /// The next free block. Only its low 16 bits matter.
+    head: u32,
+    qpn: u24,
+    /// The first 8 bytes of a control segment that holds only the QP's number.
+    addressed: u64,
+    /// The first 8 bytes of the last WQE that was pushed.
+    last_pushed: u64,
+    record: NonNull<u32>,
+    /// The half of the register to write next.
+    register: *mut u8,
+    blueflame_bytes: usize,
+    /// Where a WQE that crosses the end of the ring is put together.
+    scratch: Box<[Block; Self::MAX_SEGMENTS.div_ceil(BLOCK_SEGMENTS)]>,
+}
+
+// SAFETY: the ring's memory is written only through `&mut self`, and each doorbell leaves the
+// core before the call returns.
+unsafe impl Send for SendRing {}
+// SAFETY: `&self` gives access to no shared memory.
+unsafe impl Sync for SendRing {}
+
+#[inline(always)]
+fn first_word(control: WqeCtrlSeg) -> u64 {
+    u64::from_ne_bytes(control.doorbell())
+}
+
+impl SendRing {
+    /// The most 16-byte segments that a WQE can have.
+    pub const MAX_SEGMENTS: usize = 63;
+
+    /// Starts at index 0.
+    ///
+    /// # Safety
+    ///
+    /// The ring, the record and the register must be as [`SendMemory`] describes, stay mapped
+    /// while the value lives, and be written by nothing else meanwhile. A register without
+    /// BlueFlame may be shared.
+    ///
+    /// # Panics
+    ///
+    /// If `blocks` is no power of two, or `qpn` has more than 24 bits.
+    pub unsafe fn new(memory: SendMemory) -> Self {
+        assert!(memory.blocks.is_power_of_two(), "a ring's size is a power of two");
+        let qpn = u24::new(memory.qpn);
+        let mut ring = Self {
+            ring: memory.ring.cast(),
+            mask: memory.blocks - 1,
+            head: 0,
+            qpn,
+            addressed: first_word(WqeCtrlSeg::new().with_qpn(qpn)),
+            last_pushed: 0,
+            record: memory.record.cast(),
+            register: memory.register.as_ptr(),
+            blueflame_bytes: memory.blueflame_bytes,
+            scratch: Box::default(),
+        };
+        ring.seek(0);
+        ring
+    }
+
+    /// Where it is.
+    pub fn memory(&self) -> SendMemory {
+        let register = self.register.map_addr(|half| half & !self.blueflame_bytes);
+        SendMemory {
+            qpn: self.qpn.value(),
+            ring: self.ring.cast(),
+            blocks: self.mask + 1,
+            record: self.record.cast(),
+            register: NonNull::new(register).expect("a register is not at address 0"),
+            blueflame_bytes: self.blueflame_bytes,
+        }
+    }
+
+    /// The index of the next WQE.
+    #[inline(always)]
+    pub fn index(&self) -> u16 {
+        self.head as u16
+    }
+
+    /// Sets the index of the next WQE, and the doorbell record to match.
+    pub fn seek(&mut self, index: u16) {
+        self.head = index.into();
+        self.write_record();
+    }
+
+    /// The size of the WQE for a request, in 16-byte segments.
+    #[inline(always)]
+    pub fn segments<O: Operation, P: Payload>(
+        to: Option<&WqeAv>,
+        request: &Request<O, P>,
+    ) -> usize {
+        let address = to.map_or(0, |_| WqeAv::BYTES / SEGMENT_BYTES);
+        1 + address + request.op.segments() + request.payload.segments()
+    }
+
+    /// Writes a request and rings, by BlueFlame if it fits. UD and DC need the address vector `to`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`SendRing::push`].
+    #[inline(always)]
+    pub unsafe fn post<O: Operation, P: Payload>(
+        &mut self,
+        to: Option<&WqeAv>,
+        request: Request<O, P>,
+    ) {
+        let segments = Self::segments(to, &request);
+        // SAFETY: the caller's promise.
+        let (wqe, first) = unsafe { self.write(to, &request) };
+        self.publish();
+        // A lone control segment gains nothing from BlueFlame.
+        if segments > 1 && segments * SEGMENT_BYTES <= self.blueflame_bytes {
+            let (from, to) = (wqe.cast::<Vector>(), self.register.cast::<Vector>());
+            for i in 0..segments.next_multiple_of(BLOCK_SEGMENTS) {
+                // SAFETY: the WQE's blocks are adjacent at `wqe`, and fit in the register's half.
+                unsafe { to.add(i).write_volatile(from.add(i).read()) };
+            }
+            self.leave_register();
+        } else {
+            self.knock(first);
+        }
+    }
+
+    /// Writes a request, for a later [`SendRing::ring`].
+    ///
+    /// # Safety
+    ///
+    /// The WQE must have at most [`SendRing::MAX_SEGMENTS`], no slice of 2 GiB or more, and fit in
+    /// the blocks that the device is done with.
+    #[inline(always)]
+    pub unsafe fn push<O: Operation, P: Payload>(
+        &mut self,
+        to: Option<&WqeAv>,
+        request: Request<O, P>,
+    ) {
+        // SAFETY: the caller's promise.
+        self.last_pushed = unsafe { self.write(to, &request) }.1;
+    }
+
+    /// Writes a WQE built by hand, for a later [`SendRing::ring`]. Fills in the index, the QP
+    /// number and the size of `control`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`SendRing::push`]; and whatever the WQE makes the device do must be sound.
+    pub unsafe fn push_segments(&mut self, control: WqeCtrlSeg, rest: &[[u8; 16]]) {
+        let control = control.with_qpn(u24::new(0));
+        // SAFETY: the caller's promise.
+        let written =
+            unsafe { self.place(control, 1 + rest.len(), |out| out.copy_from_slice(rest)) };
+        self.last_pushed = written.1;
+    }
+
+    /// Tells the device of the WQEs pushed since the last doorbell, if there are any.
+    #[inline]
+    pub fn ring(&mut self) {
+        // SAFETY: the record is mapped, and only this ring writes it.
+        if unsafe { self.record.read_volatile() } != self.counter() {
+            self.publish();
+            self.knock(self.last_pushed);
+        }
+    }
+
+    /// Writes a request of one block at `index`, which is at or past the head, and leaves the head.
+    ///
+    /// # Safety
+    ///
+    /// As for [`SendRing::push`].
+    #[inline(always)]
+    pub(crate) unsafe fn stage<O: Operation, P: Payload>(
+        &self,
+        index: u32,
+        request: &Request<O, P>,
+    ) {
+        let segments = Self::segments(None, request);
+        // SAFETY: the block is free, by the caller's promise.
+        let out = &mut unsafe { self.block(index).as_mut() }.0[..segments];
+        self.start(out, control_of(request), index);
+        fill(&mut out[1..], None, request, self.qpn);
+    }
+
+    /// Moves the head past staged WQEs, giving the first a fence mode and the last a signal.
+    ///
+    /// # Safety
+    ///
+    /// `count` WQEs, at least one, must have been staged from the head on.
+    #[inline(always)]
+    pub(crate) unsafe fn push_staged(&mut self, count: u32, fence: FenceMode, signalled: bool) {
+        // SAFETY: the blocks are still ours, and each starts with a control segment.
+        let control = |index| unsafe { self.block(index).cast::<WqeCtrlSeg>().as_mut() };
+        control(self.head).set_fm(fence);
+        let last = control(self.head.wrapping_add(count - 1));
+        last.set_ce(completion_mode(signalled));
+        self.last_pushed = first_word(*last);
+        self.head = self.head.wrapping_add(count);
+    }
+
+    #[inline(always)]
+    fn block(&self, index: u32) -> NonNull<Block> {
+        // SAFETY: the masked index is within the ring.
+        unsafe { self.ring.add((index & self.mask) as usize) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`SendRing::push`].
+    #[inline(always)]
+    unsafe fn write<O: Operation, P: Payload>(
+        &mut self,
+        to: Option<&WqeAv>,
+        request: &Request<O, P>,
+    ) -> (NonNull<Block>, u64) {
+        let (qpn, segments) = (self.qpn, Self::segments(to, request));
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.place(
+                control_of(request),
+                segments,
+                #[inline(always)]
+                |out| fill(out, to, request, qpn),
+            )
+        }
+    }
+
+    /// Writes a WQE at the head and moves the head past it. Returns where its blocks are adjacent,
+    /// and its first 8 bytes.
+    ///
+    /// # Safety
+    ///
+    /// As for [`SendRing::push`].
+    #[inline(always)]
+    unsafe fn place(
+        &mut self,
+        control: WqeCtrlSeg,
+        segments: usize,
+        rest: impl FnOnce(&mut [Segment]),
+    ) -> (NonNull<Block>, u64) {
+        let (head, blocks) = (self.head, segments.div_ceil(BLOCK_SEGMENTS) as u32);
+        let wraps = blocks > 1 && (head & self.mask) + (blocks - 1) > self.mask;
+        let wqe = if wraps { NonNull::from(&mut *self.scratch).cast() } else { self.block(head) };
+        // SAFETY: the segments are in the scratch space, or in free blocks before the ring's end.
+        let out = unsafe { slice::from_raw_parts_mut(wqe.cast::<Segment>().as_ptr(), segments) };
+        let first = self.start(out, control, head);
+        rest(&mut out[1..]);
+        if wraps {
+            // SAFETY: `wqe` is the scratch space, and the caller vouches for the room.
+            unsafe { self.copy_around(wqe, segments) };
+        }
+        self.head = head.wrapping_add(blocks);
+        (wqe, first)
+    }
+
+    /// Completes the control segment of the WQE that fills `out`. Returns its first 8 bytes.
+    #[inline(always)]
+    fn start(&self, out: &mut [Segment], control: WqeCtrlSeg, index: u32) -> u64 {
+        let size = u6::extract_u8(out.len() as u8, 0);
+        let control = control.with_wqe_index(index as u16).with_ds(size);
+        let [first, second]: [u64; 2] = transmute!(control);
+        let first = first | self.addressed;
+        put(out, [first, second]);
+        first
+    }
+
+    /// # Safety
+    ///
+    /// `from` must hold `segments` segments, for which there is room at the head.
+    #[cold]
+    unsafe fn copy_around(&self, from: NonNull<Block>, segments: usize) {
+        for (i, done) in (0..segments).step_by(BLOCK_SEGMENTS).enumerate() {
+            let to = self.block(self.head.wrapping_add(i as u32)).cast::<Segment>();
+            let count = (segments - done).min(BLOCK_SEGMENTS);
+            // SAFETY: the caller's promise.
+            unsafe { to.copy_from_nonoverlapping(from.add(i).cast(), count) };
+        }
+    }
+
+    #[inline(always)]
+    fn counter(&self) -> u32 {
+        transmute!(DoorbellCounter::new().with_counter(self.index()))
+    }
+
+    #[inline(always)]
+    fn write_record(&mut self) {
+        // SAFETY: the record is mapped and aligned.
+        unsafe { self.record.write_volatile(self.counter()) };
+    }
+
+    /// Makes the WQEs up to the head the device's, ahead of a write to the register.
+    #[inline(always)]
+    fn publish(&mut self) {
+        let counter = self.counter();
+        barrier::to_device();
+        // SAFETY: the record is mapped and aligned.
+        unsafe { self.record.write_volatile(counter) };
+        barrier::flush_stores();
+    }
+
+    #[inline(always)]
+    fn knock(&mut self, first_word: u64) {
+        // SAFETY: the register is mapped and aligned; one 8-byte store is safe on a shared one.
+        unsafe { self.register.cast::<u64>().write_volatile(first_word) };
+        self.leave_register();
+    }
+
+    #[inline(always)]
+    fn leave_register(&mut self) {
+        self.register = self.register.map_addr(|half| half ^ self.blueflame_bytes);
+        barrier::flush_stores();
+    }
+}
+
+#[inline(always)]
+fn completion_mode(signalled: bool) -> CompletionMode {
+    if signalled { CompletionMode::ALWAYS } else { CompletionMode::ON_ERROR }
+}
+
+#[inline(always)]
+fn control_of<O: Operation, P>(request: &Request<O, P>) -> WqeCtrlSeg {
+    let flags = WqeCtrlSeg::new()
+        .with_fm(request.fence)
+        .with_ce(completion_mode(request.signalled))
+        .with_se(request.solicited);
+    request.op.control().with_fm_ce_se(flags.fm_ce_se())
+}
+
+/// Writes what follows the control segment.
+#[inline(always)]
+fn fill<O: Operation, P: Payload>(
+    mut out: &mut [Segment],
+    to: Option<&WqeAv>,
+    request: &Request<O, P>,
+    qpn: u24,
+) {
+    if let Some(&address) = to {
+        out = put(out, address);
+    }
+    let (op, payload) = out.split_at_mut(request.op.segments());
+    request.op.write(op, qpn);
+    request.payload.write(payload);
+}

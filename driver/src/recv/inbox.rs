@@ -1,0 +1,161 @@
+//! A shared receive queue that owns its buffers, and lends out messages to be read in place.
+
+#![allow(unsafe_code)]
+
+use std::slice;
+use std::sync::Arc;
+
+use super::lending::Lender;
+use super::{Srq, SrqHandle};
+use crate::raw::address_in;
+use crate::{LocalSlice, Region};
+
+/// The right to read one received message, until it is given to [`Inbox::release`].
+///
+/// A message that is dropped instead keeps its buffer from the device for good.
+#[derive(Debug)]
+#[must_use = "a message's buffer is lost unless the message is released"]
+pub struct Message {
+    pub(super) inbox: u64,
+    pub(super) offset: usize,
+    pub(super) len: u32,
+    pub(super) buffer: u32,
+    pub(super) strides: u32,
+    pub(super) is_first: bool,
+    pub(super) is_last: bool,
+}
+
+impl Message {
+    /// Whether it starts a message of the sender's. Only a queue with a completion
+    /// [per packet](crate::Topology::PerPacket) delivers one in pieces.
+    pub fn is_first(&self) -> bool {
+        self.is_first
+    }
+
+    /// Whether it ends a message of the sender's.
+    pub fn is_last(&self) -> bool {
+        self.is_last
+    }
+}
+
+/// A shared receive queue that owns its buffers and keeps them posted. It gives the same messages
+/// whatever its [`Topology`](crate::Topology). [`SrqBuilder`](crate::SrqBuilder) makes one.
+///
+/// ```
+/// use mlx5::{Cq, Inbox};
+///
+/// fn print_arrivals(cq: &mut Cq, inbox: &mut Inbox) -> mlx5::Result<()> {
+///     for completion in cq.poll() {
+///         if let Some(message) = completion?.into_message() {
+///             println!("{:?}", inbox.bytes(&message));
+///             inbox.release(message);
+///         }
+///     }
+///     Ok(())
+/// }
+/// ```
+#[derive(Debug)]
+pub struct Inbox {
+    srq: Srq,
+    /// It has no remote rights, and no slice of it leaves this type.
+    region: Region,
+    lender: Arc<Lender>,
+    /// For each buffer, the strides that have come back since it was posted.
+    released: Box<[u32]>,
+    /// Buffers that are whole again and wait for a WQE.
+    idle: Vec<u32>,
+    returns_seen: usize,
+}
+
+impl Inbox {
+    pub(super) fn new(srq: Srq, region: Region, lender: Arc<Lender>, buffers: u32) -> Self {
+        let (released, idle) = (vec![0; buffers as usize].into(), (0..buffers).rev().collect());
+        let mut inbox = Self { srq, region, lender, released, idle, returns_seen: 0 };
+        inbox.refill();
+        inbox
+    }
+
+    /// The message's bytes, where the device put them.
+    ///
+    /// # Panics
+    ///
+    /// If the message is another inbox's.
+    #[inline]
+    pub fn bytes<'a>(&'a self, message: &'a Message) -> &'a [u8] {
+        assert!(self.owns(message), "the message is another inbox's");
+        let len = message.len as usize;
+        let start = address_in(self.region.memory(), message.offset, len);
+        // SAFETY: the device is done with these bytes, and is not given them again until the
+        // message, which cannot be cloned, has been released.
+        unsafe { slice::from_raw_parts(start.as_ptr(), len) }
+    }
+
+    /// Gives a message's room back. Messages may be released in any order; a buffer returns to the
+    /// device with the last of its messages.
+    ///
+    /// # Panics
+    ///
+    /// If the message is another inbox's.
+    #[inline]
+    pub fn release(&mut self, message: Message) {
+        assert!(self.owns(&message), "the message is another inbox's");
+        self.take_back(message.buffer, message.strides);
+        self.refill();
+    }
+
+    /// Posts the buffers that came back without a message. [`Inbox::release`] does so too, so this
+    /// is needed only after a receive has completed with an error.
+    #[inline]
+    pub fn refill(&mut self) {
+        while let Some((buffer, strides)) = self.lender.returned(self.returns_seen) {
+            self.returns_seen = self.returns_seen.wrapping_add(1);
+            self.take_back(buffer, strides);
+        }
+        if self.idle.is_empty() {
+            return;
+        }
+        let (whole, geometry) = (self.region.local(), self.lender.geometry);
+        let mut batch = self.srq.batch();
+        while let Some(&buffer) = self.idle.last() {
+            let address = whole.address + u64::from(buffer) * geometry.spacing() as u64;
+            let slice = LocalSlice { address, len: geometry.buffer_len().into(), key: whole.key };
+            // A cyclic ring is full behind a stalled message, whose release comes here again.
+            if batch.push(slice, buffer.into()).is_err() {
+                break;
+            }
+            self.idle.pop();
+        }
+    }
+
+    /// Whether the message came from this inbox.
+    #[inline(always)]
+    pub fn owns(&self, message: &Message) -> bool {
+        message.inbox == self.lender.identity
+    }
+
+    /// The bytes of all its buffers.
+    pub fn buffer_bytes(&self) -> u64 {
+        u64::from(self.lender.geometry.buffer_len()) * self.released.len() as u64
+    }
+
+    /// The queue's properties and controls. Clone it to create queue pairs on another thread.
+    pub fn handle(&self) -> &SrqHandle {
+        self.srq.handle()
+    }
+
+    #[inline(always)]
+    fn take_back(&mut self, buffer: u32, strides: u32) {
+        let released = &mut self.released[buffer as usize];
+        *released += strides;
+        if *released == self.lender.geometry.strides {
+            *released = 0;
+            self.idle.push(buffer);
+        }
+    }
+}
+
+impl AsRef<SrqHandle> for Inbox {
+    fn as_ref(&self) -> &SrqHandle {
+        self.handle()
+    }
+}
