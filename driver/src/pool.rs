@@ -1,10 +1,11 @@
 //! Doorbell records and doorbell registers, cut from pages that many queues share.
 
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use mlx5_prm::u24;
 
+use crate::backend::lock;
 use crate::device::Uar;
 use crate::dma::DmaBuffer;
 use crate::{Device, Result};
@@ -15,11 +16,6 @@ const RECORDS_PER_PAGE: usize = 64;
 /// A card has a few thousand UAR pages for all processes, so one device handle takes few.
 const MOST_EXCLUSIVE_PAGES: usize = 16;
 const QUEUES_PER_SHARED_PAGE: usize = 256;
-
-/// Locks state that every critical section leaves consistent, even one that panics.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// A device's pools. They hold their pages weakly, so a page goes with its last user.
 #[derive(Debug, Default)]

@@ -15,7 +15,7 @@ use std::sync::{Arc, Mutex};
 use mlx5_prm::u24;
 
 use super::CqHandle;
-use crate::pool::lock;
+use crate::backend::lock;
 use crate::qp::SendProgress;
 use crate::raw::{CqView, Table};
 use crate::recv::RecvRoute;

@@ -5,6 +5,7 @@ use zerocopy::IntoBytes;
 
 use super::key::{Key, MAX_TRANSLATION, fresh_address, translation, translation_slots};
 use super::{Access, LocalSlice, OutOfBounds, RemoteSlice};
+use crate::backend::ADAPTER_PAGE;
 use crate::request::op::{Bind, Invalidate, Map};
 use crate::{Error, Pd, Request, Result};
 
@@ -48,7 +49,7 @@ fn check_access(access: Access) -> Result<()> {
 /// New addresses for `parts` laid end to end, aligned as the first part is.
 fn lay_out(parts: &[LocalSlice], key: u32) -> Result<LocalSlice> {
     let len = parts.iter().fold(0u64, |sum, part| sum.saturating_add(part.len));
-    let address = fresh_address(parts.first().map_or(0, |part| part.address), len)?;
+    let address = fresh_address(ADAPTER_PAGE, parts.first().map_or(0, |part| part.address), len)?;
     Ok(LocalSlice { address, len, key })
 }
 

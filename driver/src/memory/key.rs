@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use mlx5_prm::{Bytes, CreateMkeyIn, Klm, Mkc, Mkey, u24};
 
-use crate::backend::ADAPTER_PAGE;
 use crate::device::Object;
 use crate::{Error, LocalSlice, Pd, Result};
 
@@ -64,19 +63,19 @@ impl Access {
     }
 }
 
-/// Takes `len` device addresses that this process has never used, starting at `page_offset` within
-/// a page. A slice that outlives its region therefore matches no later key, whatever its number.
+/// Takes `len` device addresses that this process has never used, starting `offset` past a
+/// multiple of `alignment`. A slice that outlives its region therefore matches no later key, whatever its number.
 ///
 /// They lie above every address of the CPU, where no verbs region of an adopted PD can be.
-pub(super) fn fresh_address(page_offset: u64, len: u64) -> Result<u64> {
+pub(super) fn fresh_address(alignment: usize, offset: u64, len: u64) -> Result<u64> {
     static NEXT: AtomicU64 = AtomicU64::new(1 << 60);
-    const PAGE: u64 = ADAPTER_PAGE as u64;
 
-    let span = len.checked_add(2 * PAGE).and_then(|span| span.checked_next_multiple_of(PAGE));
+    let alignment = alignment as u64;
+    let span = len.checked_add(2 * alignment);
     let start = NEXT.fetch_update(Relaxed, Relaxed, |next| next.checked_add(span?));
     let start =
         start.map_err(|_| Error::invalid(format!("no addresses are left for {len} bytes")))?;
-    Ok(start + page_offset % PAGE)
+    Ok(start.next_multiple_of(alignment) + offset % alignment)
 }
 
 /// The device takes an indirect key's entries in whole blocks.

@@ -10,6 +10,7 @@ use mlx5_prm::{AccessMode, CreateMkeyIn, Mkc};
 use super::key::{Key, fresh_address};
 use super::slice::check_range;
 use super::{Access, LocalSlice, OutOfBounds, RemoteSlice};
+use crate::backend::LARGEST_PAGE;
 use crate::dma::DmaBuffer;
 use crate::{Pd, Result, raw};
 
@@ -68,7 +69,7 @@ impl Region {
         access.check(pd)?;
         let memory = Arc::new(buffer(access.contains(Access::LOCAL_WRITE))?);
         let len = memory.len() as u64;
-        let address = fresh_address(memory.page_offset(), len)?;
+        let address = fresh_address(LARGEST_PAGE, memory.page_offset(), len)?;
         let key = |relaxed| {
             let context = access
                 .grant(Mkc::new())

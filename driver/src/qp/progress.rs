@@ -12,8 +12,8 @@ use mlx5_prm::Cqe64;
 use mlx5_prm::wqe::SendWqe;
 
 use super::TransportKind;
+use crate::backend::lock;
 use crate::cq::{Completion, CompletionError, Outcome};
-use crate::pool::lock;
 use crate::raw::{SendView, Table};
 
 /// A request's number in steps of [`Mark::STEP`], with flags around it. It never wraps.

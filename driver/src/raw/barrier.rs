@@ -22,14 +22,14 @@ macro_rules! barrier {
 
 /// Orders the stores of a WQE before the store of the doorbell record, which the device reads first.
 #[inline(always)]
-pub(super) fn to_device() {
+pub(crate) fn to_device() {
     barrier!(x86_64: "", aarch64: "dmb oshst");
 }
 
 /// Orders the load of a CQE's ownership before the loads of the CQE and of the data it announces,
 /// which the device wrote first; and the loads of a CQE before the store that gives it back.
 #[inline(always)]
-pub(super) fn from_device() {
+pub(crate) fn from_device() {
     barrier!(x86_64: "", aarch64: "dmb oshld");
 }
 
@@ -38,7 +38,7 @@ pub(super) fn from_device() {
 /// Before a doorbell it publishes the doorbell record. After one it empties this core's
 /// write-combining buffer, so that the next doorbell cannot overtake it from another core.
 #[inline(always)]
-pub(super) fn flush_stores() {
+pub(crate) fn flush_stores() {
     barrier!(x86_64: "sfence", aarch64: "dmb oshst");
 }
 

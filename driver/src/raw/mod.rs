@@ -26,7 +26,7 @@
 
 #![allow(unsafe_code)]
 
-mod barrier;
+pub(crate) mod barrier;
 mod cq;
 mod recv;
 mod send;
