@@ -38,6 +38,8 @@ impl Source {
     }
 
     /// Reads a stream of UTF-8 text, up to [`limits::SOURCE_BYTES`].
+    ///
+    /// Markdown's code fences and mail's quoting are dropped, and line numbers kept.
     pub fn read(name: impl Into<String>, reader: impl Read) -> Result<Self, Error> {
         let name = name.into();
         let mut bytes = Vec::new();
@@ -54,7 +56,9 @@ impl Source {
                 "holds NUL bytes: it is binary or UTF-16, not UTF-8 text",
             ));
         }
-        Ok(Self::new(name, &String::from_utf8_lossy(&bytes)))
+        let source = Self::new(&name, &String::from_utf8_lossy(&bytes));
+        let text = as_declared(source.text()).map_err(|cause| Error::in_file(&name, cause))?;
+        Ok(Self::new(name, &text))
     }
 
     /// The name given at creation.
@@ -76,6 +80,26 @@ impl Source {
     pub(crate) fn locate(&self, span: Range<usize>) -> Location {
         Location { source: self.clone(), span }
     }
+}
+
+/// `text` without what pasting put around it, or why it cannot be had.
+fn as_declared(text: &str) -> Result<String, &'static str> {
+    let mut declared = String::with_capacity(text.len());
+    let is_quoted = text.lines().all(|line| line.trim().is_empty() || line.starts_with('>'));
+    for line in text.split_inclusive('\n') {
+        let line = if is_quoted { line.trim_start_matches(['>', ' ']) } else { line };
+        let opens_with = |start: &str| {
+            line.trim_start().get(..start.len()).is_some_and(|it| it.eq_ignore_ascii_case(start))
+        };
+        if ["@@ -", "+struct ", "+layout "].iter().any(|start| line.starts_with(start)) {
+            return Err("this is a patch; apply it, and give the whole file");
+        }
+        if opens_with("<!doctype html") || opens_with("<html") {
+            return Err("this is a web page; save the raw file");
+        }
+        declared += if opens_with("```") && !line.contains("*/") { "\n" } else { line };
+    }
+    Ok(declared)
 }
 
 impl fmt::Debug for Source {

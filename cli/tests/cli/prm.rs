@@ -39,6 +39,36 @@ fn a_header_reads_the_same_however_it_was_saved() {
     assert_eq!(show(format!("// Old line ends.\n{HEADER}").replace('\n', "\r").as_bytes()), clean);
     assert_eq!(show(HEADER.replace('\t', "\u{a0}").as_bytes()), clean);
     assert_eq!(show(&[b"/* Latin-1: \xa9 */", HEADER.as_bytes()].concat()), clean);
+    assert_eq!(show(format!("```c\n{HEADER}```\n").as_bytes()), clean);
+    assert_eq!(show(format!("> {}", HEADER.replace('\n', "\n> ")).as_bytes()), clean);
+}
+
+#[test]
+fn a_patch_or_a_web_page_is_refused_as_such() {
+    let patch = format!("+{}", HEADER.replace('\n', "\n+"));
+    for (text, cause) in [(patch, "a patch"), (format!("<!DOCTYPE html>\n{HEADER}"), "a web page")]
+    {
+        let run = mlx5_with_input(&["prm", "lint"], text.as_bytes());
+        assert!(run.status == 2 && run.stderr.contains(cause), "{run:?}");
+    }
+}
+
+#[test]
+fn input_past_a_limit_is_refused_by_the_limits_name() {
+    let link = |n| format!("struct mlx5_ifc_a{}_bits {{ struct mlx5_ifc_a{n}_bits x; }};\n", n + 1);
+    let chain = HEADER.replace("_a_", "_a0_") + &(0..64).map(link).collect::<String>();
+    for (name, text, limit) in [
+        ("long.h", " ".repeat((16 << 20) + 1), "16 MiB"),
+        ("deep.h", chain, "64 levels"),
+        ("large.h", HEADER.replace("0x17", "0x1000000"), "16 Mbit"),
+        ("large.prm", "layout a: 0x1000020 { 0 _: u32; }".into(), "16 Mbit"),
+    ] {
+        let path = file(name, text);
+        for command in ["show", "lint"] {
+            let run = mlx5(&["prm", command, &path]);
+            assert!(run.status == 2 && run.stderr.contains(limit), "{command} {name}: {run:?}");
+        }
+    }
 }
 
 #[test]
