@@ -12,6 +12,7 @@ mod table;
 mod wire;
 
 pub use fabric::Fabric;
+pub use firmware::{CommandFault, Refusal};
 pub use function::Function;
 pub use log::{Record, Violation};
-pub use profile::Profile;
+pub use profile::{LinkLayer, Profile, UnknownProfile};

@@ -2,10 +2,12 @@
 
 use std::fmt::{self, Display, Formatter};
 
+use mlx5_prm::CommandIn;
 use mlx5_prm::cqe::Cqe;
 use mlx5_prm::wqe::{SendWqe, Transport};
-use mlx5_prm::{CommandIn, CommandOut};
 use zerocopy::FromBytes;
+
+use crate::Refusal;
 
 /// Later violations are not kept.
 const MAX_VIOLATIONS: usize = 1024;
@@ -26,6 +28,8 @@ pub enum Record<'a> {
         input: &'a [u8],
         /// What the firmware answered.
         output: &'a [u8],
+        /// Why, if it refused.
+        refusal: Option<Refusal>,
     },
     /// A send WQE was taken from its ring.
     #[non_exhaustive]
@@ -50,8 +54,8 @@ pub enum Record<'a> {
 impl Display for Record<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match *self {
-            Self::Command { input, output } => {
-                let (input, output) = (header::<CommandIn>(input), header::<CommandOut>(output));
+            Self::Command { input, refusal, .. } => {
+                let input = header::<CommandIn>(input);
                 write!(
                     f,
                     "command {} uid {:#x} op_mod {:#x}",
@@ -59,7 +63,7 @@ impl Display for Record<'_> {
                     input.uid(),
                     input.op_mod()
                 )?;
-                write!(f, ": {} syndrome {:#x}", output.status(), output.syndrome())
+                refusal.map_or(Ok(()), |refusal| write!(f, " refused: {refusal}"))
             }
             Self::Wqe { transport, bytes } => match SendWqe::parse(bytes, transport) {
                 Ok(wqe) => write!(f, "wqe {wqe}"),
@@ -75,7 +79,7 @@ impl Display for Record<'_> {
 }
 
 /// The start of `bytes`, which may end before the header does.
-fn header<T: mlx5_prm::Layout>(bytes: &[u8]) -> T {
+pub(crate) fn header<T: mlx5_prm::Layout>(bytes: &[u8]) -> T {
     let mut padded = bytes[..bytes.len().min(size_of::<T>())].to_vec();
     padded.resize(size_of::<T>(), 0);
     <T as FromBytes>::read_from_bytes(&padded).unwrap_or_default()

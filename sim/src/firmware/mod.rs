@@ -1,25 +1,126 @@
 //! The control path: configuration space, the initialization segment and commands.
+//!
+//! A handler checks its whole command before it changes anything, so a refused command leaves no
+//! trace. The data path is told only of what has passed.
 
-use crate::Profile;
+mod bar;
+mod boot;
+mod call;
+pub(crate) mod config;
+mod cq;
+mod dct;
+mod dispatch;
+mod fault;
+mod key;
+mod objects;
+mod pages;
+mod port;
+mod qp;
+mod queue;
+mod refusal;
+mod register;
+mod ring;
+mod rmp;
+mod rules;
+mod transition;
+
+use std::collections::HashMap;
+
+use mlx5_prm::{InitialSeg, QpcExt};
+
+pub use self::fault::CommandFault;
+use self::objects::{Kind, Objects, Uses};
+pub use self::refusal::Refusal;
+use self::refusal::Result;
 use crate::engine::Engine;
+use crate::profile::CapPages;
+use crate::{Function, LinkLayer, Profile};
 
-pub(crate) struct Firmware {}
+/// The adapter's page.
+const PAGE: u64 = 1 << crate::memory::pages::LOG_PAGE;
+
+pub(crate) struct Firmware {
+    profile: Profile,
+    config: config::ConfigSpace,
+    segment: Box<InitialSeg>,
+    stage: boot::Stage,
+    issi: u16,
+    /// The capabilities in force.
+    caps: CapPages,
+    borrowed: pages::Borrowed,
+    vport: port::Vport,
+    objects: Objects,
+    umems: HashMap<u32, ring::Umem>,
+    /// Of the QPs that were created with one.
+    qp_extensions: HashMap<u32, QpcExt>,
+    /// The EQs that are told of finished commands.
+    command_eqs: Vec<u8>,
+    faults: fault::Faults,
+    last_refusal: Option<Refusal>,
+}
 
 impl Firmware {
-    /// Powers on, and gives the engine its [`Settings`](crate::engine::Settings).
-    pub(crate) fn new(_profile: Profile, _engine: &mut Engine) -> Self {
-        Self {}
+    /// Powers on.
+    pub(crate) fn new(profile: Profile, engine: &mut Engine) -> Self {
+        let ethernet = profile.link_layer() == LinkLayer::Ethernet;
+        engine.port_mut().ethernet = ethernet;
+        let firmware = Self {
+            config: config::ConfigSpace::new(profile.device_id(), ethernet),
+            segment: bar::initial_segment(&profile),
+            stage: boot::Stage::Disabled,
+            issi: 0,
+            caps: profile.power_on().clone(),
+            borrowed: Default::default(),
+            vport: port::Vport::new(ethernet),
+            objects: Default::default(),
+            umems: Default::default(),
+            qp_extensions: Default::default(),
+            command_eqs: Vec::new(),
+            faults: Default::default(),
+            last_refusal: None,
+            profile,
+        };
+        firmware.apply_caps(engine);
+        firmware
     }
 
-    pub(crate) fn config_read(&mut self, _offset: u64, _bytes: &mut [u8]) {}
+    /// A function-level reset.
+    pub(crate) fn reset(&mut self, engine: &mut Engine) {
+        if self.faults.removed {
+            return;
+        }
+        self.restart(engine);
+        self.config = config::ConfigSpace::new(self.profile.device_id(), engine.port().ethernet);
+        engine.dma_mut().set_bus_master(false);
+    }
 
-    pub(crate) fn config_write(&mut self, _engine: &mut Engine, _offset: u64, _bytes: &[u8]) {}
+    /// Takes everything but configuration space back to power-on.
+    fn restart(&mut self, engine: &mut Engine) {
+        engine.reset();
+        engine.set_halted(false);
+        self.vport.set_admin_up(engine, true);
+        let old = std::mem::replace(self, Self::new(self.profile.clone(), engine));
+        self.config = old.config;
+        self.faults.planned = old.faults.planned;
+        self.last_refusal = old.last_refusal;
+    }
 
-    pub(crate) fn bar_read(&mut self, _engine: &mut Engine, _offset: u64, _bytes: &mut [u8]) {}
+    /// Gives a new object its number. Nothing may refuse the command after this.
+    fn create(&mut self, kind: Kind, uses: Uses) -> Result<u32> {
+        self.objects.create(self.caps.general(), kind, uses)
+    }
+}
 
-    /// Every write to BAR0. Those from the first UAR page up go on to [`Engine::write_uar`].
-    pub(crate) fn bar_write(&mut self, _engine: &mut Engine, _offset: u64, _bytes: &[u8]) {}
+/// What the firmware knows and a card would not tell.
+impl Function {
+    /// How many objects exist, by kind (`"QP"`, `"CQ"`, `"PD"`, `"umem"`, `"memory key"` ...).
+    /// Kinds that have none are left out.
+    pub fn objects(&self) -> Vec<(&'static str, usize)> {
+        self.with(|device| device.firmware.objects.census().collect())
+    }
 
-    /// A function-level reset, which includes [`Engine::reset`].
-    pub(crate) fn reset(&mut self, _engine: &mut Engine) {}
+    /// Why the firmware last refused a command.
+    pub fn last_refusal(&self) -> Option<Refusal> {
+        self.with(|device| device.firmware.last_refusal)
+    }
 }

@@ -1,0 +1,265 @@
+//! Queue pairs.
+
+use mlx5_prm::{
+    CommandStatus, CqeGranularity, CreateQpIn, CreateQpOut, DestroyQpIn, DestroyQpOut, Qp2errIn,
+    Qp2errOut, Qp2rstIn, Qp2rstOut, QpDoorbellRecord, QpOptParams, QpState, Qpc, QpcExt, QueryQpIn,
+    QueryQpOut, RequesterScatter, ResponderScatter, RqType, ServiceType, TimestampFormat, Wq,
+    WqeDataSeg, u24,
+};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::Firmware;
+use super::call::Call;
+use super::cq::is_wide;
+use super::objects::{Kind, Uid, Uses};
+use super::refusal::{Refusal, Result, require};
+use super::ring::{BASIC_BLOCK, Place, SIZED, Shape};
+use super::rmp::striding;
+use super::rules::Reliable;
+use super::transition::{Change, Transition};
+use crate::engine::{Engine, Ring};
+
+/// The RMP that a QP receives from. A DC initiator receives nothing, whatever it names.
+fn shared_queue(engine: &Engine, qpc: &Qpc) -> Option<Wq> {
+    let rmp = || engine.query_rmp(qpc.srqn_rmpn_xrqn().value()).map(|rmpc| *rmpc.wq());
+    (qpc.rq_type() == RqType::SRQ && qpc.st() != ServiceType::DCI).then(rmp)?
+}
+
+impl Firmware {
+    pub(super) fn create_qp(
+        &mut self,
+        engine: &mut Engine,
+        call: Call<'_, CreateQpIn>,
+    ) -> Result<CreateQpOut> {
+        let qpc = &call.qpc().with_state(QpState::RST);
+        require(call.input_qpn().value() == 0, "`input_qpn` is not supported")?;
+        self.check_service(call.uid, qpc.st())?;
+        self.check_qp_features(qpc)?;
+
+        let mut uses = Uses::new(call.uid);
+        uses.add(&self.objects, Kind::Pd, qpc.pd())?;
+        let send_len = self.send_side(engine, &mut uses, qpc)?;
+        let receive_len = self.receive_side(engine, &mut uses, qpc)?;
+        let (extension, list) = self.extension(engine, &call)?;
+
+        let place = if call.wq_umem_valid() {
+            Place::Umem { id: call.wq_umem_id(), offset: call.wq_umem_offset() }
+        } else {
+            Place::Pages {
+                list,
+                log_page_size: qpc.log_page_size(),
+                page_offset: qpc.page_offset().value(),
+            }
+        };
+        // The send queue follows the receive queue.
+        let len = (receive_len.next_multiple_of(BASIC_BLOCK) + send_len).max(BASIC_BLOCK);
+        let pages = self.ring(&mut uses, place, Shape::work_queue(len))?;
+        let umem = qpc.dbr_umem_valid().then(|| qpc.dbr_umem_id());
+        let record = self.doorbell_record::<QpDoorbellRecord>(&mut uses, umem, qpc.dbr_addr())?;
+
+        let qpn = self.create(Kind::Qp, uses)?;
+        engine.create_qp(qpn, qpc, &extension, Ring { pages, record }).expect(SIZED);
+        if call.qpc_ext() {
+            self.qp_extensions.insert(qpn, extension);
+        }
+        Ok(CreateQpOut::new().with_qpn(u24::new(qpn)))
+    }
+
+    fn check_service(&self, uid: Uid, service: ServiceType) -> Result {
+        let caps = self.caps.general();
+        match service {
+            ServiceType::RC => require(caps.rc(), "an RC QP needs `rc`"),
+            ServiceType::UD => require(caps.ud(), "a UD QP needs `ud`"),
+            ServiceType::DCI => require(caps.dct(), "a DC initiator needs `dct`"),
+            ServiceType::QP0 | ServiceType::QP1 | ServiceType::REG_UMR => {
+                require(!uid.is_user(), "special QPs are for the driver alone")
+            }
+            _ => Err(Refusal::bad("the service type `st` is not supported")),
+        }
+    }
+
+    fn check_qp_features(&self, qpc: &Qpc) -> Result {
+        require(!qpc.wq_signature(), "`wq_signature` is not supported")?;
+        require(qpc.offload_type().value() == 0, "tag matching is not supported")?;
+        let cross_channel = qpc.cd_master() || qpc.cd_slave_send() || qpc.cd_slave_receive();
+        require(!cross_channel, "cross-channel QPs are not supported")?;
+        require(qpc.send_dbr_mode().value() == 0, "`send_dbr_mode` is not supported")?;
+        require(qpc.log_num_dci_stream_channels().count() == 1, "DCI streams are not supported")?;
+        let clocks = [TimestampFormat::FREE_RUNNING, TimestampFormat::DEFAULT];
+        require(clocks.contains(&qpc.ts_format()), "the `ts_format` is not supported")?;
+        let scatters =
+            qpc.cs_req() != RequesterScatter::DISABLE || qpc.cs_res() != ResponderScatter::DISABLE;
+        require(
+            !scatters || self.caps.general().sctr_data_cqe(),
+            "scatter to CQE needs `sctr_data_cqe`",
+        )
+    }
+
+    /// Gives the bytes of the send queue.
+    fn send_side(&self, engine: &Engine, uses: &mut Uses, qpc: &Qpc) -> Result<u64> {
+        if qpc.no_sq() {
+            return Ok(0);
+        }
+        uses.add(&self.objects, Kind::Uar, qpc.uar_page())?;
+        uses.add(&self.objects, Kind::Cq, qpc.cqn_snd())?;
+        let fits = match qpc.cs_req() {
+            RequesterScatter::DISABLE | RequesterScatter::UP_TO_32B => true,
+            RequesterScatter::UP_TO_64B => is_wide(engine, qpc.cqn_snd()),
+            _ => false,
+        };
+        require(fits, "`cs_req` does not suit the size of the CQ's entries")?;
+        let blocks = qpc.log_sq_size().count();
+        require(
+            blocks <= self.caps.general().log_max_qp_sz().count(),
+            "`log_sq_size` exceeds `log_max_qp_sz`",
+        )?;
+        Ok(blocks * BASIC_BLOCK)
+    }
+
+    /// Gives the bytes of the QP's own receive queue.
+    fn receive_side(&self, engine: &Engine, uses: &mut Uses, qpc: &Qpc) -> Result<u64> {
+        if qpc.st() == ServiceType::DCI {
+            // Linux names an RMP and a CQ of its own here.
+            let none = [RqType::SRQ, RqType::ZERO_LENGTH].contains(&qpc.rq_type());
+            return require(none, "a DC initiator has no receive queue").map(|()| 0);
+        }
+        if qpc.rq_type() != RqType::ZERO_LENGTH || qpc.cqn_rcv().value() != 0 {
+            uses.add(&self.objects, Kind::Cq, qpc.cqn_rcv())?;
+        }
+        let fits = match qpc.cs_res() {
+            ResponderScatter::DISABLE | ResponderScatter::UP_TO_32B => true,
+            ResponderScatter::UP_TO_64B => is_wide(engine, qpc.cqn_rcv()),
+            _ => false,
+        };
+        require(fits, "`cs_res` does not suit the size of the CQ's entries")?;
+        match qpc.rq_type() {
+            RqType::ZERO_LENGTH => Ok(0),
+            RqType::SRQ => uses.add(&self.objects, Kind::Rmp, qpc.srqn_rmpn_xrqn()).map(|()| 0),
+            RqType::REGULAR => {
+                let (caps, wqes) = (self.caps.general(), qpc.log_rq_size().count());
+                let wqe_size = qpc.log_rq_stride().count() * WqeDataSeg::BYTES as u64;
+                require(
+                    wqes <= caps.log_max_qp_sz().count(),
+                    "`log_rq_size` exceeds `log_max_qp_sz`",
+                )?;
+                require(
+                    wqe_size <= caps.max_wqe_sz_rq().get().into(),
+                    "`log_rq_stride` exceeds `max_wqe_sz_rq`",
+                )?;
+                Ok(wqes * wqe_size)
+            }
+            _ => Err(Refusal::bad("the `rq_type` is not supported")),
+        }
+    }
+
+    /// The context's extension, zero if there is none, and the page list that follows.
+    fn extension<'a>(
+        &self,
+        engine: &Engine,
+        call: &Call<'a, CreateQpIn>,
+    ) -> Result<(QpcExt, &'a [u8])> {
+        let (qpc, queue) = (call.qpc(), shared_queue(engine, call.qpc()));
+        let strides = queue.as_ref().and_then(striding).is_some();
+        require(!strides || qpc.st() == ServiceType::RC, "of QPs, only RC can use a striding RMP")?;
+        if !call.qpc_ext() {
+            return Ok((QpcExt::new(), call.tail));
+        }
+        require(self.caps.general().qpc_extension(), "`qpc_ext` needs `qpc_extension`")?;
+        let (extension, list) = QpcExt::read_from_prefix(call.tail).map_err(|_| {
+            Refusal::new(CommandStatus::BAD_INPUT_LENGTH, "the input ends before `qpc_ext` does")
+        })?;
+        let granularity = extension.receive_send_cqe_granularity();
+        let longest = extension.max_receive_send_message_size();
+        let known = QpcExt::new().with_receive_send_cqe_granularity(granularity);
+        require(
+            extension == known.with_max_receive_send_message_size(longest),
+            "`qpc_ext` sets a field that is not supported",
+        )?;
+        let per_packet = granularity == CqeGranularity::PER_PACKET;
+        require(
+            per_packet || qpc.st() == ServiceType::RC,
+            "of QPs, only RC has a CQE per message",
+        )?;
+        self.check_granularity(Reliable::Rc, granularity, longest, queue.as_ref())?;
+        Ok((extension, list))
+    }
+
+    pub(super) fn query_qp(
+        &self,
+        engine: &Engine,
+        call: Call<'_, QueryQpIn>,
+    ) -> Result<QueryQpOut> {
+        self.objects.visible(call.uid, Kind::Qp, call.qpn())?;
+        let qpn = call.qpn().value();
+        if call.qpc_ext() {
+            require(self.caps.general().qpc_extension(), "`qpc_ext` needs `qpc_extension`")?;
+            let extension = self.qp_extensions.get(&qpn).copied().unwrap_or_default();
+            call.output_tail
+                .iter_mut()
+                .zip(extension.as_bytes())
+                .for_each(|(to, from)| *to = *from);
+        }
+        Ok(QueryQpOut::new().with_qpc(engine.query_qp(qpn).unwrap_or_default()))
+    }
+
+    pub(super) fn destroy_qp(
+        &mut self,
+        engine: &mut Engine,
+        call: Call<'_, DestroyQpIn>,
+    ) -> Result<DestroyQpOut> {
+        let qpn = self.objects.destroy(call.uid, Kind::Qp, call.qpn())?;
+        engine.destroy_qp(qpn);
+        self.qp_extensions.remove(&qpn);
+        Ok(DestroyQpOut::new())
+    }
+
+    /// The context of a QP that `uid` may change.
+    fn own_qp(&self, engine: &Engine, uid: Uid, qpn: u24) -> Result<Qpc> {
+        self.objects.owned(uid, Kind::Qp, qpn)?;
+        Ok(engine.query_qp(qpn.value()).unwrap_or_default())
+    }
+
+    pub(super) fn transition(
+        &self,
+        engine: &mut Engine,
+        uid: Uid,
+        qpn: u24,
+        transition: Transition,
+        optional: QpOptParams,
+        given: &Qpc,
+    ) -> Result {
+        let qpc = self.own_qp(engine, uid, qpn)?;
+        let queue = shared_queue(engine, &qpc);
+        let change = Change {
+            firmware: self,
+            port: engine.port(),
+            uid,
+            shared_queue: queue.as_ref(),
+            given,
+            qpc,
+        };
+        let qpc = change.apply(transition, optional)?;
+        engine.modify_qp(qpn.value(), &qpc);
+        Ok(())
+    }
+
+    pub(super) fn qp_to_error(
+        &self,
+        engine: &mut Engine,
+        call: Call<'_, Qp2errIn>,
+    ) -> Result<Qp2errOut> {
+        let qpc = self.own_qp(engine, call.uid, call.qpn())?;
+        engine.modify_qp(call.qpn().value(), &qpc.with_state(QpState::ERR));
+        Ok(Qp2errOut::new())
+    }
+
+    pub(super) fn qp_to_reset(
+        &self,
+        engine: &mut Engine,
+        call: Call<'_, Qp2rstIn>,
+    ) -> Result<Qp2rstOut> {
+        let qpc = self.own_qp(engine, call.uid, call.qpn())?;
+        engine.modify_qp(call.qpn().value(), &qpc.with_state(QpState::RST));
+        Ok(Qp2rstOut::new())
+    }
+}

@@ -1,0 +1,123 @@
+//! The registers behind `ACCESS_REG`.
+
+use mlx5_prm::{
+    AccessRegisterIn, AccessRegisterOp, AccessRegisterOut, CommandStatus, Layout, PaosReg, PmtuReg,
+    PtysProtocol, PtysReg, RegisterHostEndianness, RegisterId, u4,
+};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::Firmware;
+use super::call::Call;
+use super::port::check_port_number;
+use super::refusal::{Refusal, Result, require, require_or};
+use crate::engine::Engine;
+
+/// The values of PAOS's status fields.
+const UP: u4 = u4::new(1);
+const DOWN: u4 = u4::new(2);
+
+/// An access to a register whose layout is not known yet.
+pub(crate) struct Access<'a> {
+    pub(crate) write: bool,
+    given: &'a [u8],
+    answer: &'a mut [u8],
+}
+
+impl Access<'_> {
+    /// Hands `handler` what the driver sent, and answers with what it returns.
+    pub(crate) fn run<R: Layout>(self, handler: impl FnOnce(R) -> Result<R>) -> Result {
+        let short = Refusal::new(
+            CommandStatus::BAD_INPUT_LENGTH,
+            "the input ends before the register does",
+        );
+        let (given, _) = <R as FromBytes>::read_from_prefix(self.given).map_err(|_| short)?;
+        let fits = self.answer.len() >= size_of::<R>();
+        require_or(
+            fits,
+            CommandStatus::BAD_OUTPUT_LENGTH,
+            "the output has no room for the register",
+        )?;
+        self.answer[..size_of::<R>()].copy_from_slice(IntoBytes::as_bytes(&handler(given)?));
+        Ok(())
+    }
+}
+
+impl Firmware {
+    pub(super) fn access_register(
+        &mut self,
+        engine: &mut Engine,
+        call: Call<'_, AccessRegisterIn>,
+    ) -> Result<AccessRegisterOut> {
+        let write = match call.op_mod() {
+            AccessRegisterOp::WRITE => true,
+            AccessRegisterOp::READ => false,
+            _ => return Err(Refusal::unsupported("ACCESS_REG has no such `op_mod`")),
+        };
+        let id = call.register_id();
+        let access = Access { write, given: call.tail, answer: call.output_tail };
+        match id {
+            RegisterId::HOST_ENDIANNESS => access.run(|given| host_endianness(write, given)),
+            RegisterId::PMTU => access.run(|given| self.port_mtu(write, given)),
+            RegisterId::PAOS => access.run(|given| self.port_status(engine, write, given)),
+            RegisterId::PTYS => access.run(|given| port_speed(engine, write, given)),
+            _ => Err(Refusal::bad("the model does not have this register")),
+        }?;
+        Ok(AccessRegisterOut::new())
+    }
+
+    fn port_mtu(&mut self, write: bool, given: PmtuReg) -> Result<PmtuReg> {
+        check_port_number(given.local_port())?;
+        let vport = &mut self.vport;
+        if write {
+            require(
+                (1..=vport.max_mtu).contains(&given.admin_mtu()),
+                "`admin_mtu` is 0 or exceeds `max_mtu`",
+            )?;
+            vport.mtu = given.admin_mtu();
+        }
+        Ok(given.with_max_mtu(vport.max_mtu).with_admin_mtu(vport.mtu).with_oper_mtu(vport.mtu))
+    }
+
+    fn port_status(&mut self, engine: &mut Engine, write: bool, given: PaosReg) -> Result<PaosReg> {
+        check_port_number(given.local_port())?;
+        if write && given.ase() {
+            require(
+                [UP, DOWN].contains(&given.admin_status()),
+                "`admin_status` is neither up nor down",
+            )?;
+            self.vport.set_admin_up(engine, given.admin_status() == UP);
+        }
+        let [admin, actual] =
+            [self.vport.admin_up, engine.port().up].map(|up| if up { UP } else { DOWN });
+        Ok(given.with_admin_status(admin).with_oper_status(actual))
+    }
+}
+
+fn host_endianness(write: bool, given: RegisterHostEndianness) -> Result<RegisterHostEndianness> {
+    let big = cfg!(target_endian = "big");
+    require(!write || given.he() == big, "the host's byte order is not the model's")?;
+    Ok(given.with_he(big))
+}
+
+/// Every card claims 100 Gb/s on four lanes.
+fn port_speed(engine: &Engine, write: bool, given: PtysReg) -> Result<PtysReg> {
+    const WIDTH_4X: u16 = 1 << 2;
+    const EDR: u16 = 1 << 5;
+    const ETHERNET_100G_CR4: u32 = 1 << 20;
+    check_port_number(given.local_port())?;
+    require(!write, "the port's speed cannot be changed")?;
+    match (given.proto_mask(), engine.port().ethernet) {
+        (PtysProtocol::INFINIBAND, false) => Ok(given
+            .with_ib_link_width_capability(WIDTH_4X)
+            .with_ib_link_width_admin(WIDTH_4X)
+            .with_ib_link_width_oper(WIDTH_4X)
+            .with_ib_proto_capability(EDR)
+            .with_ib_proto_admin(EDR)
+            .with_ib_proto_oper(EDR)),
+        (PtysProtocol::ETHERNET, true) => Ok(given
+            .with_eth_proto_capability(ETHERNET_100G_CR4)
+            .with_eth_proto_admin(ETHERNET_100G_CR4)
+            .with_eth_proto_oper(ETHERNET_100G_CR4)),
+        _ => Err(Refusal::bad("`proto_mask` is not the port's link layer")),
+    }
+}
