@@ -70,6 +70,7 @@ unsafe impl Sync for DmaBuffer {}
 impl DmaBuffer {
     /// Allocates zeroed, page-aligned memory.
     pub(crate) fn new(device: &Device, len: usize, device_writes: bool) -> Result<Self> {
+        check_len(len)?;
         Self::owning(device, Pages::new(len)?, len, device_writes)
     }
 
@@ -80,6 +81,7 @@ impl DmaBuffer {
         log_page_size: u8,
         device_writes: bool,
     ) -> Result<Self> {
+        check_len(len)?;
         Self::owning(device, Pages::huge(len, log_page_size)?, len, device_writes)
     }
 
@@ -87,16 +89,19 @@ impl DmaBuffer {
     ///
     /// # Safety
     ///
-    /// The memory must stay mapped, and writable if `device_writes`, until the buffer has been
-    /// dropped; for ever, if it is leaked. An owner given to [`DmaBuffer::keep`] sees to both.
+    /// The memory must stay mapped, and writable if `device_writes`, until `owner` is dropped,
+    /// which happens only once the device has let go.
     pub(crate) unsafe fn borrowed(
         device: &Device,
         start: NonNull<u8>,
         len: usize,
         device_writes: bool,
+        owner: impl Send + Sync + 'static,
     ) -> Result<Self> {
         // SAFETY: the caller's promise.
-        unsafe { Self::register(device, Memory::Host { start, len }, device_writes) }
+        let mut buffer = unsafe { Self::register(device, Memory::Host { start, len }, device_writes) }?;
+        buffer.held.keep(owner);
+        Ok(buffer)
     }
 
     /// Registers part of a dma-buf. The CPU cannot reach it: [`DmaBuffer::as_ptr`] dangles.
@@ -112,10 +117,8 @@ impl DmaBuffer {
     }
 
     fn owning(device: &Device, pages: Pages, len: usize, device_writes: bool) -> Result<Self> {
-        // SAFETY: the buffer keeps `pages` until it is deregistered.
-        let mut buffer = unsafe { Self::borrowed(device, pages.as_ptr(), len, device_writes) }?;
-        buffer.keep(pages);
-        Ok(buffer)
+        // SAFETY: `pages` owns the memory.
+        unsafe { Self::borrowed(device, pages.as_ptr(), len, device_writes, pages) }
     }
 
     /// # Safety
@@ -126,18 +129,11 @@ impl DmaBuffer {
             Memory::Host { start, len } => (start, len, start.addr().get() as u64),
             Memory::DmaBuf { len, offset, .. } => (NonNull::dangling(), len, offset),
         };
-        if len == 0 || isize::try_from(len).is_err() {
-            return Err(Error::invalid(format!("cannot register {len} bytes of memory")));
-        }
+        check_len(len)?;
         // SAFETY: the caller's promise.
-        let (umem_id, resource) = unsafe { device.backend().register(memory, device_writes) }?;
+        let (umem_id, resource) = unsafe { device.backend()?.register(memory, device_writes) }?;
         let page_offset = position % ADAPTER_PAGE as u64;
         Ok(Self { start, len, page_offset, umem_id, held: Held::new(device, resource) })
-    }
-
-    /// Attaches the memory's owner, to be dropped only once the device has let go.
-    pub(crate) fn keep(&mut self, owner: impl std::any::Any + Send + Sync) {
-        self.held.keep(owner);
     }
 
     pub(crate) fn as_ptr(&self) -> NonNull<u8> {
@@ -158,4 +154,11 @@ impl DmaBuffer {
     pub(crate) fn page_offset(&self) -> u64 {
         self.page_offset
     }
+}
+
+fn check_len(len: usize) -> Result<()> {
+    if len == 0 || isize::try_from(len).is_err() {
+        return Err(Error::invalid(format!("cannot register {len} bytes of memory")));
+    }
+    Ok(())
 }

@@ -66,6 +66,10 @@ pub enum Error {
     #[error("the device has failed: {0}")]
     Fatal(Fault),
 
+    /// A child of `fork` used a handle of its parent's.
+    #[error("the device was opened before `fork`, and is the parent's; open it again")]
+    Forked,
+
     /// The device lacks a capability.
     #[error("the device does not support {feature} (capability `{capability}`)")]
     Unsupported {

@@ -12,7 +12,7 @@ use crate::{Error, Fault, Result};
 const CAPACITY: usize = 1 << 14;
 
 #[derive(Debug)]
-pub(super) struct Inbox {
+pub(crate) struct Inbox {
     /// Raised exactly while `take` has something to say. Changed only under the lock.
     readable: Signal,
     state: Mutex<State>,
@@ -40,7 +40,7 @@ impl Inbox {
         }
     }
 
-    pub(super) fn take(&self) -> Result<Option<Event>> {
+    pub(crate) fn take(&self) -> Result<Option<Event>> {
         let mut state = lock(&self.state);
         let event = state.events.pop_front();
         match state.fault {
@@ -52,7 +52,7 @@ impl Inbox {
     }
 
     /// Fails once the inbox has been closed.
-    pub(super) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         lock(&self.state).fault.map_or(Ok(()), |fault| Err(Error::Fatal(fault)))
     }
 

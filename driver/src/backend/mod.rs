@@ -6,7 +6,7 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod devx;
-mod inbox;
+pub(crate) mod inbox;
 pub(crate) mod pci;
 #[cfg(feature = "sim")]
 pub(crate) mod sim;
@@ -22,7 +22,8 @@ use std::thread::{self, JoinHandle};
 use mlx5_prm::{CommandIn, CommandOut, CommandStatus};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::device::{Event, Gid, LocalAddress, Port, Signal};
+use self::inbox::Inbox;
+use crate::device::{Gid, LocalAddress, Port, Signal};
 use crate::{Error, Result};
 
 /// The device's own page size, whatever the host's.
@@ -80,14 +81,11 @@ pub(crate) trait Backend: Debug + Send + Sync {
     /// The next hop's MAC for `remote`, whose owner says that its own is `claimed`.
     fn resolve_mac(&self, local: &LocalAddress, remote: Gid, claimed: [u8; 6]) -> Result<[u8; 6]>;
 
-    /// A descriptor that is readable while [`Backend::next_event`] has something.
-    fn event_fd(&self) -> BorrowedFd<'_>;
+    /// Where the device's events arrive, and its failure is recorded.
+    fn inbox(&self) -> &Inbox;
 
-    /// Takes the oldest asynchronous event, without waiting.
-    fn next_event(&self) -> Result<Option<Event>>;
-
-    /// Fails if the device has.
-    fn health(&self) -> Result<()>;
+    /// Brings the inbox up to date now, rather than when the back end's thread gets to it.
+    fn refresh(&self);
 }
 
 /// Something that the device holds for us. Dropping it without releasing it leaks it.

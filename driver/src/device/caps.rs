@@ -95,6 +95,6 @@ impl Device {
     ///
     /// [`Error::Command`] if firmware has no such page.
     pub fn capability_page(&self, which: CapType, set: CapabilitySet) -> Result<Vec<u8>> {
-        Ok(page(self.backend(), which, set)?.as_bytes().to_vec())
+        Ok(page(self.backend()?, which, set)?.as_bytes().to_vec())
     }
 }

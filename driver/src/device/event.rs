@@ -107,7 +107,9 @@ impl Events {
     ///
     /// [`Error::Fatal`](crate::Error::Fatal) once [`Event::Fatal`] has been taken.
     pub fn try_next(&self) -> Result<Option<Event>> {
-        self.0.backend().next_event()
+        let backend = self.0.backend()?;
+        backend.refresh();
+        backend.inbox().take()
     }
 
     /// Sleeps until there is an event and takes it; `None` if `timeout` passes first.
@@ -124,11 +126,24 @@ impl Events {
             }
         }
     }
+
+    /// As [`Events::wait`], for a task of a tokio runtime that has I/O enabled.
+    ///
+    /// The event is taken in the poll that returns it, so dropping the future loses none.
+    #[cfg(feature = "tokio")]
+    pub async fn next(&self) -> Result<Event> {
+        loop {
+            match self.try_next()? {
+                Some(event) => return Ok(event),
+                None => super::readable(self.as_fd()).await?,
+            }
+        }
+    }
 }
 
 impl AsFd for Events {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.backend().event_fd()
+        self.0.0.backend.inbox().as_fd()
     }
 }
 

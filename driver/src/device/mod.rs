@@ -8,8 +8,8 @@ mod open;
 mod port;
 mod signal;
 
-use std::fmt;
 use std::sync::Arc;
+use std::{fmt, mem, process};
 
 pub use caps::{Capabilities, CapabilitySet};
 pub use event::{Event, Events};
@@ -18,9 +18,11 @@ pub(crate) use object::{Held, Object, PdHandle, Uar, typed};
 pub use open::OpenOptions;
 pub(crate) use port::LocalAddress;
 pub use port::{Gid, GidEntry, GidType, LinkLayer, Mtu, Port, PortState};
+#[cfg(feature = "tokio")]
+pub(crate) use signal::readable;
 pub(crate) use signal::{Signal, deadline, wait_readable};
 
-use crate::Result;
+use crate::{Error, Result};
 use crate::backend::Backend;
 use crate::pool::Pools;
 
@@ -28,6 +30,9 @@ use crate::pool::Pools;
 ///
 /// Clones are handles to the same function. It closes when the last of them, and the last object
 /// made from it, is dropped.
+///
+/// A child of `fork` may drop what it inherited, which leaves the parent's device as it was, and
+/// may open the card anew. It has none of the rings and regions: using those faults.
 ///
 /// ```
 /// let device = mlx5::Device::open("sim:cx8")?; // or "mlx5_0", or "vfio:0000:3b:00.0"
@@ -50,14 +55,31 @@ struct Inner {
     identity: Identity,
     caps: Capabilities,
     pools: Pools,
-    backend: Box<dyn Backend>,
+    backend: Arc<dyn Backend>,
+    /// The process that opened it.
+    process: u32,
+}
+
+impl Inner {
+    /// A child of `fork` shares its parent's descriptors, so what it closed the parent would lose.
+    fn is_inherited(&self) -> bool {
+        self.process != process::id()
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        if self.is_inherited() {
+            mem::forget(self.backend.clone());
+        }
+    }
 }
 
 impl Device {
     fn new(name: String, identity: Identity, backend: impl Backend + 'static) -> Result<Self> {
         let caps = Capabilities::query(&backend)?;
-        let backend = Box::new(backend);
-        Ok(Self(Arc::new(Inner { name, identity, caps, pools: Pools::default(), backend })))
+        let (backend, process) = (Arc::new(backend), process::id());
+        Ok(Self(Arc::new(Inner { name, identity, caps, pools: Pools::default(), backend, process })))
     }
 
     /// The name it was opened by.
@@ -86,15 +108,21 @@ impl Device {
     ///
     /// [`Error::Fatal`](crate::Error::Fatal) if it does not. Its queues then complete nothing more.
     pub fn health(&self) -> Result<()> {
-        self.backend().health()
+        self.backend()?.refresh();
+        self.check()
+    }
+
+    /// Fails if the device is already known to have.
+    pub(crate) fn check(&self) -> Result<()> {
+        self.0.backend.inbox().check()
     }
 
     pub(crate) fn pools(&self) -> &Pools {
         &self.0.pools
     }
 
-    pub(crate) fn backend(&self) -> &dyn Backend {
-        &*self.0.backend
+    pub(crate) fn backend(&self) -> Result<&dyn Backend> {
+        if self.0.is_inherited() { Err(Error::Forked) } else { Ok(&*self.0.backend) }
     }
 }
 

@@ -29,14 +29,22 @@ impl<R: Resource + ?Sized> Held<R> {
         self.kept.push(Box::new(dependency));
     }
 
-    fn resource(&self) -> &R {
-        self.resource.as_ref().expect("the resource is only taken by drop")
+    fn resource(&self) -> Result<&R> {
+        self.device.backend()?;
+        Ok(self.resource.as_ref().expect("the resource is only taken by drop"))
     }
 }
 
 impl<R: Resource + ?Sized> Drop for Held<R> {
     fn drop(&mut self) {
-        if self.resource.take().is_some_and(|resource| resource.release().is_err()) {
+        let released = match self.resource.take() {
+            Some(resource) if self.device.backend().is_ok() => resource.release().is_ok(),
+            inherited => {
+                mem::forget(inherited);
+                false
+            }
+        };
+        if !released {
             // The device may still be using any of these.
             mem::forget(mem::take(&mut self.kept));
         }
@@ -45,7 +53,7 @@ impl<R: Resource + ?Sized> Drop for Held<R> {
 
 impl<R: Resource + ?Sized> fmt::Debug for Held<R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.resource().fmt(f)
+        self.resource.fmt(f)
     }
 }
 
@@ -71,20 +79,20 @@ impl Object {
 
     /// As [`Object::modify`], with bytes that follow the command's layout.
     pub(crate) fn modify_with<C: Command>(&self, command: &C, tail: &[u8]) -> Result<C::Output> {
-        let run = |input: &[u8], output: &mut [u8]| self.0.resource().modify(input, output);
+        let run = |input: &[u8], output: &mut [u8]| self.0.resource()?.modify(input, output);
         Ok(typed(command, tail, run)?.1)
     }
 
     /// Runs a command that reads this object, whose number it must carry.
     pub(crate) fn query<C: Command>(&self, command: &C) -> Result<C::Output> {
-        Ok(typed(command, &[], |input, output| self.0.resource().query(input, output))?.1)
+        Ok(typed(command, &[], |input, output| self.0.resource()?.query(input, output))?.1)
     }
 
     /// A signal that is raised at each completion event of this CQ, and when the device fails.
     /// Call it at most once for an object.
     pub(crate) fn subscribe(&self) -> Result<Arc<Signal>> {
         let signal = Arc::new(Signal::new()?);
-        self.0.resource().subscribe(&signal)?;
+        self.0.resource()?.subscribe(&signal)?;
         Ok(signal)
     }
 }
@@ -145,30 +153,30 @@ impl Device {
         tail: &[u8],
     ) -> Result<(Object, C::Output)> {
         let (raw, output) =
-            typed(command, tail, |input, output| self.backend().create(input, output))?;
+            typed(command, tail, |input, output| self.backend()?.create(input, output))?;
         Ok((Object(Held::new(self, raw)), output))
     }
 
     /// Runs a command that concerns no object.
     pub(crate) fn general<C: Command>(&self, command: &C) -> Result<C::Output> {
-        Ok(typed(command, &[], |input, output| self.backend().general(input, output))?.1)
+        Ok(typed(command, &[], |input, output| self.backend()?.general(input, output))?.1)
     }
 
     /// Allocates a protection domain; a device that adopted one gives that one every time.
     pub(crate) fn alloc_pd(&self) -> Result<PdHandle> {
-        let (number, resource) = self.backend().alloc_pd()?;
+        let (number, resource) = self.backend()?.alloc_pd()?;
         Ok(PdHandle { number, held: Held::new(self, resource) })
     }
 
     /// Allocates doorbell registers: write-combining if there are any, else non-cached.
     pub(crate) fn alloc_uar(&self) -> Result<Uar> {
-        let (page, resource) = self.backend().alloc_uar()?;
+        let (page, resource) = self.backend()?.alloc_uar()?;
         Ok(Uar { page, _held: Held::new(self, resource) })
     }
 
     /// The value for a CQ context's `c_eqn`.
     pub(crate) fn completion_eqn(&self) -> Result<u32> {
-        self.backend().completion_eqn()
+        self.backend()?.completion_eqn()
     }
 }
 

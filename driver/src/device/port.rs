@@ -203,7 +203,7 @@ impl Port {
 impl Device {
     /// Asks the device for the present state of its port.
     pub fn port(&self) -> Result<Port> {
-        self.backend().port()
+        self.backend()?.port()
     }
 
     /// The address at `gid_index`, or else at [`Port::default_gid`].
@@ -230,7 +230,7 @@ impl Device {
                 local.gid
             )));
         }
-        self.backend().resolve_mac(local, remote, claimed)
+        self.backend()?.resolve_mac(local, remote, claimed)
     }
 }
 

@@ -13,7 +13,6 @@ mod sys;
 
 use std::ffi::c_void;
 use std::mem;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
@@ -22,8 +21,9 @@ use mlx5_prm::QueryVportStateIn;
 use self::context::{Context, Handle, status};
 use self::events::Listener;
 use self::object::{DevxObject, Kernel, Owned};
+use super::inbox::Inbox;
 use super::{Backend, Memory, RawObject, Resource, Server, UarPage, VerbsRegion, lock};
-use crate::device::{Event, Gid, LocalAddress, Port, typed};
+use crate::device::{Gid, LocalAddress, Port, typed};
 use crate::{Error, Result};
 
 /// Each port of a card is a device of its own.
@@ -192,17 +192,11 @@ impl Backend for Devx {
         port::resolve_mac(&self.kernel, &slot.insert(pd).handle, local, remote)
     }
 
-    fn event_fd(&self) -> BorrowedFd<'_> {
-        self.kernel.listener.inbox.as_fd()
+    fn inbox(&self) -> &Inbox {
+        &self.kernel.listener.inbox
     }
 
-    fn next_event(&self) -> Result<Option<Event>> {
-        // Not left to the thread, so that what has happened is seen at once.
+    fn refresh(&self) {
         self.kernel.listener.gather();
-        self.kernel.listener.inbox.take()
-    }
-
-    fn health(&self) -> Result<()> {
-        self.kernel.health()
     }
 }

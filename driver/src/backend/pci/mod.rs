@@ -18,7 +18,6 @@ mod port;
 mod shared;
 mod umem;
 
-use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use mlx5_prm::{AllocPdIn, AllocUarIn, Command};
@@ -28,8 +27,9 @@ use self::firmware::Firmware;
 use self::object::PciObject;
 use self::port::Link;
 use self::umem::Umem;
+use super::inbox::Inbox;
 use super::{ADAPTER_PAGE, Backend, Memory, RawObject, Resource, Server, UarPage};
-use crate::device::{Event, Gid, Identity, LocalAddress, OpenOptions, Port, typed};
+use crate::device::{Gid, Identity, LocalAddress, OpenOptions, Port, typed};
 use crate::{Error, Result};
 
 /// A UAR's other two BlueFlame registers are for the fast path, which no driver uses.
@@ -128,18 +128,13 @@ impl Backend for Pci {
         Ok(claimed)
     }
 
-    fn event_fd(&self) -> BorrowedFd<'_> {
-        self.firmware.function().inbox.as_fd()
+    fn inbox(&self) -> &Inbox {
+        &self.firmware.function().inbox
     }
 
-    fn next_event(&self) -> Result<Option<Event>> {
-        // Not left to the thread, so that what has happened is seen at once.
+    fn refresh(&self) {
         self.firmware.dispatch_events();
-        let _ = self.health();
-        self.firmware.function().inbox.take()
-    }
-
-    fn health(&self) -> Result<()> {
-        self.firmware.function().check_health()
+        // A failure is recorded in the inbox.
+        let _ = self.firmware.function().check_health();
     }
 }
