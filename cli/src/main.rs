@@ -4,6 +4,7 @@
 
 #[allow(dead_code)]
 mod device;
+mod devices;
 mod layouts;
 mod output;
 mod prm;
@@ -31,6 +32,8 @@ struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    /// List the cards, with their ports and addresses
+    Devices(devices::Args),
     /// Show, import, lint and compare hardware layouts
     Prm(prm::Args),
 }
@@ -52,6 +55,7 @@ impl Verdict {
 
 fn run(command: Command, out: &mut Output) -> anyhow::Result<Verdict> {
     match command {
+        Command::Devices(args) => devices::run(args, out),
         Command::Prm(args) => prm::run(args, out),
     }
 }

@@ -99,7 +99,8 @@ impl DmaBuffer {
         owner: impl Send + Sync + 'static,
     ) -> Result<Self> {
         // SAFETY: the caller's promise.
-        let mut buffer = unsafe { Self::register(device, Memory::Host { start, len }, device_writes) }?;
+        let mut buffer =
+            unsafe { Self::register(device, Memory::Host { start, len }, device_writes) }?;
         buffer.held.keep(owner);
         Ok(buffer)
     }

@@ -49,13 +49,17 @@ mod wire;
 
 pub use cq::{
     Completion, CompletionError, CompletionKind, Cq, CqBuilder, CqHandle, EntrySize, Poll, Sender,
+    Wake,
 };
 pub use device::{
     Capabilities, CapabilitySet, Device, DeviceInfo, Event, Events, Gid, GidEntry, GidType,
     LinkLayer, Mtu, OpenOptions, Port, PortState,
 };
 pub use error::{Error, Fault, Result};
-pub use memory::{Access, IndirectRegion, LocalSlice, OutOfBounds, Region, RemoteSlice, Window};
+pub use memory::{
+    Access, ExternalRegion, HugePage, IndirectRegion, LocalSlice, OutOfBounds, Region, RemoteSlice,
+    Window,
+};
 pub use mlx5_prm as prm;
 pub use mlx5_prm::{Bytes, Strides};
 #[cfg(feature = "sim")]

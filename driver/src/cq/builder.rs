@@ -98,6 +98,7 @@ impl CqBuilder {
             ring: CqRing::new(view),
             routes: Table::zeroed(1),
             handle: CqHandle(shared.into()),
+            alarm: None,
         })
     }
 

@@ -5,6 +5,7 @@ mod completion;
 mod failure;
 mod poll;
 mod routes;
+mod wait;
 
 use std::sync::Arc;
 
@@ -15,8 +16,10 @@ pub use failure::CompletionError;
 pub(crate) use failure::Outcome;
 pub use poll::Poll;
 pub(crate) use routes::{Attachment, Claim, attach};
+pub use wait::Wake;
 
 use self::routes::{Route, Routes};
+use self::wait::Alarm;
 use crate::device::Object;
 use crate::pool::Register;
 use crate::raw::{CqMemory, CqRing, CqView, Table};
@@ -42,6 +45,7 @@ pub struct Cq {
     /// The poller's own copy of the routes, by `user_index`.
     routes: Table<Route>,
     handle: CqHandle,
+    alarm: Option<Alarm>,
 }
 
 impl Cq {
@@ -96,6 +100,10 @@ struct Shared {
 impl CqHandle {
     pub(crate) fn device(&self) -> &Device {
         self.0.object.device()
+    }
+
+    pub(crate) fn object(&self) -> &Object {
+        &self.0.object
     }
 
     pub(crate) fn id(&self) -> mlx5_prm::u24 {

@@ -22,9 +22,9 @@ pub use port::{Gid, GidEntry, GidType, LinkLayer, Mtu, Port, PortState};
 pub(crate) use signal::readable;
 pub(crate) use signal::{Signal, deadline, wait_readable};
 
-use crate::{Error, Result};
 use crate::backend::Backend;
 use crate::pool::Pools;
+use crate::{Error, Result};
 
 /// An open ConnectX function.
 ///
@@ -79,7 +79,14 @@ impl Device {
     fn new(name: String, identity: Identity, backend: impl Backend + 'static) -> Result<Self> {
         let caps = Capabilities::query(&backend)?;
         let (backend, process) = (Arc::new(backend), process::id());
-        Ok(Self(Arc::new(Inner { name, identity, caps, pools: Pools::default(), backend, process })))
+        Ok(Self(Arc::new(Inner {
+            name,
+            identity,
+            caps,
+            pools: Pools::default(),
+            backend,
+            process,
+        })))
     }
 
     /// The name it was opened by.

@@ -58,12 +58,15 @@ pub(crate) fn wait_readable(fd: BorrowedFd<'_>, deadline: Option<Instant>) -> Re
 /// The runtime gets a duplicate for just this wait, so any number of tasks may wait at once, on
 /// any runtime, and a future that is forgotten stands in no later one's way.
 #[cfg(feature = "tokio")]
+#[allow(unsafe_code)]
 pub(crate) async fn readable(fd: BorrowedFd<'_>) -> Result<()> {
     use tokio::io::Interest;
     use tokio::io::unix::AsyncFd;
 
     let wait = async {
-        let registered = AsyncFd::with_interest(fd.try_clone_to_owned()?, Interest::READABLE)?;
+        let duplicate = fd.try_clone_to_owned()?;
+        // SAFETY: an `OwnedFd` is one open descriptor for as long as it lives.
+        let registered = unsafe { AsyncFd::register_with_interest(duplicate, Interest::READABLE) }?;
         registered.readable().await.map(drop)
     };
     wait.await.map_err(Error::io("wait for an event"))

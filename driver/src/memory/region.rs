@@ -53,9 +53,7 @@ impl Region {
         Self::register(pd, access, |writes| {
             let (start, len) = (self.memory.as_ptr(), self.memory.len());
             // SAFETY: the new buffer keeps the old one, which keeps the memory mapped and writable.
-            let mut buffer = unsafe { DmaBuffer::borrowed(pd.device(), start, len, writes) }?;
-            buffer.keep(self.memory.clone());
-            Ok(buffer)
+            unsafe { DmaBuffer::borrowed(pd.device(), start, len, writes, self.memory.clone()) }
         })
     }
 

@@ -75,7 +75,7 @@ pub struct Qp<T = Rc, R = NoReplay> {
     pub(crate) sender: Sender,
     pub(crate) tracking: R,
     setup: Box<Setup>,
-    core: Arc<Core>,
+    pub(crate) core: Arc<Core>,
     transport: PhantomData<T>,
 }
 

@@ -67,7 +67,7 @@ impl Path {
             }
             GidType::InfiniBand => {
                 let other_subnet = peer.gid.0[..8] != local.gid.0[..8];
-                has_gid && (other_subnet || options.gid_index.is_some())
+                has_gid && (other_subnet || local.grh_required || options.gid_index.is_some())
             }
             _ if has_gid => true,
             _ => {

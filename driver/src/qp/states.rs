@@ -85,7 +85,7 @@ pub(super) fn mtu_field(mtu: Mtu) -> mlx5_prm::Mtu {
 /// The firmware object, which a queue pair's send and receive sides share.
 #[derive(Debug)]
 pub(crate) struct Core {
-    object: Object,
+    pub(crate) object: Object,
     number: u24,
     on_srq: bool,
 }

@@ -27,7 +27,7 @@ use crate::{Pd, Result, SrqHandle};
 /// ```
 #[derive(Debug)]
 pub struct DcTarget {
-    object: Object,
+    pub(crate) object: Object,
     endpoint: Endpoint,
     placement: Placement,
 }

@@ -4,13 +4,14 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use mlx5_prm::{
-    CompressedCqe, CqArm, CqConsumerIndex, CqDoorbellRecord, Cqe64, CqeFormat, CqeOpcode, u2, u24,
+    CompressedCqe, CqArm, CqConsumerIndex, CqDoorbell, CqDoorbellRecord, Cqe64, CqeFormat,
+    CqeOpcode, UarPage, u2, u24,
 };
 use zerocopy::transmute;
 
 use super::{address_in, barrier, copy};
 use crate::dma::DmaBuffer;
-use crate::pool::Record;
+use crate::pool::{Record, Register};
 
 /// The consumer index is published at least this often.
 const WINDOW: u32 = 64;
@@ -228,6 +229,28 @@ impl CqRing {
         barrier::from_device();
         // SAFETY: the record is mapped and aligned.
         unsafe { self.consumer_word.write_volatile(word) };
+    }
+
+    /// Whether [`CqRing::current`] would give something.
+    pub(crate) fn has_entry(&self) -> bool {
+        self.expansion.done > 0 || self.view.is_written(self.index(), u8::MAX)
+    }
+
+    /// Asks for an event once there is an entry at the cursor, as libmlx5's `mlx5_arm_cq` does.
+    pub(crate) fn arm(&mut self, request: CqArm, cqn: u24, register: &Register) {
+        let request = request.with_consumer_index(u24::extract_u32(self.index(), 0));
+        let doorbell = CqDoorbell::new().with_arm(request).with_cqn(cqn);
+        // SAFETY: the record and the UAR page are mapped, and both places are aligned.
+        unsafe {
+            let word = self.view.record().add(CqDoorbellRecord::ARM.byte_offset());
+            word.cast::<u32>().write_volatile(transmute!(request));
+            // The device may read the record instead of the doorbell.
+            barrier::flush_stores();
+            let place = register.page().add(UarPage::CQ_DOORBELL.byte_offset());
+            place.cast::<u64>().write_volatile(transmute!(doorbell));
+        }
+        // Or the doorbell could stay in a write-combining buffer while this thread sleeps.
+        barrier::flush_stores();
     }
 
     /// Looks at the entry at the cursor and, if it is `Sent` or `Received`, copies it. Follow

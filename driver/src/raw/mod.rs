@@ -27,6 +27,7 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod barrier;
+mod command;
 mod cq;
 mod recv;
 mod send;
@@ -34,6 +35,9 @@ mod table;
 mod view;
 
 pub(crate) use barrier::copy;
+pub use command::{
+    AsObject, Object, Uar, Umem, completion_eqn, execute, execute_bytes, modify, query,
+};
 pub use cq::CqMemory;
 pub(crate) use cq::{CqRing, CqView, Ready};
 pub(crate) use recv::{RecvCursor, RecvLinks};

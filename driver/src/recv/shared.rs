@@ -91,6 +91,10 @@ impl SrqHandle {
         self.0.object.modify(&command).map(drop)
     }
 
+    pub(crate) fn object(&self) -> &Object {
+        &self.0.object
+    }
+
     pub(crate) fn id(&self) -> u24 {
         self.0.number
     }

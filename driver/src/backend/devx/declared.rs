@@ -56,6 +56,9 @@ fn assertions() -> Result<String, std::fmt::Error> {
         let ours = format!("{} ({})", c_type(result), arguments.join(", "));
         writeln!(c, "HOLDS(__builtin_types_compatible_p(__typeof__({name}), {ours}));")?;
     }
+    // Linking this shows that the libraries export them.
+    let names = Vec::from_iter(FUNCTIONS.iter().map(|(name, ..)| *name));
+    writeln!(c, "void *exported[] = {{{}}};\nint main(void) {{}}", names.join(", "))?;
     Ok(c)
 }
 

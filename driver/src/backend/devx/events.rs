@@ -140,7 +140,7 @@ impl Listener {
         }
         Ok(match event.event_type {
             sys::IBV_EVENT_DEVICE_FATAL => Some(Event::Fatal(Fault::Removed)),
-            _ if event.element.0 != PORT.into() => None,
+            _ if event.element.0 != i32::from(PORT) => None,
             sys::IBV_EVENT_PORT_ACTIVE => Some(Event::PortActive),
             sys::IBV_EVENT_PORT_ERR => Some(Event::PortDown),
             sys::IBV_EVENT_LID_CHANGE

@@ -51,7 +51,7 @@ fn gids(kernel: &Kernel) -> Result<Vec<GidEntry>> {
     // SAFETY: the call filled that many.
     unsafe { entries.set_len(count as usize) };
 
-    let ours = entries.into_iter().filter(|entry| entry.port_num == PORT.into());
+    let ours = entries.into_iter().filter(|entry| entry.port_num == u32::from(PORT));
     let usable = ours.filter_map(|entry| {
         let gid_type = match entry.gid_type {
             sys::IBV_GID_TYPE_ROCE_V1 => GidType::RoceV1,

@@ -15,7 +15,7 @@ use super::function::{Function, poll_until};
 use super::shared::SharedMemory;
 use crate::backend::{ADAPTER_PAGE, check_status, header, lock};
 use crate::device::typed;
-
+use crate::raw::barrier;
 use crate::{Error, Fault, Result};
 
 const INTERFACE_REVISION: u32 = 5;
@@ -185,7 +185,7 @@ impl CommandQueue {
     ) -> Result<CmdQueueEntry> {
         let (function, place) = (&self.function, slot * self.stride);
         lock(&self.entries).write(place, entry);
-        std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+        barrier::flush_stores();
         function.bus.write(InitialSeg::COMMAND_DOORBELL_VECTOR.dword_offset(), 1 << slot);
 
         let returned = || {
@@ -199,7 +199,7 @@ impl CommandQueue {
                 after: self.timeout,
             });
         }
-        std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
+        barrier::from_device();
         let entry: CmdQueueEntry = lock(&self.entries).read(place);
         match entry.status() {
             DeliveryStatus::OK => Ok(entry),

@@ -11,7 +11,7 @@ use super::function::Function;
 use super::shared::SharedMemory;
 use crate::backend::ADAPTER_PAGE;
 use crate::device::Event;
-
+use crate::raw::barrier;
 use crate::{Error, Result};
 
 /// As many as Linux allows for asynchronous events.
@@ -70,7 +70,7 @@ impl EventQueue {
         if self.ring.flag(offset, Eqe::OWNER) != odd_lap {
             return None;
         }
-        std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
+        barrier::from_device();
         let entry = self.ring.read(offset);
         self.consumed = self.consumed.wrapping_add(1);
         if self.consumed.is_multiple_of(REPORT_EVERY) {
@@ -90,7 +90,7 @@ impl EventQueue {
             .with_consumer_index(u24::extract_u32(self.consumed, 0));
         let offset = self.uar.value() as usize * ADAPTER_PAGE + register.byte_offset();
         // The entries must have been read before firmware may overwrite them.
-        std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
+        barrier::from_device();
         function.bus.write(offset, u32::from_be_bytes(doorbell.to_array()));
     }
 

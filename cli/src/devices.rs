@@ -1,0 +1,130 @@
+//! `mlx5 devices`: what there is to open, and the state of each port.
+
+use std::io::Write;
+
+use mlx5::{Device, DeviceInfo, GidType, LinkLayer, Port};
+use serde_json::{Value, json};
+
+use crate::Verdict;
+use crate::output::{Output, printable};
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Args {
+    /// Show only this device, which may also be on VFIO or a model [default: all that the kernel
+    /// drives]
+    #[arg(short, long, value_name = "NAME")]
+    device: Option<String>,
+}
+
+struct Entry {
+    name: String,
+    info: Option<DeviceInfo>,
+    firmware: [u16; 3],
+    /// Or why the device cannot be used.
+    port: mlx5::Result<Port>,
+}
+
+pub(crate) fn run(args: Args, out: &mut Output) -> anyhow::Result<Verdict> {
+    let mut listed = Device::list()?;
+    listed.retain(|info| args.device.as_ref().is_none_or(|name| *name == info.name));
+    let mut entries = Vec::from_iter(listed.into_iter().map(|info| Entry {
+        name: info.name.clone(),
+        firmware: info.firmware_version,
+        port: Device::open(&info.name).and_then(|device| device.port()),
+        info: Some(info),
+    }));
+    if let Some(name) = args.device.filter(|_| entries.is_empty()) {
+        let device = Device::open(&name)?;
+        entries.push(Entry {
+            name,
+            info: None,
+            firmware: device.firmware_version(),
+            port: device.port(),
+        });
+    }
+
+    if out.wants_json() {
+        out.json(&json!({ "devices": Vec::from_iter(entries.iter().map(Entry::json)) }))?;
+    } else if entries.is_empty() {
+        writeln!(out, "The kernel drives no ConnectX device. For the model, try --device sim.")?;
+    } else {
+        entries.iter().try_for_each(|entry| entry.print(out))?;
+    }
+    Ok(Verdict::fine_if(entries.iter().all(|entry| entry.port.is_ok())))
+}
+
+impl Entry {
+    fn firmware(&self) -> String {
+        let [major, minor, subminor] = self.firmware;
+        format!("{major}.{minor}.{subminor:04}")
+    }
+
+    fn json(&self) -> Value {
+        let port = self.port.as_ref().ok().map(|port| {
+            let gids = port.gids.iter().map(|entry| {
+                json!({ "index": entry.index, "gid": entry.gid.to_string(), "type": framing(entry.gid_type) })
+            });
+            json!({
+                "state": state(port),
+                "link_layer": format!("{:?}", port.link_layer),
+                "mtu": port.active_mtu.bytes(),
+                "lid": port.lid,
+                "mac": mac(port),
+                "gids": Vec::from_iter(gids),
+                "default_gid_index": port.default_gid().map(|entry| entry.index),
+            })
+        });
+        json!({
+            "name": self.name,
+            "pci_address": self.info.as_ref().map(|info| &info.pci_address),
+            "numa_node": self.info.as_ref().and_then(|info| info.numa_node),
+            "firmware": self.firmware(),
+            "port": port,
+            "error": self.port.as_ref().err().map(ToString::to_string),
+        })
+    }
+
+    fn print(&self, out: &mut Output) -> std::io::Result<()> {
+        let mut rows = Vec::new();
+        let mut row = |label: &str, value: String| rows.push([label.into(), value]);
+        if let Some(info) = &self.info {
+            row("PCI address", info.pci_address.clone());
+            row("NUMA node", info.numa_node.map_or("none".into(), |node| node.to_string()));
+        }
+        row("firmware", self.firmware());
+        match &self.port {
+            Err(error) => row("unusable", error.to_string()),
+            Ok(port) => {
+                row("port", format!("{}, {:?}", state(port), port.link_layer));
+                row("MTU", port.active_mtu.bytes().to_string());
+                match port.link_layer {
+                    LinkLayer::InfiniBand => row("LID", port.lid.to_string()),
+                    LinkLayer::Ethernet => row("MAC", mac(port)),
+                }
+                for entry in &port.gids {
+                    let mark = if port.default_gid() == Some(*entry) { ", default" } else { "" };
+                    let value = format!("{} ({}{mark})", entry.gid, framing(entry.gid_type));
+                    row(&format!("GID {}", entry.index), value);
+                }
+            }
+        }
+        writeln!(out, "{}", printable(&self.name))?;
+        out.table("  ", rows)
+    }
+}
+
+fn state(port: &Port) -> String {
+    format!("{:?}", port.state).to_lowercase()
+}
+
+fn mac(port: &Port) -> String {
+    port.mac.map(|byte| format!("{byte:02x}")).join(":")
+}
+
+fn framing(gid_type: GidType) -> &'static str {
+    match gid_type {
+        GidType::RoceV1 => "RoCE v1",
+        GidType::RoceV2 => "RoCE v2",
+        _ => "InfiniBand",
+    }
+}
