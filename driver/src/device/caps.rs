@@ -71,6 +71,12 @@ impl Capabilities {
         &self.atomic
     }
 
+    /// Whether the words that atomics work on, and their results, are in the host's byte order in
+    /// this device's memory. If not, they are big-endian.
+    pub fn atomics_in_host_order(&self) -> bool {
+        self.atomic.atomic_req_8b_endianness_mode().value() == 1
+    }
+
     /// RoCE.
     pub fn roce(&self) -> &RoceCap {
         &self.roce
