@@ -8,6 +8,7 @@ mod devices;
 mod layouts;
 mod output;
 mod prm;
+mod selftest;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -34,6 +35,8 @@ struct Cli {
 enum Command {
     /// List the cards, with their ports and addresses
     Devices(devices::Args),
+    /// Move data through every kind of queue, and check every byte
+    Selftest(selftest::Args),
     /// Show, import, lint and compare hardware layouts
     Prm(prm::Args),
 }
@@ -56,6 +59,7 @@ impl Verdict {
 fn run(command: Command, out: &mut Output) -> anyhow::Result<Verdict> {
     match command {
         Command::Devices(args) => devices::run(args, out),
+        Command::Selftest(args) => selftest::run(args, out),
         Command::Prm(args) => prm::run(args, out),
     }
 }
