@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::{Arc, LazyLock, Mutex};
 
-use mlx5_sim::{Fabric, Function, Profile};
+use mlx5_sim::{Fabric, Function, LinkLayer, Profile};
 
 use super::lock;
 use super::pci::bus::Bus;
@@ -96,6 +96,30 @@ impl Bus for SimBus {
 }
 
 /// Makes the function that a name describes, given what follows its `sim`.
-pub(crate) fn function(_: &str) -> Result<Function, String> {
-    Err("the model has no profiles".into())
+pub(crate) fn function(description: &str) -> Result<Function, String> {
+    /// Shared, so that devices opened by name in one process reach each other.
+    static FABRIC: LazyLock<Fabric> = LazyLock::new(Fabric::threaded);
+
+    let (mut card, mut link_layer) = (description, None);
+    // From the end, as a file's name may have commas too.
+    while let Some((rest, option)) = card.rsplit_once(',') {
+        match option {
+            "ib" => _ = link_layer.get_or_insert(LinkLayer::InfiniBand),
+            "roce" => _ = link_layer.get_or_insert(LinkLayer::Ethernet),
+            _ => break,
+        }
+        card = rest;
+    }
+    let mut profile = profile(card.strip_prefix(':').unwrap_or(card))?;
+    if let Some(link_layer) = link_layer {
+        profile = profile.with_link_layer(link_layer);
+    }
+    Ok(FABRIC.add(profile))
+}
+
+fn profile(card: &str) -> Result<Profile, String> {
+    if card.is_empty() {
+        return Ok(Profile::cx8());
+    }
+    card.parse::<Profile>().map_err(|unknown| unknown.to_string())
 }
