@@ -88,7 +88,7 @@ impl Firmware {
     /// The dword with the low half of the queue's address and the state of the interface.
     fn write_interface(&mut self, engine: &mut Engine, dword: u32) {
         let state = InitialSeg::NIC_INTERFACE_STATE.extract(dword);
-        if state == NicInterface::FULL_DRIVER.raw().value().into() {
+        if state == u32::from(NicInterface::FULL_DRIVER.raw().value()) {
             let low = InitialSeg::CMDQ_PHY_ADDR_31_12.extract(dword);
             self.segment.set_cmdq_phy_addr_31_12(u20::new(low));
             self.segment.set_nic_interface_state(NicInterface::FULL_DRIVER);

@@ -10,7 +10,7 @@ use super::Firmware;
 use super::boot::Stage;
 use super::call::{Call, Request};
 use super::objects::{Kind, Uid};
-use super::refusal::{Refusal, Result, require, require_or};
+use super::refusal::{Result, require, require_or};
 use super::transition::Transition;
 use crate::Record;
 use crate::engine::Engine;
@@ -190,7 +190,7 @@ impl Firmware {
             Op::QUERY_ROCE_ADDRESS => request.run(|call| self.query_roce_address(engine, call)),
             Op::ACCESS_REG => request.run(|call| self.access_register(engine, call)),
 
-            _ => Err(Refusal::unsupported("the model does not have this command")),
+            _ => self.stock_command(engine, opcode, request),
         }
     }
 }

@@ -22,6 +22,7 @@ mod register;
 mod ring;
 mod rmp;
 mod rules;
+mod stock;
 mod transition;
 
 use std::collections::HashMap;
@@ -55,6 +56,7 @@ pub(crate) struct Firmware {
     qp_extensions: HashMap<u32, QpcExt>,
     /// The EQs that are told of finished commands.
     command_eqs: Vec<u8>,
+    stock: stock::Stock,
     faults: fault::Faults,
     last_refusal: Option<Refusal>,
 }
@@ -76,6 +78,7 @@ impl Firmware {
             umems: Default::default(),
             qp_extensions: Default::default(),
             command_eqs: Vec::new(),
+            stock: Default::default(),
             faults: Default::default(),
             last_refusal: None,
             profile,

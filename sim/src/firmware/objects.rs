@@ -79,6 +79,7 @@ kinds! {
     Rqt "RQ table",
     FlowTable "flow table",
     FlowGroup "flow group",
+    FlowEntry "flow entry",
 }
 
 impl Kind {
@@ -116,7 +117,7 @@ impl Kind {
             Self::Tir => (1, caps.log_max_tir().count(), ALL_24_BITS),
             Self::Rq => (1, caps.log_max_rq().count(), ALL_24_BITS),
             Self::Rqt => (1, caps.log_max_rqt().count(), ALL_24_BITS),
-            Self::FlowTable | Self::FlowGroup => (1, u64::MAX, ALL_24_BITS),
+            Self::FlowTable | Self::FlowGroup | Self::FlowEntry => (1, u64::MAX, ALL_24_BITS),
         };
         first..count.saturating_add(first.into()).min(end) as u32
     }

@@ -60,7 +60,7 @@ impl Firmware {
             RegisterId::PMTU => access.run(|given| self.port_mtu(write, given)),
             RegisterId::PAOS => access.run(|given| self.port_status(engine, write, given)),
             RegisterId::PTYS => access.run(|given| port_speed(engine, write, given)),
-            _ => Err(Refusal::bad("the model does not have this register")),
+            _ => self.stock_register(engine, id, access),
         }?;
         Ok(AccessRegisterOut::new())
     }
