@@ -9,6 +9,7 @@ mod layouts;
 mod output;
 mod prm;
 mod selftest;
+mod sim;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -39,6 +40,8 @@ enum Command {
     Selftest(selftest::Args),
     /// Show, import, lint and compare hardware layouts
     Prm(prm::Args),
+    /// Run the software ConnectX for other programs
+    Sim(sim::Args),
 }
 
 /// How a subcommand ended, if it could do its work. An `Err` is bad usage or input, with status 2.
@@ -61,6 +64,7 @@ fn run(command: Command, out: &mut Output) -> anyhow::Result<Verdict> {
         Command::Devices(args) => devices::run(args, out),
         Command::Selftest(args) => selftest::run(args, out),
         Command::Prm(args) => prm::run(args, out),
+        Command::Sim(args) => sim::run(args, out),
     }
 }
 

@@ -8,6 +8,8 @@ mod function;
 mod log;
 mod memory;
 mod profile;
+#[cfg(feature = "vfio-user")]
+mod serve;
 mod table;
 mod wire;
 
@@ -16,3 +18,5 @@ pub use firmware::{CommandFault, Refusal};
 pub use function::Function;
 pub use log::{Record, Violation};
 pub use profile::{LinkLayer, Profile, UnknownProfile};
+#[cfg(feature = "vfio-user")]
+pub use serve::VfioUserServer;

@@ -2,9 +2,10 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use mlx5_prm::CommandIn;
 use mlx5_prm::cqe::Cqe;
+use mlx5_prm::reflect::{self, LayoutInfo};
 use mlx5_prm::wqe::{SendWqe, Transport};
+use mlx5_prm::{CommandIn, CommandOut, Layout, rt};
 use zerocopy::FromBytes;
 
 use crate::Refusal;
@@ -54,16 +55,15 @@ pub enum Record<'a> {
 impl Display for Record<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match *self {
-            Self::Command { input, refusal, .. } => {
-                let input = header::<CommandIn>(input);
-                write!(
-                    f,
-                    "command {} uid {:#x} op_mod {:#x}",
-                    input.opcode(),
-                    input.uid(),
-                    input.op_mod()
-                )?;
-                refusal.map_or(Ok(()), |refusal| write!(f, " refused: {refusal}"))
+            Self::Command { input, output, refusal } => {
+                let opcode = header::<CommandIn>(input).opcode();
+                let layouts = reflect::command(opcode).map(|known| (known.input(), known.output()));
+                let (asked, answered) = layouts.unwrap_or((CommandIn::INFO, CommandOut::INFO));
+                write!(f, "command {opcode} {}", fields(asked, input))?;
+                match refusal {
+                    Some(refusal) => write!(f, " refused: {refusal}"),
+                    None => write!(f, " -> {}", fields(answered, output)),
+                }
             }
             Self::Wqe { transport, bytes } => match SendWqe::parse(bytes, transport) {
                 Ok(wqe) => write!(f, "wqe {wqe}"),
@@ -78,8 +78,15 @@ impl Display for Record<'_> {
     }
 }
 
+/// The fields of a layout that are set in `bytes`, which may end before it does.
+fn fields(layout: &'static LayoutInfo, bytes: &[u8]) -> impl Display {
+    let mut padded = bytes.to_vec();
+    padded.resize(layout.bits() / 8, 0);
+    fmt::from_fn(move |f| rt::fmt_layout(layout, &padded, f))
+}
+
 /// The start of `bytes`, which may end before the header does.
-pub(crate) fn header<T: mlx5_prm::Layout>(bytes: &[u8]) -> T {
+pub(crate) fn header<T: Layout>(bytes: &[u8]) -> T {
     let mut padded = bytes[..bytes.len().min(size_of::<T>())].to_vec();
     padded.resize(size_of::<T>(), 0);
     <T as FromBytes>::read_from_bytes(&padded).unwrap_or_default()
