@@ -1,12 +1,13 @@
 //! What a function says about itself: its identity and its capability pages.
 
 mod cards;
+mod saved;
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
-use mlx5_prm::{CapType, CmdHcaCap, HcaCapUnion, Layout, PortType};
+use mlx5_prm::{CapType, CmdHcaCap, HcaCapUnion, Layout, PortType, u15};
 use zerocopy::IntoBytes;
 
 /// What a function's port is attached to.
@@ -172,6 +173,11 @@ impl Profile {
     /// A capability page at power-on and at its maximum, if the card has it.
     pub fn page(&self, which: CapType) -> Option<(&HcaCapUnion, &HcaCapUnion)> {
         self.current.page(which).zip(self.maximum.page(which))
+    }
+
+    /// The capability pages that the card has, in order.
+    pub fn page_types(&self) -> impl Iterator<Item = CapType> {
+        self.maximum.0.keys().map(|&number| CapType::from_raw(u15::new(number)))
     }
 
     pub(crate) fn power_on(&self) -> &CapPages {
