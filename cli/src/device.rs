@@ -21,6 +21,10 @@ pub(crate) struct DeviceArg {
 }
 
 impl DeviceArg {
+    pub(crate) fn is_given(&self) -> bool {
+        self.device.is_some()
+    }
+
     /// The name of the device to use. If that is the model only for want of a card, says so.
     pub(crate) fn name(&self, out: &mut Output) -> anyhow::Result<String> {
         if let Some(name) = &self.device {

@@ -19,7 +19,6 @@ pub(crate) struct Args {
     layouts: Vec<PathBuf>,
 }
 
-#[expect(dead_code, reason = "no subcommand reads device bytes yet")]
 impl Args {
     pub(crate) fn schema(&self) -> Result<Schema> {
         let mut schema = builtin()?;

@@ -2,7 +2,7 @@
 //!
 //! Each subcommand is a module with an `Args` and a `run`.
 
-#[allow(dead_code)]
+mod caps;
 mod device;
 mod devices;
 mod layouts;
@@ -38,6 +38,8 @@ enum Command {
     Devices(devices::Args),
     /// Move data through every kind of queue, and check every byte
     Selftest(selftest::Args),
+    /// Show, save and compare what a device says it can do
+    Caps(caps::Args),
     /// Show, import, lint and compare hardware layouts
     Prm(prm::Args),
     /// Run the software ConnectX for other programs
@@ -63,6 +65,7 @@ fn run(command: Command, out: &mut Output) -> anyhow::Result<Verdict> {
     match command {
         Command::Devices(args) => devices::run(args, out),
         Command::Selftest(args) => selftest::run(args, out),
+        Command::Caps(args) => caps::run(&args, out),
         Command::Prm(args) => prm::run(args, out),
         Command::Sim(args) => sim::run(args, out),
     }

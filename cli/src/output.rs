@@ -67,3 +67,14 @@ impl Write for Output {
 pub(crate) fn printable(text: &str) -> String {
     text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
 }
+
+/// A range of bits as manuals give it: the dword's byte offset, and the bits within it counted from
+/// the least significant.
+pub(crate) fn manual_place(offset: usize, bits: usize) -> String {
+    let (byte, high) = (offset / 32 * 4, 31 - offset % 32);
+    match bits {
+        1 => format!("{byte:#04x}[{high}]"),
+        _ if (2..=high + 1).contains(&bits) => format!("{byte:#04x}[{high}:{}]", high + 1 - bits),
+        _ => format!("{:#04x}", offset / 8),
+    }
+}

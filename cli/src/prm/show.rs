@@ -4,10 +4,10 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::Result;
-use mlx5_codegen::{Count, Enum, Field, Layout, Role};
+use mlx5_codegen::{Count, Enum, Layout, Role};
 use serde_json::{Value, json};
 
-use crate::output::Output;
+use crate::output::{Output, manual_place};
 use crate::{Verdict, layouts};
 
 #[derive(Debug, clap::Args)]
@@ -89,7 +89,7 @@ fn print_fields(layout: &Layout, out: &mut Output) -> std::io::Result<()> {
             format!("{}{}", field.name, if field.role == Role::Alias { " (alias)" } else { "" });
         [
             format!("{:#x}", field.offset),
-            manual_place(field),
+            manual_place(field.offset as usize, field.bits() as usize),
             name,
             field.type_text(),
             field.doc.replace('\n', " "),
@@ -105,18 +105,6 @@ fn print_fields(layout: &Layout, out: &mut Output) -> std::io::Result<()> {
         ]
     });
     out.table("  ", [heading].into_iter().chain(fields).chain(splits))
-}
-
-/// The dword's byte offset and the bits within it, counted from the least significant.
-fn manual_place(field: &Field) -> String {
-    let (byte, high) = (field.offset / 32 * 4, 31 - field.offset % 32);
-    match field.bits() {
-        1 => format!("{byte:#04x}[{high}]"),
-        bits if (2..=high + 1).contains(&bits) => {
-            format!("{byte:#04x}[{high}:{}]", high + 1 - bits)
-        }
-        _ => format!("{:#04x}", field.offset / 8),
-    }
 }
 
 fn layout_json(layout: &Layout) -> Value {
