@@ -1,11 +1,13 @@
 //! The model as a bus for the `pci` back end, and the names that make one.
 
 use std::net::Ipv4Addr;
+use std::fs::File;
+use std::io::ErrorKind;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::{Arc, LazyLock, Mutex};
 
-use mlx5_sim::{Fabric, Function, LinkLayer, Profile};
+use mlx5_sim::{Fabric, Function, LinkLayer, Profile, UnknownProfile};
 
 use super::lock;
 use super::pci::bus::Bus;
@@ -121,5 +123,10 @@ fn profile(card: &str) -> Result<Profile, String> {
     if card.is_empty() {
         return Ok(Profile::cx8());
     }
-    card.parse::<Profile>().map_err(|unknown| unknown.to_string())
+    card.parse().or_else(|unknown: UnknownProfile| match File::open(card) {
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            Err(format!("{unknown}; nor is there such a file"))
+        }
+        file => file.and_then(Profile::read).map_err(|error| error.to_string()),
+    })
 }
