@@ -13,6 +13,7 @@ pub(crate) const BUILTIN: &str = "builtin";
 
 /// The option that extends the built-in layouts.
 #[derive(Debug, clap::Args)]
+#[group(skip)]
 pub(crate) struct Args {
     /// Add the layouts of a .prm file or C header; their fields win over built-in ones
     #[arg(long, value_name = "FILE")]
