@@ -1,12 +1,16 @@
 //! The doors of one PCI function.
 
 use std::fmt;
+use std::net::SocketAddrV4;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use mlx5_prm::Cqe64;
+
 use crate::engine::Engine;
+use crate::fabric::Station;
 use crate::firmware::Firmware;
-use crate::{Fabric, Record, Violation};
+use crate::{Fabric, LinkFault, Record, Traffic, Violation};
 
 /// Both halves of a function.
 pub(crate) struct Device {
@@ -52,15 +56,19 @@ impl Function {
         Self(Arc::new(Plug { fabric, slot }))
     }
 
+    fn station<T>(&self, access: impl FnOnce(&mut Station) -> T) -> T {
+        access(self.0.fabric.lock().station(self.0.slot))
+    }
+
     /// Runs `access` under the fabric's lock.
     pub(crate) fn with<T>(&self, access: impl FnOnce(&mut Device) -> T) -> T {
-        access(self.0.fabric.lock().device(self.0.slot))
+        self.station(|station| access(&mut station.device))
     }
 
     /// Like `with`, for an access that may give the fabric work.
     pub(crate) fn drive<T>(&self, access: impl FnOnce(&mut Device) -> T) -> T {
         let mut world = self.0.fabric.lock();
-        let result = access(world.device(self.0.slot));
+        let result = access(&mut world.station(self.0.slot).device);
         self.0.fabric.nudge(world);
         result
     }
@@ -141,5 +149,54 @@ impl Function {
     /// into the fabric or its functions.
     pub fn set_trace(&self, tracer: impl FnMut(Record<'_>) + Send + 'static) {
         self.with(|device| device.engine.log().tracer.replace(Box::new(tracer)));
+    }
+}
+
+/// The link, and faults of the data path.
+impl Function {
+    /// Plans a fault of the link. Faults add up, and outlast resets.
+    pub fn add_link_fault(&self, fault: LinkFault) {
+        self.station(|station| station.link.faults.push(fault));
+    }
+
+    /// Mends the link. Packets that are already delayed stay so.
+    pub fn clear_link_faults(&self) {
+        self.station(|station| station.link.faults.clear());
+    }
+
+    /// What has crossed the link since the function was added.
+    pub fn traffic(&self) -> Traffic {
+        self.station(|station| Traffic {
+            bad_datagrams: station.socket.as_ref().map_or(0, |socket| socket.bad_datagrams()),
+            ..station.link.traffic
+        })
+    }
+
+    /// Where the function listens, if it was added with [`Fabric::add_udp`].
+    pub fn udp_address(&self) -> Option<SocketAddrV4> {
+        self.station(|station| station.socket.as_ref().map(|socket| socket.local()))
+    }
+
+    /// Takes the port down or brings it up, with an event. A port that is down passes no packet.
+    pub fn set_port_up(&self, up: bool) {
+        self.with(|device| device.engine.set_port_up(up));
+    }
+
+    /// Switches adaptive routing on for the whole adapter, as an administrator can. Reads and
+    /// writes are then placed out of order, unless either end forces its QP's ordering level.
+    pub fn set_adaptive_routing(&self, on: bool) {
+        self.with(|device| device.engine.conditions_mut().adaptive_routing = on);
+    }
+
+    /// Has the bytes within a message land out of order on every QP without `data_in_order`, as
+    /// the standard allows, and not only on those that enable out-of-order placement.
+    pub fn set_scrambled_messages(&self, on: bool) {
+        self.with(|device| device.engine.conditions_mut().scrambled_messages = on);
+    }
+
+    /// Writes a CQ's next entry as a faulty device might, setting only its ownership, signature
+    /// and timestamp. Returns whether there is such a CQ.
+    pub fn forge_cqe(&self, cqn: u32, cqe: Cqe64) -> bool {
+        self.drive(|device| device.engine.forge_cqe(cqn, cqe))
     }
 }

@@ -1,5 +1,4 @@
 //! A strict ConnectX PCI function in software.
-#![allow(dead_code)]
 
 mod engine;
 mod fabric;
@@ -20,3 +19,5 @@ pub use log::{Record, Violation};
 pub use profile::{LinkLayer, Profile, UnknownProfile};
 #[cfg(feature = "vfio-user")]
 pub use serve::VfioUserServer;
+pub use wire::fault::{LinkFault, Traffic};
+pub use wire::udp::Udp;

@@ -1,19 +1,45 @@
-//! The data path of a function.
-#![allow(unused_variables)]
+//! The data path of a function: doorbells, WQEs, packets and completions.
+//!
+//! The firmware makes and changes queues through `control`, and the fabric runs them through
+//! `schedule`. Each QP has a `requester` and a `responder`, which share the function's [`Core`].
 
+mod control;
+mod cq;
+mod dct;
+mod eq;
+mod failure;
 mod port;
+mod qp;
+mod receive;
+mod requester;
+mod responder;
+mod schedule;
+mod uar;
+mod umr;
 
-use std::ptr::NonNull;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use mlx5_prm::{Cqc, Dctc, Eqc, Eqe, Mkc, Qpc, QpcExt, Rmpc};
+use fastrand::Rng;
+use mlx5_prm::{DpOrdering, Mtu};
 
 pub(crate) use port::Port;
 
 use crate::log::Log;
-use crate::memory::dma::Dma;
+pub(crate) use crate::memory::keys::Translation;
 use crate::memory::pages::Pages;
-use crate::wire::packet::Address;
+use crate::memory::{Memory, Order, Stream};
+use crate::table::Table;
+use crate::wire::packet::{Address, Disorder, Packet, Part, Route};
+
+/// The packets that a queue may send in one turn.
+const BURST: u32 = 32;
+/// The longest message: the `log_max_msg` of every card.
+const MAX_MESSAGE: u32 = 1 << 30;
+/// The number by which peers know the general services QP.
+const MANAGEMENT_QP: u32 = 1;
+/// Payload buffers that are kept for reuse.
+const MAX_SPARE_PAYLOADS: usize = 4 * BURST as usize;
 
 /// What the current capabilities say about the data path.
 #[derive(Clone, Copy, Debug, Default)]
@@ -24,7 +50,16 @@ pub(crate) struct Settings {
     pub(crate) clock_khz: u32,
 }
 
+/// What is true of the function whatever its driver does, and so outlasts a reset.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Conditions {
+    pub(crate) adaptive_routing: bool,
+    pub(crate) scrambled_messages: bool,
+    pub(crate) has_socket: bool,
+}
+
 /// A queue's memory.
+#[derive(Clone)]
 pub(crate) struct Ring {
     /// Starts at the queue's first byte.
     pub(crate) pages: Pages,
@@ -36,160 +71,129 @@ pub(crate) struct Ring {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct TooSmall;
 
-/// Where a memory key's addresses lead.
-pub(crate) enum Translation {
-    /// The MTT, KLM or KSM entries of the command, as `access_mode` says; none for a physical key
-    /// or one that a UMR will fill.
-    Entries(Vec<u8>),
-    /// A part of a umem, whose first byte is at `start_addr`.
-    Umem(Pages),
-    /// Nowhere, for any protection domain: reads give zeros and writes vanish.
-    Null,
+/// What a context says about the order of placement.
+#[derive(Clone, Copy)]
+struct Ordering {
+    level: Disorder,
+    forced: bool,
+    data_in_order: bool,
+}
+
+impl Ordering {
+    fn new(level: DpOrdering, forced: bool, data_in_order: bool) -> Self {
+        let level = match level {
+            DpOrdering::IBTA => Disorder::None,
+            DpOrdering::OOO_RW => Disorder::ReadsAndWrites,
+            _ => Disorder::All,
+        };
+        Self { level, forced, data_in_order }
+    }
+}
+
+fn mtu_bytes(mtu: Mtu) -> u32 {
+    match mtu {
+        Mtu::BYTES_256 => 256,
+        Mtu::BYTES_512 => 512,
+        Mtu::BYTES_1024 => 1024,
+        Mtu::BYTES_2048 => 2048,
+        _ => 4096,
+    }
+}
+
+/// What the function's QPs and DC targets share.
+struct Core {
+    memory: Memory,
+    cqs: Table<cq::Cq>,
+    rmps: Table<receive::Rmp>,
+    events: eq::Events,
+    port: Port,
+    settings: Settings,
+    conditions: Conditions,
+    log: Log,
+    now: Duration,
+    /// `now`, as a CQE's timestamp.
+    ticks: u64,
+    rng: Rng,
+    outbox: Vec<Packet>,
+    spare_payloads: Vec<Vec<u8>>,
+    /// The DC connections made so far.
+    sessions: u32,
+    /// CQs that may have a compressed block to write.
+    open_blocks: Vec<u32>,
+    /// QPs that have lost a completion to a broken CQ.
+    doomed: Vec<u32>,
+    /// QPs in error that have a receive queue.
+    flushing: BTreeSet<u32>,
+}
+
+impl Core {
+    /// An empty buffer.
+    fn payload(&mut self) -> Vec<u8> {
+        self.spare_payloads.pop().unwrap_or_default()
+    }
+
+    fn recycle(&mut self, mut payload: Vec<u8>) {
+        if payload.capacity() > 0 && self.spare_payloads.len() < MAX_SPARE_PAYLOADS {
+            payload.clear();
+            self.spare_payloads.push(payload);
+        }
+    }
+
+    /// Whether the route may pass through a socket.
+    fn is_far(&self, route: &Route) -> bool {
+        self.conditions.has_socket && route.to != route.from
+    }
+
+    /// The level in effect: unless it is forced, the adapter's own setting can raise it.
+    fn disorder(&self, ordering: Ordering) -> Disorder {
+        let raised = self.conditions.adaptive_routing && !ordering.forced;
+        if raised { ordering.level.max(Disorder::ReadsAndWrites) } else { ordering.level }
+    }
+
+    /// How one packet of a message is placed, given whether it may `pass` earlier messages.
+    fn order(&mut self, stream: Stream, ordering: Ordering, pass: bool, part: Part) -> Order {
+        let scrambled = self.conditions.scrambled_messages && !ordering.data_in_order;
+        if scrambled && !pass && part.first {
+            self.memory.settle(stream);
+        }
+        if pass || scrambled { Order::Any } else { Order::ByKey }
+    }
 }
 
 pub(crate) struct Engine {
-    dma: Dma,
-    log: Log,
-    port: Port,
-    settings: Settings,
-}
-
-/// What the firmware calls. It validates everything first, and chooses the numbers: low ones, as
-/// tables are indexed by them. QPs, DC targets and Ethernet send queues share one number space.
-/// Queries give `None`, and other calls do nothing, for a number that is not in use.
-impl Engine {
-    pub(crate) fn dma(&self) -> &Dma {
-        &self.dma
-    }
-    pub(crate) fn dma_mut(&mut self) -> &mut Dma {
-        &mut self.dma
-    }
-    pub(crate) fn log(&mut self) -> &mut Log {
-        &mut self.log
-    }
-    pub(crate) fn port(&self) -> &Port {
-        &self.port
-    }
-    pub(crate) fn port_mut(&mut self) -> &mut Port {
-        &mut self.port
-    }
-    pub(crate) fn settings_mut(&mut self) -> &mut Settings {
-        &mut self.settings
-    }
-    /// The fabric's clock.
-    pub(crate) fn now(&self) -> Duration {
-        Duration::ZERO
-    }
-    /// The free-running clock, in the units of CQE timestamps.
-    pub(crate) fn ticks(&self) -> u64 {
-        0
-    }
-    /// Forgets every object, UAR and RoCE address.
-    pub(crate) fn reset(&mut self) {}
-    /// Takes in the doorbells stored to UAR pages so far. To be called before commands run, as a
-    /// card sees writes in order.
-    pub(crate) fn catch_up(&mut self) {}
-    /// Stops or resumes all work on queues, as when the device has failed.
-    pub(crate) fn set_halted(&mut self, halted: bool) {}
-    /// Changes the port's state, with its event.
-    pub(crate) fn set_port_up(&mut self, up: bool) {}
-
-    pub(crate) fn alloc_uar(&mut self, index: u32) {}
-    pub(crate) fn dealloc_uar(&mut self, index: u32) {}
-    /// A write to BAR0 at `offset` into UAR `index`.
-    pub(crate) fn write_uar(&mut self, index: u32, offset: usize, bytes: &[u8]) {}
-
-    pub(crate) fn create_eq(
-        &mut self,
-        eqn: u8,
-        context: &Eqc,
-        events: [u64; 4],
-        pages: Pages,
-    ) -> Result<(), TooSmall> {
-        Ok(())
-    }
-    pub(crate) fn query_eq(&self, eqn: u8) -> Option<Eqc> {
-        None
-    }
-    pub(crate) fn destroy_eq(&mut self, eqn: u8) {}
-    /// Writes an event to every EQ that subscribes to its type, and interrupts. Returns whether any does.
-    pub(crate) fn raise(&mut self, event: Eqe) -> bool {
-        false
-    }
-
-    pub(crate) fn create_cq(
-        &mut self,
-        cqn: u32,
-        context: &Cqc,
-        ring: Ring,
-    ) -> Result<(), TooSmall> {
-        Ok(())
-    }
-    pub(crate) fn query_cq(&self, cqn: u32) -> Option<Cqc> {
-        None
-    }
-    /// Takes `oi`, `cq_period` and `cq_max_count` from `context`.
-    pub(crate) fn modify_cq(&mut self, cqn: u32, context: &Cqc) {}
-    pub(crate) fn destroy_cq(&mut self, cqn: u32) {}
-
-    pub(crate) fn create_key(&mut self, index: u32, context: &Mkc, translation: Translation) {}
-    /// The context, with what UMRs have changed.
-    pub(crate) fn query_key(&self, index: u32) -> Option<Mkc> {
-        None
-    }
-    pub(crate) fn destroy_key(&mut self, index: u32) {}
-
-    /// Creates a QP in the reset state. An Ethernet send queue is a QP of type `RAW_DATAGRAM`
-    /// with no receive queue, whose WQEs complete and go nowhere.
-    pub(crate) fn create_qp(
-        &mut self,
-        qpn: u32,
-        context: &Qpc,
-        extension: &QpcExt,
-        ring: Ring,
-    ) -> Result<(), TooSmall> {
-        Ok(())
-    }
-    /// The context, with the present state, PSNs and counters.
-    pub(crate) fn query_qp(&self, qpn: u32) -> Option<Qpc> {
-        None
-    }
-    /// Takes on `context`, which is that of `query_qp` with the transition's fields and new
-    /// `state` set. `next_rcv_psn` counts on entering RTR, `next_send_psn` on first entering RTS.
-    pub(crate) fn modify_qp(&mut self, qpn: u32, context: &Qpc) {}
-    pub(crate) fn destroy_qp(&mut self, qpn: u32) {}
-
-    pub(crate) fn create_rmp(
-        &mut self,
-        rmpn: u32,
-        context: &Rmpc,
-        ring: Ring,
-    ) -> Result<(), TooSmall> {
-        Ok(())
-    }
-    pub(crate) fn query_rmp(&self, rmpn: u32) -> Option<Rmpc> {
-        None
-    }
-    /// Asks for one event when fewer than `limit` WQEs remain.
-    pub(crate) fn arm_rmp(&mut self, rmpn: u32, limit: u16) {}
-    pub(crate) fn destroy_rmp(&mut self, rmpn: u32) {}
-
-    pub(crate) fn create_dct(&mut self, dctn: u32, context: &Dctc) {}
-    pub(crate) fn query_dct(&self, dctn: u32) -> Option<Dctc> {
-        None
-    }
-    /// Ends every connection at once, and raises the event that says so.
-    pub(crate) fn drain_dct(&mut self, dctn: u32) {}
-    pub(crate) fn destroy_dct(&mut self, dctn: u32) {}
+    core: Core,
+    qps: Table<qp::Qp>,
+    dcts: Table<dct::Dct>,
+    uars: uar::Uars,
+    schedule: schedule::Schedule,
+    /// The real number of the QP that peers call 1.
+    management_qp: Option<u32>,
+    halted: bool,
 }
 
 impl Engine {
     pub(crate) fn new(address: Address, seed: u64) -> Self {
-        let port = Port { address, ethernet: false, up: true, gids: Default::default() };
-        Self { dma: Dma::default(), log: Log::default(), port, settings: Settings::default() }
+        let mut rng = Rng::with_seed(seed);
+        let core = Core {
+            memory: Memory::new(rng.u64(..)),
+            cqs: Table::default(),
+            rmps: Table::default(),
+            events: eq::Events::default(),
+            port: Port::new(address),
+            settings: Settings::default(),
+            conditions: Conditions::default(),
+            log: Log::default(),
+            now: Duration::ZERO,
+            ticks: 0,
+            rng,
+            outbox: Vec::new(),
+            spare_payloads: Vec::new(),
+            sessions: 0,
+            open_blocks: Vec::new(),
+            doomed: Vec::new(),
+            flushing: BTreeSet::new(),
+        };
+        let (qps, dcts, uars, schedule) = Default::default();
+        Self { core, qps, dcts, uars, schedule, management_qp: None, halted: false }
     }
-    pub(crate) fn expose_uar(&mut self, index: u32) -> Option<NonNull<u8>> {
-        None
-    }
-    pub(crate) fn set_interrupt(&mut self, vector: u32, handler: Option<Box<dyn FnMut() + Send>>) {}
 }

@@ -1,10 +1,11 @@
 //! The function's port: its addresses, and the routes that address vectors spell.
 
 use std::collections::BTreeMap;
+use std::net::Ipv6Addr;
 
-use mlx5_prm::RoceAddrLayout;
+use mlx5_prm::{Ads, RoceAddrLayout, RoceVersion, WqeAv};
 
-use crate::wire::packet::Address;
+use crate::wire::packet::{Address, Global, Route};
 
 pub(crate) struct Port {
     /// Gives the port's LID, MAC, GUID and InfiniBand GID.
@@ -14,4 +15,93 @@ pub(crate) struct Port {
     pub(crate) up: bool,
     /// The RoCE address table, by index.
     pub(crate) gids: BTreeMap<u16, RoceAddrLayout>,
+}
+
+impl Port {
+    pub(super) fn new(address: Address) -> Self {
+        Self { address, ethernet: false, up: true, gids: BTreeMap::new() }
+    }
+
+    /// The route of a connected QP.
+    pub(super) fn path(&self, path: &Ads) -> Route {
+        let vector = WqeAv::new()
+            .with_fl(path.fl())
+            .with_sl(path.sl())
+            .with_rlid(path.rlid())
+            .with_rmac(path.rmac())
+            .with_grh(path.grh())
+            .with_rgid(path.rgid_rip())
+            .with_src_addr_index(path.src_addr_index())
+            .with_tclass(path.tclass())
+            .with_hop_limit(path.hop_limit())
+            .with_flow_label(path.flow_label());
+        self.route(&vector)
+    }
+
+    /// The route of an address vector. It leads nowhere if the source GID is not in the table.
+    pub(super) fn route(&self, vector: &WqeAv) -> Route {
+        let route = |to, global| Route {
+            from: self.address,
+            to,
+            service_level: vector.sl().value(),
+            global,
+        };
+        let global = |source, over_udp| Global {
+            source,
+            destination: vector.rgid().into(),
+            traffic_class: vector.tclass(),
+            hop_limit: vector.hop_limit(),
+            flow_label: vector.flow_label().value(),
+            over_udp,
+        };
+        if vector.fl() {
+            return route(self.address, None);
+        }
+        if !self.ethernet {
+            let global = vector.grh().then(|| global(self.address.gid(), false));
+            return route(self.address.neighbour(vector.rlid()), global);
+        }
+        match self.gids.get(&vector.src_addr_index().into()) {
+            Some(source) => {
+                let global = global(
+                    source.source_l3_address().into(),
+                    source.roce_version() == RoceVersion::V2,
+                );
+                route(Address::from_mac(vector.rmac()), Some(global))
+            }
+            None => route(Address::NOWHERE, None),
+        }
+    }
+
+    /// The global header of a packet from a socket, which carries only IPv4 addresses. The sender
+    /// is taken to spell its GID as this port does.
+    pub(crate) fn global_from(&self, sender: Address) -> Option<Global> {
+        let destination: Ipv6Addr =
+            self.gids.values().next().filter(|_| self.ethernet)?.source_l3_address().into();
+        let source = if destination.to_ipv4_mapped().is_some() {
+            sender.0.to_ipv6_mapped()
+        } else {
+            sender.gid()
+        };
+        Some(Global {
+            source,
+            destination,
+            traffic_class: 0,
+            hop_limit: 64,
+            flow_label: 0,
+            over_udp: true,
+        })
+    }
+
+    /// Whether a packet that reached the port is meant for it.
+    pub(super) fn accepts(&self, route: &Route) -> bool {
+        self.up && route.global.is_none_or(|global| self.has_gid(global.destination))
+    }
+
+    fn has_gid(&self, gid: Ipv6Addr) -> bool {
+        match self.ethernet {
+            true => self.gids.values().any(|entry| *entry.source_l3_address_ref() == gid.octets()),
+            false => gid == self.address.gid(),
+        }
+    }
 }

@@ -104,7 +104,6 @@ impl Firmware {
         if self.faults.dead || self.segment.nic_interface_state() != NicInterface::FULL_DRIVER {
             return;
         }
-        engine.catch_up();
         let queue = u64::from(self.segment.cmdq_phy_addr_63_32()) << u32::BITS
             | (u64::from(self.segment.cmdq_phy_addr_31_12().value()) * PAGE);
         // The command that creates the EQ is still polled for.

@@ -5,8 +5,11 @@ use std::collections::BTreeMap;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU8, AtomicU32, Ordering, fence};
 
+use mlx5_prm::Field;
+
 /// An access that the mapping table does not allow.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("address {iova:#x} is not mapped for {}", if *write { "writing" } else { "reading" })]
 pub(crate) struct DmaFault {
     pub(crate) iova: u64,
     pub(crate) write: bool,
@@ -42,8 +45,9 @@ pub(crate) struct Word {
 unsafe impl Send for Word {}
 
 impl Word {
-    pub(crate) fn at(iova: u64) -> Self {
-        Self { iova, host: None }
+    /// One word of the doorbell record at `record`.
+    pub(crate) fn at(record: u64, word: Field) -> Self {
+        Self { iova: record.wrapping_add(word.byte_offset() as u64), host: None }
     }
 }
 
@@ -88,10 +92,6 @@ impl Dma {
         self.bus_master = enabled;
     }
 
-    pub(crate) fn bus_master(&self) -> bool {
-        self.bus_master
-    }
-
     /// The host address of `iova`, and how many of `len` bytes follow it in the same mapping.
     fn translate(
         &self,
@@ -123,6 +123,13 @@ impl Dma {
             iova += len as u64;
         }
         Ok(())
+    }
+
+    /// Reads `len` bytes to the end of `out`.
+    pub(crate) fn append(&self, iova: u64, len: usize, out: &mut Vec<u8>) -> Result<(), DmaFault> {
+        let start = out.len();
+        out.resize(start + len, 0);
+        self.read(iova, &mut out[start..])
     }
 
     pub(crate) fn write(&self, mut iova: u64, mut bytes: &[u8]) -> Result<(), DmaFault> {
@@ -191,6 +198,8 @@ impl Dma {
 
 #[cfg(test)]
 mod tests {
+    use mlx5_prm::QpDoorbellRecord;
+
     use super::*;
 
     fn mapped(memory: &mut [u32; 16]) -> Dma {
@@ -218,12 +227,18 @@ mod tests {
     fn unmapping_a_middle_keeps_both_ends_and_forgets_translations() {
         let mut memory = std::array::from_fn(|index| index as u32);
         let mut dma = mapped(&mut memory);
-        let mut word = Word::at(0x1008);
+        let mut word = Word::at(0x1008, QpDoorbellRecord::RECEIVE);
         assert_eq!(dma.load(&mut word), Ok(2u32.to_ne_bytes()));
         dma.unmap(0x1008, 8);
         assert!(dma.load(&mut word).is_err());
-        assert_eq!(dma.load(&mut Word::at(0x1004)), Ok(1u32.to_ne_bytes()));
-        assert_eq!(dma.load(&mut Word::at(0x1010)), Ok(4u32.to_ne_bytes()));
+        assert_eq!(
+            dma.load(&mut Word::at(0x1004, QpDoorbellRecord::RECEIVE)),
+            Ok(1u32.to_ne_bytes())
+        );
+        assert_eq!(
+            dma.load(&mut Word::at(0x1010, QpDoorbellRecord::RECEIVE)),
+            Ok(4u32.to_ne_bytes())
+        );
         dma.unmap(0, u64::MAX);
         assert!(dma.mappings.is_empty());
     }

@@ -41,6 +41,12 @@ impl Pages {
         (self.addresses[(at >> self.log_size) as usize].wrapping_add(within), size - within)
     }
 
+    /// Like `locate`, for an offset that may lie outside. The run ends with the buffer.
+    pub(crate) fn try_locate(&self, offset: u64) -> Option<(u64, u64)> {
+        let (iova, run) = (offset < self.len).then(|| self.locate(offset))?;
+        Some((iova, run.min(self.len - offset)))
+    }
+
     pub(crate) fn address(&self, offset: u64) -> u64 {
         self.locate(offset).0
     }

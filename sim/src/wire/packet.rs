@@ -3,6 +3,8 @@
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::ops::{Add, Sub};
 
+use crate::memory::keys::Buffer;
+
 /// A packet sequence number: 24 bits, wrapping.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Psn(u32);
@@ -166,14 +168,6 @@ impl Part {
     pub(crate) const ONLY: Self = Self { first: true, last: true };
 }
 
-/// A range of the responder's memory.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Remote {
-    pub(crate) address: u64,
-    pub(crate) key: u32,
-    pub(crate) len: u32,
-}
-
 /// What the last packet of a message carries beside its payload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Extra {
@@ -247,13 +241,13 @@ pub(crate) enum Body {
     /// `remote` means something in the first packet only.
     Write {
         part: Part,
-        remote: Remote,
+        remote: Buffer,
         extra: Extra,
     },
-    Read(Remote),
+    Read(Buffer),
     /// `remote.len` is the operand's size.
     Atomic {
-        remote: Remote,
+        remote: Buffer,
         operation: Atomic,
     },
     ReadResponse(Part),

@@ -8,9 +8,10 @@ use std::net::SocketAddrV4;
 use bitfield_struct::bitfield;
 
 use super::packet::{
-    Address, Atomic, Body, Disorder, Extra, Global, Packet, Part, Psn, Remote, Route, Service,
-    Session, Verdict,
+    Address, Atomic, Body, Disorder, Extra, Global, Packet, Part, Psn, Route, Service, Session,
+    Verdict,
 };
+use crate::memory::keys::Buffer;
 
 /// The UDP port of RoCE v2.
 pub(crate) const PORT: u16 = 4791;
@@ -23,7 +24,7 @@ const BTH_LEN: usize = 12;
 const ICRC_LEN: usize = 4;
 const MAX_PAYLOAD: usize = 4096;
 const UDP: u8 = 17;
-const DEFAULT_PKEY: u16 = 0xffff;
+pub(crate) const DEFAULT_PKEY: u16 = 0xffff;
 
 /// The base transport header.
 #[bitfield(u128, order = Msb)]
@@ -102,7 +103,7 @@ fn position<T: PartialEq>(table: &[T], entry: T) -> u8 {
 
 /// Appends a body's extended headers and returns its operation code.
 fn encode_body(body: Body, out: &mut Vec<u8>) -> u8 {
-    fn reth(remote: Remote, out: &mut Vec<u8>) {
+    fn reth(remote: Buffer, out: &mut Vec<u8>) {
         out.extend(remote.address.to_be_bytes());
         out.extend(remote.key.to_be_bytes());
         out.extend(remote.len.to_be_bytes());
@@ -228,8 +229,8 @@ impl Reader<'_> {
         self.take().map(u64::from_be_bytes)
     }
 
-    fn reth(&mut self) -> Option<Remote> {
-        Some(Remote { address: self.u64()?, key: self.u32()?, len: self.u32()? })
+    fn reth(&mut self) -> Option<Buffer> {
+        Some(Buffer { address: self.u64()?, key: self.u32()?, len: self.u32()? })
     }
 
     fn body(&mut self, code: u8) -> Option<Body> {
@@ -237,7 +238,7 @@ impl Reader<'_> {
             operation::SEND..operation::READ => {
                 let (first, last, immediate) = MESSAGE[usize::from(code % operation::WRITE)];
                 let (part, write) = (Part { first, last }, code >= operation::WRITE);
-                let remote = if write && first { self.reth()? } else { Remote::default() };
+                let remote = if write && first { self.reth()? } else { Buffer::default() };
                 let extra = if immediate { Extra::Immediate(self.u32()?) } else { Extra::None };
                 if write { Body::Write { part, remote, extra } } else { Body::Send { part, extra } }
             }
@@ -260,7 +261,7 @@ impl Reader<'_> {
             }),
             operation::ATOMIC_RESPONSE => Body::AtomicResponse(self.u32().and(self.u64())?),
             operation::COMPARE_SWAP | operation::FETCH_ADD => {
-                let remote = Remote { address: self.u64()?, key: self.u32()?, len: 8 };
+                let remote = Buffer { address: self.u64()?, key: self.u32()?, len: 8 };
                 let operation = match (code, self.u64()?, self.u64()?) {
                     (operation::FETCH_ADD, add, _) => Atomic::FetchAdd { add },
                     (_, swap, compare) => Atomic::CompareSwap { swap, compare },
@@ -419,12 +420,12 @@ mod tests {
     fn every_body_survives_framing_and_no_damaged_datagram_does() {
         let (a, b) = (Address::loopback(1), Address::loopback(2));
         let (from, to) = (SocketAddrV4::new(a.0, PORT), SocketAddrV4::new(b.0, PORT));
-        let remote = Remote { address: 0x1122_3344_5566_7788, key: 0x1234, len: 8 };
+        let remote = Buffer { address: 0x1122_3344_5566_7788, key: 0x1234, len: 8 };
         let mut bodies = vec![Body::Read(remote), Body::AtomicResponse(7)];
         for (first, last, immediate) in MESSAGE {
             let (part, extra) =
                 (Part { first, last }, if immediate { Extra::Immediate(9) } else { Extra::None });
-            let remote = if first { remote } else { Remote::default() };
+            let remote = if first { remote } else { Buffer::default() };
             bodies.extend([
                 Body::Send { part, extra },
                 Body::Write { part, remote, extra },

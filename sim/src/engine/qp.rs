@@ -1,0 +1,303 @@
+//! A queue pair: its states, and what each allows its two sides to do.
+
+use std::time::Duration;
+
+use mlx5_prm::wqe::BLOCK_BYTES;
+use mlx5_prm::{
+    EventQueueType, EventType, QpState, Qpc, QpcExt, RqType, ServiceType, WqeCtrlSeg, u24,
+};
+
+use super::failure::Failure;
+use super::receive::Receives;
+use super::requester::{Failed, Requester, SendRing};
+use super::responder::{Peer, Progress, Responder, Source, Target};
+use super::{Core, Ring, TooSmall};
+use crate::wire::packet::{Packet, Psn, Service};
+
+pub(super) struct Qp {
+    pub(super) context: Qpc,
+    number: u24,
+    extension: QpcExt,
+    ring: Ring,
+    /// A QP may have no send queue.
+    requester: Option<Requester>,
+    target: Target,
+    /// An RC QP has one from RTR on.
+    responder: Option<Responder>,
+    /// Is in the engine's queue of turns.
+    pub(super) queued: bool,
+    /// Its entry among the engine's timers, which is never later than `alarm`.
+    pub(super) timer: Option<Duration>,
+}
+
+impl Qp {
+    /// The buffer holds the receive queue, and then the send queue.
+    pub(super) fn new(
+        number: u24,
+        context: &Qpc,
+        extension: &QpcExt,
+        ring: Ring,
+    ) -> Result<Self, TooSmall> {
+        let source = match context.rq_type() {
+            RqType::REGULAR => Source::Own(Receives::own(context, &ring)?),
+            RqType::SRQ => Source::Shared(context.srqn_rmpn_xrqn()),
+            _ => Source::None,
+        };
+        let mut requester = None;
+        if !context.no_sq() {
+            let start = if let Source::Own(receives) = &source { receives.bytes() } else { 0 };
+            let (blocks, block) = (context.log_sq_size().count(), BLOCK_BYTES as u64);
+            let pages =
+                ring.pages.slice(start.next_multiple_of(block), blocks * block).ok_or(TooSmall)?;
+            requester = Some(Requester::new(
+                number,
+                context,
+                SendRing::new(pages, blocks as u32, ring.record),
+            ));
+        }
+        Ok(Self {
+            context: context.with_state(QpState::RST),
+            number,
+            extension: *extension,
+            ring,
+            requester,
+            target: Target::of_qp(number, context, extension, source),
+            responder: None,
+            queued: false,
+            timer: None,
+        })
+    }
+
+    pub(super) fn query(&self) -> Qpc {
+        let mut context = self.context;
+        if let Some(responder) = &self.responder {
+            context.set_next_rcv_psn(u24::new(responder.expected.value()));
+        }
+        if let Source::Own(receives) = &self.target.source {
+            context.set_hw_rq_counter(receives.taken.into());
+        }
+        if let Some(requester) = &self.requester {
+            requester.describe(&mut context);
+        }
+        context
+    }
+
+    pub(super) fn modify(&mut self, core: &mut Core, context: &Qpc) {
+        let (old, new) = (self.context.state(), context.state());
+        match new {
+            QpState::ERR => return self.fail(core, None),
+            QpState::RST => {
+                self.close(core);
+                if let Ok(fresh) =
+                    Self::new(self.number, context, &self.extension, self.ring.clone())
+                {
+                    *self = Self { queued: self.queued, timer: self.timer, ..fresh };
+                }
+                return;
+            }
+            _ => self.context = *context,
+        }
+        let source = std::mem::replace(&mut self.target.source, Source::None);
+        self.target = Target::of_qp(self.number, context, &self.extension, source);
+        let (route, qpn) =
+            (core.port.path(context.primary_address_path()), context.remote_qpn().value());
+        let connected = context.st() == ServiceType::RC && new != QpState::INIT;
+        if connected {
+            let peer = Peer { route, service: Service::Connected, qpn };
+            self.responder
+                .get_or_insert_with(|| {
+                    Responder::new(peer, Psn::new(context.next_rcv_psn().value()))
+                })
+                .peer = peer;
+        }
+        if let Some(requester) = &mut self.requester {
+            requester.configure(context);
+            if connected {
+                requester.connect(route, qpn);
+            }
+            if matches!(old, QpState::RST | QpState::INIT | QpState::RTR) {
+                requester.start(context.next_send_psn());
+            }
+        }
+    }
+
+    /// Stops without completing anything, for a reset or the QP's end.
+    pub(super) fn close(&mut self, core: &mut Core) {
+        core.memory.settle_all();
+        if let Some(responder) = &mut self.responder {
+            responder.close(&mut self.target, core, None);
+        }
+        core.flushing.remove(&self.number.value());
+    }
+
+    /// Enters the error state, and flushes both queues.
+    pub(super) fn fail(&mut self, core: &mut Core, event: Option<EventType>) {
+        if self.context.state() == QpState::ERR {
+            return;
+        }
+        self.context.set_state(QpState::ERR);
+        if let Some(event) = event {
+            core.raise_about(event, EventQueueType::QP, self.number);
+        }
+        if let Some(responder) = &mut self.responder {
+            responder.close(&mut self.target, core, Some(Failure::FLUSHED));
+        }
+        if let Some(requester) = &mut self.requester {
+            requester.wind_up(core);
+            requester.flush(core);
+        }
+        self.read_record(core);
+        match self.target.source {
+            Source::Own(_) => {
+                self.target.flush(core);
+                core.flushing.insert(self.number.value());
+            }
+            Source::Shared(_) => {
+                core.close_blocks();
+                core.raise_about(EventType::SRQ_LAST_WQE, EventQueueType::QP, self.number);
+            }
+            Source::None => {}
+        }
+    }
+
+    /// Flushes receive WQEs that were posted in the error state. Returns whether there were any.
+    pub(super) fn flush_receives(&mut self, core: &mut Core) -> bool {
+        self.target.flush(core)
+    }
+
+    /// A failed send stops only the send queue of a datagram QP.
+    fn fail_sending(&mut self, core: &mut Core) {
+        match &mut self.requester {
+            Some(requester)
+                if matches!(
+                    self.context.st(),
+                    ServiceType::UD | ServiceType::QP0 | ServiceType::QP1
+                ) =>
+            {
+                self.context.set_state(QpState::SQER);
+                requester.flush(core);
+            }
+            _ => self.fail(core, None),
+        }
+    }
+
+    fn may_post(&self) -> bool {
+        !matches!(self.context.state(), QpState::RST | QpState::INIT | QpState::RTR)
+    }
+
+    /// Takes on the send queue's doorbell record. Returns whether it had moved.
+    pub(super) fn read_record(&mut self, core: &mut Core) -> bool {
+        let (may_post, state, qpn) = (self.may_post(), self.context.state(), self.number);
+        let Some(requester) = self.requester.as_mut().filter(|_| may_post) else { return false };
+        let posted = requester.ring.posted(&core.memory.dma);
+        match posted {
+            Ok(posted) if posted == requester.ring.producer => return false,
+            Ok(posted) if requester.set_producer(posted) => {
+                if matches!(state, QpState::ERR | QpState::SQER) {
+                    requester.flush(core);
+                }
+                return true;
+            }
+            _ if state == QpState::ERR => return false,
+            Ok(posted) => core.log.violation(format_args!(
+                "the doorbell record of QP {qpn:#x} went from {:#x} to {posted:#x}, back or over unfinished WQEs",
+                requester.ring.producer
+            )),
+            Err(fault) => core.log.violation(format_args!("the doorbell record of QP {qpn:#x}: {fault}")),
+        }
+        self.fail(core, Some(EventType::WQ_CATAS_ERROR));
+        true
+    }
+
+    pub(super) fn ring(&mut self, core: &mut Core, doorbell: &WqeCtrlSeg) {
+        let failed_before = self.context.state() == QpState::ERR;
+        self.read_record(core);
+        let flaw = match &self.requester {
+            Some(_) if !failed_before && self.context.state() == QpState::ERR => None,
+            Some(requester) if self.may_post() => requester.check_doorbell(core, doorbell),
+            _ => Some("the QP is not ready to send"),
+        };
+        if let Some(flaw) = flaw {
+            let (index, qpn) = (doorbell.wqe_index(), self.number);
+            core.log.violation(format_args!(
+                "a doorbell rang for WQE {index:#x} of QP {qpn:#x}, but {flaw}"
+            ));
+        }
+    }
+
+    fn is_sending(&self) -> bool {
+        matches!(self.context.state(), QpState::RTS | QpState::SQD)
+    }
+
+    fn is_receiving(&self) -> bool {
+        self.is_sending() || matches!(self.context.state(), QpState::RTR | QpState::SQER)
+    }
+
+    /// Whether the send queue might get further in a turn.
+    pub(super) fn wants_turn(&self) -> bool {
+        self.is_sending() && self.requester.as_ref().is_some_and(Requester::has_work)
+    }
+
+    /// Sends a burst of requests. Returns whether another turn is needed.
+    pub(super) fn request(&mut self, core: &mut Core) -> bool {
+        let (sending, fetch) = (self.is_sending(), self.context.state() == QpState::RTS);
+        let Some(requester) = self.requester.as_mut().filter(|_| sending) else { return false };
+        requester.turn(core, fetch).unwrap_or_else(|Failed| {
+            self.fail_sending(core);
+            false
+        })
+    }
+
+    /// Sends a burst of responses. Returns whether another turn is needed.
+    pub(super) fn respond(&mut self, core: &mut Core) -> bool {
+        let receiving = self.is_receiving();
+        let Some(responder) = self.responder.as_mut().filter(|_| receiving) else { return false };
+        let progress = responder.respond(&self.target, core);
+        if let Progress::Failed(event) = progress {
+            self.fail(core, event);
+        }
+        progress == Progress::Busy
+    }
+
+    pub(super) fn receive_response(&mut self, core: &mut Core, packet: &Packet) {
+        if self.is_sending()
+            && let Some(requester) = &mut self.requester
+            && requester.receive(core, packet).is_err()
+        {
+            self.fail_sending(core);
+        }
+    }
+
+    pub(super) fn receive_request(&mut self, core: &mut Core, packet: &mut Packet) {
+        if !self.is_receiving() {
+            return;
+        }
+        let service = self.context.st();
+        match (packet.service, &mut self.responder) {
+            (Service::Connected, Some(responder))
+                if packet.route.from == responder.peer.route.to =>
+            {
+                packet.source_qp = responder.peer.qpn;
+                responder.receive(&mut self.target, core, packet);
+            }
+            (Service::Datagram { qkey }, _)
+                if matches!(service, ServiceType::UD | ServiceType::QP1)
+                    && qkey == self.context.q_key() =>
+            {
+                if !self.target.accept_datagram(core, packet, service == ServiceType::QP1) {
+                    self.fail(core, None);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// When the QP next needs the clock's attention.
+    pub(super) fn alarm(&self) -> Option<Duration> {
+        self.requester.as_ref()?.alarm()
+    }
+
+    pub(super) fn expire(&mut self, now: Duration) {
+        self.requester.iter_mut().for_each(|requester| requester.expire(now));
+    }
+}

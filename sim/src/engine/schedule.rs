@@ -1,0 +1,197 @@
+//! Whose turn it is. Only queues with work or a timer cost any time.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::time::Duration;
+
+use mlx5_prm::EventType;
+
+use super::qp::Qp;
+use super::{Engine, MANAGEMENT_QP};
+use crate::wire::packet::{Packet, Service};
+
+/// How many receive queues in error are looked at in a step that has other work.
+const FLUSHES_PER_STEP: usize = 8;
+
+#[derive(Default)]
+pub(super) struct Schedule {
+    /// QPs and DC targets with work. A number may outlast its queue.
+    turns: VecDeque<u32>,
+    /// Those that have just received requests.
+    asked: Vec<u32>,
+    /// An entry stays when its QP's alarm is put off or cleared, which is the usual case.
+    timers: BTreeSet<(Duration, u32)>,
+    /// The receive queue in error that was looked at last.
+    flushed: u32,
+}
+
+impl Schedule {
+    /// To be called after anything that may have changed a QP's needs.
+    pub(super) fn update(&mut self, qpn: u32, qp: &mut Qp, wants_turn: bool) {
+        self.enqueue(qpn, &mut qp.queued, wants_turn);
+        if let Some(alarm) = qp.alarm().filter(|&alarm| qp.timer.is_none_or(|timer| alarm < timer))
+        {
+            self.cancel_timer(qpn, qp);
+            self.timers.insert((alarm, qpn));
+            qp.timer = Some(alarm);
+        }
+    }
+
+    fn enqueue(&mut self, number: u32, queued: &mut bool, wants_turn: bool) {
+        if wants_turn && !std::mem::replace(queued, true) {
+            self.turns.push_back(number);
+        }
+    }
+
+    pub(super) fn cancel_timer(&mut self, qpn: u32, qp: &mut Qp) {
+        if let Some(timer) = qp.timer.take() {
+            self.timers.remove(&(timer, qpn));
+        }
+    }
+}
+
+/// What the fabric calls.
+impl Engine {
+    pub(crate) fn set_clock(&mut self, now: Duration) {
+        if now != self.core.now {
+            self.core.now = now;
+            self.core.ticks =
+                (now.as_nanos() * u128::from(self.core.settings.clock_khz) / 1_000_000) as u64;
+        }
+    }
+
+    /// Whether the driver can make work by storing to memory alone.
+    pub(crate) fn needs_polling(&self) -> bool {
+        self.uars.needs_polling() || !self.core.flushing.is_empty()
+    }
+
+    pub(crate) fn has_work(&self) -> bool {
+        self.turns() > 0 || !self.core.outbox.is_empty() || !self.core.doomed.is_empty()
+    }
+
+    /// Looks for work in a few places, or in `all`. Returns whether there was any.
+    pub(crate) fn poll(&mut self, all: bool) -> bool {
+        !self.halted && self.poll_uars(all) | self.poll_flushes(all) | self.poll_timers()
+    }
+
+    /// A receive queue has no doorbell, so one in error has to be watched for WQEs to flush.
+    fn poll_flushes(&mut self, all: bool) -> bool {
+        let (count, mut flushed) = (self.core.flushing.len(), false);
+        for _ in 0..if all { count } else { count.min(FLUSHES_PER_STEP) } {
+            let watched = &self.core.flushing;
+            let Some(&qpn) = watched.range(self.schedule.flushed + 1..).next().or(watched.first())
+            else {
+                break;
+            };
+            self.schedule.flushed = qpn;
+            flushed |= self.qps.get_mut(qpn).is_some_and(|qp| qp.flush_receives(&mut self.core));
+        }
+        flushed
+    }
+
+    fn poll_timers(&mut self) -> bool {
+        let mut expired = false;
+        while let Some(&(at, qpn)) =
+            self.schedule.timers.first().filter(|timer| timer.0 <= self.core.now)
+        {
+            self.schedule.timers.remove(&(at, qpn));
+            let Some(qp) = self.qps.get_mut(qpn) else { continue };
+            qp.timer = None;
+            let due = qp.alarm().is_some_and(|alarm| alarm <= self.core.now);
+            qp.expire(self.core.now);
+            self.schedule.update(qpn, qp, due);
+            expired |= due;
+        }
+        expired
+    }
+
+    /// When the first timer expires.
+    pub(crate) fn next_timer(&mut self) -> Option<Duration> {
+        loop {
+            let &(at, qpn) = self.schedule.timers.first().filter(|_| !self.halted)?;
+            let qp = self.qps.get_mut(qpn)?;
+            if qp.alarm() == Some(at) {
+                return Some(at);
+            }
+            self.schedule.cancel_timer(qpn, qp);
+            self.schedule.update(qpn, qp, false);
+        }
+    }
+
+    /// How many queues wait for a turn.
+    pub(crate) fn turns(&self) -> usize {
+        if self.halted { 0 } else { self.schedule.turns.len() }
+    }
+
+    /// Lets the first queue in line send a burst.
+    pub(crate) fn turn(&mut self) {
+        let Some(number) = self.schedule.turns.pop_front() else { return };
+        if let Some(qp) = self.qps.get_mut(number) {
+            qp.queued = false;
+            let again = qp.request(&mut self.core);
+            self.schedule.update(number, qp, again);
+        } else if let Some(dct) = self.dcts.get_mut(number) {
+            dct.queued = false;
+        }
+        self.respond(number);
+    }
+
+    fn respond(&mut self, number: u32) {
+        if let Some(qp) = self.qps.get_mut(number) {
+            let again = qp.respond(&mut self.core);
+            self.schedule.update(number, qp, again);
+        } else if let Some(dct) = self.dcts.get_mut(number) {
+            let again = dct.respond(&mut self.core);
+            self.schedule.enqueue(number, &mut dct.queued, again);
+        }
+    }
+
+    /// Takes a packet from the wire. The response waits for `answer`, so that a burst gets one ACK.
+    pub(crate) fn deliver(&mut self, mut packet: Packet) {
+        let number = match (packet.service, packet.destination_qp, self.management_qp) {
+            (Service::Datagram { .. }, MANAGEMENT_QP, Some(qpn)) => qpn,
+            (_, number, _) => number,
+        };
+        let core = &mut self.core;
+        if self.halted || !core.port.accepts(&packet.route) {
+            return;
+        }
+        if packet.body.is_response() {
+            if let Some(qp) = self.qps.get_mut(number) {
+                qp.receive_response(core, &packet);
+                self.schedule.update(number, qp, qp.wants_turn());
+            }
+        } else {
+            match (packet.service, self.qps.get_mut(number), self.dcts.get_mut(number)) {
+                (Service::Dynamic(session), _, Some(dct)) => dct.receive(core, session, &packet),
+                (_, Some(qp), _) => qp.receive_request(core, &mut packet),
+                _ => {}
+            }
+            if self.schedule.asked.last() != Some(&number) {
+                self.schedule.asked.push(number);
+            }
+        }
+        core.recycle(packet.payload);
+    }
+
+    /// Responds to the requests delivered since the last call.
+    pub(crate) fn answer(&mut self) {
+        let mut asked = std::mem::take(&mut self.schedule.asked);
+        asked.drain(..).for_each(|number| self.respond(number));
+        self.schedule.asked = asked;
+    }
+
+    /// Ends a step: stops the QPs whose CQ has failed, and lets no completion wait for a later one.
+    pub(crate) fn finish(&mut self) {
+        while let Some(qpn) = self.core.doomed.pop() {
+            if let Some(qp) = self.qps.get_mut(qpn) {
+                qp.fail(&mut self.core, Some(EventType::WQ_CATAS_ERROR));
+            }
+        }
+        self.core.close_blocks();
+    }
+
+    /// The packets to be sent, for the fabric to take.
+    pub(crate) fn outbox(&mut self) -> &mut Vec<Packet> {
+        &mut self.core.outbox
+    }
+}

@@ -1,0 +1,251 @@
+//! Everything behind a fabric's lock, and the step that moves it.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+
+use crate::Profile;
+use crate::engine::Engine;
+use crate::firmware::Firmware;
+use crate::function::Device;
+use crate::wire::fault::{Fate, Link};
+use crate::wire::packet::{Address, Packet};
+use crate::wire::pcap::Capture;
+use crate::wire::udp::{SOCKET_LIDS, Socket};
+
+/// While there is work, real time counts for no more than this in a step. So a thread that is
+/// kept from running does not time out on packets that it has yet to handle.
+const LONGEST_STEP: Duration = Duration::from_micros(200);
+/// The datagrams that a function takes from its socket in a step.
+const DATAGRAMS_PER_STEP: usize = 256;
+
+/// A function, and how it is attached.
+pub(crate) struct Station {
+    pub(crate) device: Device,
+    pub(crate) link: Link,
+    pub(crate) socket: Option<Socket>,
+}
+
+pub(crate) struct World {
+    stations: Vec<Option<Station>>,
+    slots: BTreeMap<Address, usize>,
+    last_lid: u16,
+    pub(super) now: Duration,
+    /// In real time, when the clock was last read.
+    read_at: Option<Instant>,
+    /// The last step had work.
+    busy: bool,
+    /// Late packets, by when they arrive and then by when they left, with their sender's slot.
+    late: BTreeMap<(Duration, u64), (Option<usize>, Packet)>,
+    delayed: u64,
+    /// Functions that have been given packets and have not answered yet.
+    addressed: Vec<usize>,
+    /// Changes places with the outbox that is being emptied.
+    spare: Vec<Packet>,
+    rng: Rng,
+    pub(super) capture: Option<Capture>,
+}
+
+impl World {
+    pub(super) fn new(seed: u64, real_time: bool) -> Self {
+        Self {
+            stations: Vec::new(),
+            slots: BTreeMap::new(),
+            last_lid: 0,
+            now: Duration::ZERO,
+            read_at: real_time.then(Instant::now),
+            busy: false,
+            late: BTreeMap::new(),
+            delayed: 0,
+            addressed: Vec::new(),
+            spare: Vec::new(),
+            rng: Rng::with_seed(seed),
+            capture: None,
+        }
+    }
+
+    /// Returns the new function's slot, unless there is no address for it.
+    pub(super) fn add(&mut self, profile: Profile, socket: Option<Socket>) -> Option<usize> {
+        // Addresses come round as late as they can, as packets may still be bound for an old one.
+        let mut lids =
+            (self.last_lid + 1..SOCKET_LIDS.start).chain(1..=self.last_lid).map(Address::loopback);
+        let address = match &socket {
+            Some(socket) => {
+                Some(socket.address()).filter(|address| !self.slots.contains_key(address))?
+            }
+            None => lids
+                .find(|address| !self.slots.contains_key(address))
+                .inspect(|address| self.last_lid = address.lid())?,
+        };
+        let mut engine = Engine::new(address, self.rng.u64(..));
+        engine.conditions_mut().has_socket = socket.is_some();
+        let firmware = Firmware::new(profile, &mut engine);
+        let slot = self.stations.iter().position(Option::is_none).unwrap_or(self.stations.len());
+        self.stations.resize_with(self.stations.len().max(slot + 1), || None);
+        self.stations[slot] =
+            Some(Station { device: Device { firmware, engine }, link: Link::default(), socket });
+        self.slots.insert(address, slot);
+        Some(slot)
+    }
+
+    pub(crate) fn remove(&mut self, slot: usize) -> Option<Station> {
+        self.empty_outbox(slot);
+        self.exchange();
+        self.slots.retain(|_, &mut other| other != slot);
+        self.late.retain(|_, (sender, _)| *sender != Some(slot));
+        self.stations[slot].take()
+    }
+
+    pub(crate) fn station(&mut self, slot: usize) -> &mut Station {
+        let station = self.stations[slot].as_mut().expect("a handle keeps its function");
+        station.device.engine.set_clock(self.now);
+        station
+    }
+
+    fn engine(&mut self, slot: usize) -> Option<&mut Engine> {
+        self.stations[slot].as_mut().map(|station| &mut station.device.engine)
+    }
+
+    fn engines(&mut self) -> impl Iterator<Item = &mut Engine> {
+        self.stations.iter_mut().flatten().map(|station| &mut station.device.engine)
+    }
+
+    /// Catches up with real time, if the fabric runs in it.
+    pub(super) fn read_clock(&mut self) {
+        if let Some(before) = &mut self.read_at {
+            let now = Instant::now();
+            let elapsed = now - std::mem::replace(before, now);
+            self.now += if self.busy { elapsed.min(LONGEST_STEP) } else { elapsed };
+        }
+    }
+
+    pub(super) fn has_work(&mut self) -> bool {
+        self.engines().any(|engine| engine.has_work())
+    }
+
+    pub(super) fn needs_polling(&mut self) -> bool {
+        self.engines().any(|engine| engine.needs_polling())
+    }
+
+    pub(super) fn next_timer(&mut self) -> Option<Duration> {
+        let late = self.late.first_key_value().map(|(&(at, _), _)| at);
+        self.engines().filter_map(Engine::next_timer).chain(late).min()
+    }
+
+    /// Gives every queue with work one turn. Returns whether anything happened.
+    pub(super) fn step(&mut self) -> bool {
+        let now = self.now;
+        self.engines().for_each(|engine| engine.set_clock(now));
+        // What has arrived comes first, as it may be what a timer waits for.
+        let mut worked = self.take_arrivals();
+        // A step with work looks only in a few places for more, so many queues do not slow it.
+        let all = !self.busy;
+        worked |= self.poll(all) | self.has_work();
+        worked = worked || !all && self.poll(true);
+        for slot in 0..self.stations.len() {
+            self.empty_outbox(slot);
+            self.exchange();
+            for _ in 0..self.engine(slot).map_or(0, |engine| engine.turns()) {
+                self.engine(slot).map(Engine::turn);
+                self.empty_outbox(slot);
+                self.exchange();
+            }
+        }
+        self.engines().for_each(Engine::finish);
+        if !worked && let Some(capture) = &mut self.capture {
+            capture.flush();
+        }
+        self.busy = worked;
+        worked
+    }
+
+    fn poll(&mut self, all: bool) -> bool {
+        self.engines().fold(false, |found, engine| engine.poll(all) | found)
+    }
+
+    /// Delivers late packets that are due, and what sockets have received.
+    fn take_arrivals(&mut self) -> bool {
+        let mut arrived = false;
+        while let Some(entry) = self.late.first_entry().filter(|entry| entry.key().0 <= self.now) {
+            let (sender, packet) = entry.remove();
+            self.hand_over(sender, packet);
+            arrived = true;
+        }
+        for slot in 0..self.stations.len() {
+            for _ in 0..DATAGRAMS_PER_STEP {
+                let Some(Station { socket: Some(socket), device, .. }) = &mut self.stations[slot]
+                else {
+                    break;
+                };
+                let Some(mut packet) = socket.receive() else { break };
+                packet.route.global = device.engine.port().global_from(packet.route.from);
+                self.carry(None, packet);
+                arrived = true;
+            }
+        }
+        self.exchange();
+        arrived
+    }
+
+    /// Lets functions answer what they were given, until no packet is left on the wire.
+    fn exchange(&mut self) {
+        while let Some(slot) = self.addressed.pop() {
+            self.engine(slot).map(Engine::answer);
+            self.empty_outbox(slot);
+        }
+    }
+
+    fn empty_outbox(&mut self, slot: usize) {
+        let Some(Station { device: Device { engine, .. }, .. }) = &mut self.stations[slot] else {
+            return;
+        };
+        if engine.outbox().is_empty() {
+            return;
+        }
+        let (up, mut packets) =
+            (engine.port().up, std::mem::replace(engine.outbox(), std::mem::take(&mut self.spare)));
+        packets.drain(..).filter(|_| up).for_each(|packet| self.carry(Some(slot), packet));
+        self.spare = packets;
+    }
+
+    /// Takes a packet over its sender's link and its receiver's, as far as they are in this fabric.
+    fn carry(&mut self, sender: Option<usize>, mut packet: Packet) {
+        if let Some(capture) = &mut self.capture {
+            capture.record(self.now, &packet);
+        }
+        let receiver =
+            self.slots.get(&packet.route.to).copied().filter(|&slot| Some(slot) != sender);
+        let mut fate = Fate::default();
+        for slot in [sender, receiver].into_iter().flatten() {
+            if let Some(station) = &mut self.stations[slot] {
+                station.link.carry(&mut packet, &mut fate, &mut self.rng);
+            }
+        }
+        if fate.lost {
+            return;
+        }
+        if fate.duplicated {
+            self.hand_over(sender, packet.clone());
+        }
+        if fate.delay.is_zero() {
+            self.hand_over(sender, packet);
+        } else {
+            self.delayed += 1;
+            self.late.insert((self.now.saturating_add(fate.delay), self.delayed), (sender, packet));
+        }
+    }
+
+    fn hand_over(&mut self, sender: Option<usize>, packet: Packet) {
+        if let Some(&slot) = self.slots.get(&packet.route.to) {
+            self.engine(slot).map(|engine| engine.deliver(packet));
+            if !self.addressed.contains(&slot) {
+                self.addressed.push(slot);
+            }
+        } else if let Some(Some(Station { socket: Some(socket), .. })) =
+            sender.map(|slot| &self.stations[slot])
+        {
+            socket.send(&packet);
+        }
+    }
+}
