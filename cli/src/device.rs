@@ -16,7 +16,7 @@ pub(crate) struct DeviceArg {
     ///
     /// A model takes options after commas: ib or roce for its link, and udp to reach models in
     /// other processes, as in sim:cx7,udp.
-    #[arg(short, long, value_name = "NAME")]
+    #[arg(short, long, alias = "ib-dev", value_name = "NAME")]
     device: Option<String>,
 }
 

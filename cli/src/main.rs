@@ -7,6 +7,7 @@ mod device;
 mod devices;
 mod layouts;
 mod output;
+mod perf;
 mod prm;
 mod selftest;
 mod sim;
@@ -36,6 +37,8 @@ struct Cli {
 enum Command {
     /// List the cards, with their ports and addresses
     Devices(devices::Args),
+    /// Measure bandwidth and latency
+    Perf(perf::Args),
     /// Move data through every kind of queue, and check every byte
     Selftest(selftest::Args),
     /// Show, save and compare what a device says it can do
@@ -66,6 +69,7 @@ fn run(command: Command, out: &mut Output) -> anyhow::Result<Verdict> {
         Command::Devices(args) => devices::run(args, out),
         Command::Selftest(args) => selftest::run(args, out),
         Command::Caps(args) => caps::run(&args, out),
+        Command::Perf(args) => perf::run(args, out),
         Command::Prm(args) => prm::run(args, out),
         Command::Sim(args) => sim::run(args, out),
     }

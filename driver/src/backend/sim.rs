@@ -1,8 +1,8 @@
 //! The model as a bus for the `pci` back end, and the names that make one.
 
-use std::net::Ipv4Addr;
 use std::fs::File;
 use std::io::ErrorKind;
+use std::net::Ipv4Addr;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::{Arc, LazyLock, Mutex};
