@@ -92,6 +92,16 @@ impl Kind {
         }
     }
 
+    /// The answers for QPs and UARs are those of real cards.
+    fn exhausted(self) -> Refusal {
+        let refusal = |status| Refusal::new(status, self.words().exhausted);
+        match self {
+            Self::Qp => refusal(CommandStatus::BAD_RESOURCE).as_seen(0x65_b500),
+            Self::Uar => refusal(CommandStatus::EXCEED_LIMIT).as_seen(0x5a_7939),
+            _ => refusal(CommandStatus::EXCEED_LIMIT),
+        }
+    }
+
     /// The numbers that objects get. Each kind starts somewhere else, and none at 0, so that a
     /// field left unset or filled with the wrong kind of number names nothing.
     fn numbers(self, caps: &CmdHcaCap) -> Range<u32> {
@@ -100,7 +110,8 @@ impl Kind {
             Self::Uctx => (1, caps.log_max_uctx().count(), Uid::SHARED.0.into()),
             Self::Pd => (0x11, caps.log_max_pd().count(), ALL_24_BITS),
             Self::Uar => (FIRST_UAR, u64::MAX, BAR_SIZE / super::PAGE),
-            Self::Umem => (0x300, caps.log_max_umem().count(), ALL_24_BITS),
+            // No driver reads `log_max_umem`, so a card may well leave it clear.
+            Self::Umem => (0x300, u64::MAX, ALL_24_BITS),
             Self::Eq => (4, caps.log_max_eq().count(), 1 << u8::BITS),
             Self::Cq => (0x400, caps.log_max_cq().count(), ALL_24_BITS),
             // Key 0x100 ends a scatter list.
@@ -212,7 +223,7 @@ impl Objects {
                 table.slots.push(None);
                 numbers.start + table.slots.len() as u32 - 1
             }
-            None => return Err(Refusal::new(CommandStatus::EXCEED_LIMIT, kind.words().exhausted)),
+            None => return Err(kind.exhausted()),
         };
         uses.list.iter().for_each(|&used| *self.users(used) += 1);
         *self.slot(kind, number) =

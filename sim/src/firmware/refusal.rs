@@ -11,11 +11,18 @@ pub(crate) type Result<T = (), E = Refusal> = std::result::Result<T, E>;
 pub struct Refusal {
     status: CommandStatus,
     reason: &'static str,
+    /// Where a card's is known.
+    syndrome: Option<u32>,
 }
 
 impl Refusal {
     pub(crate) const fn new(status: CommandStatus, reason: &'static str) -> Self {
-        Self { status, reason }
+        Self { status, reason, syndrome: None }
+    }
+
+    /// With the syndrome that a card gave in the same case.
+    pub(crate) const fn as_seen(self, syndrome: u32) -> Self {
+        Self { syndrome: Some(syndrome), ..self }
     }
 
     /// A parameter is out of range or not supported.
@@ -33,11 +40,11 @@ impl Refusal {
         self.status
     }
 
-    /// The syndrome in the command's output. As on a card it identifies the check that failed, but
-    /// the numbers are the model's own: 24 bits of the FNV-1a hash of the reason.
+    /// The syndrome in the command's output. As on a card it identifies the check that failed.
+    /// Few of a card's are known; the others are 24 bits of the FNV-1a hash of the reason.
     pub fn syndrome(&self) -> u32 {
         let step = |hash: u32, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
-        self.reason.bytes().fold(0x811c_9dc5, step) >> 8
+        self.syndrome.unwrap_or_else(|| self.reason.bytes().fold(0x811c_9dc5, step) >> 8)
     }
 
     /// What was wrong, naming the field or capability.

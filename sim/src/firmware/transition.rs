@@ -101,6 +101,11 @@ impl Change<'_> {
             "`opt_param_mask` names a field that this transition cannot set",
         )?;
 
+        require(
+            !optional.counter_set_id() || self.firmware.caps.general().rts2rts_qp_counters_set_id(),
+            "changing the counters needs `rts2rts_qp_counters_set_id`",
+        )?;
+
         let chosen = bits(optional) | bits(transition.implied(transport.is_some()));
         self.take_optional(QpOptParams::from_array(chosen.to_be_bytes()), transport)?;
         match transition {

@@ -109,6 +109,12 @@ impl Card {
             .with_hca_cap_2(true)
             .with_fast_teardown(true)
             .with_force_teardown(true)
+            .with_umem_uid_0(true)
+            .with_imaicl(true)
+            .with_compact_address_vector(true)
+            .with_dc_req_scat_data_cqe(true)
+            .with_cqe_compression_128(true)
+            .with_rts2rts_qp_counters_set_id(true)
     }
 
     fn assumed(self, reported: CmdHcaCap) -> CmdHcaCap {
@@ -116,10 +122,6 @@ impl Card {
         reported
             .with_log_max_uctx(log(16))
             .with_log_max_umem(log(24))
-            .with_umem_uid_0(true)
-            .with_imaicl(true)
-            .with_compact_address_vector(true)
-            .with_dc_req_scat_data_cqe(true)
             .with_device_frequency_mhz(1000)
             .with_device_frequency_khz(1_000_000)
             .with_log_max_wq_sz(log(15))
@@ -130,7 +132,6 @@ impl Card {
             .with_log_max_stride_sz_rq(log(13))
             .with_log_max_atomic_size_qp(Log2::new(3))
             .with_log_max_atomic_size_dc(Log2::new(3))
-            .with_cqe_compression_128(true)
             .with_dp_ordering_ooo_rw_rc(true)
             .with_dp_ordering_ooo_rw_dc(true)
             .with_qpc_extension(since(6))
@@ -212,18 +213,18 @@ fn roce() -> RoceCap {
         .with_sw_r_roce_src_udp_port(true)
 }
 
-/// Assumed: what Linux's Ethernet driver insists on.
+/// Reported, and cut down to what Linux's Ethernet driver insists on.
 fn ethernet_offloads() -> PerProtocolNetworkingOffloadCaps {
     PerProtocolNetworkingOffloadCaps::new()
         .with_csum_cap(true)
         .with_vlan_cap(true)
         .with_self_lb_en_modifiable(true)
         .with_max_lso_cap(u5::new(18))
-        .with_rss_ind_tbl_cap(u4::new(8))
+        .with_rss_ind_tbl_cap(u4::new(11))
         .with_wqe_inline_mode(u2::new(2))
 }
 
-/// Assumed, likewise.
+/// Assumed: what Linux's Ethernet driver insists on.
 fn flow_tables() -> FlowTableNicCap {
     let mut page = FlowTableNicCap::new();
     let receive = page.flow_table_properties_nic_receive_mut();

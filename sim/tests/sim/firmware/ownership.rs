@@ -2,9 +2,10 @@
 
 use mlx5_prm::zerocopy::IntoBytes;
 use mlx5_prm::*;
-use mlx5_sim::{Profile, Refusal};
+use mlx5_sim::{LinkLayer, Profile, Refusal};
 
 use super::{bad, card, edited, refused};
+use crate::host::PAGE;
 use crate::scene::{Scene, log};
 
 const MISSING: CommandStatus = CommandStatus::BAD_RESOURCE;
@@ -90,7 +91,9 @@ fn the_number_freed_last_is_given_out_next() {
 fn numbers_run_out_at_the_capability() {
     let scene = Scene::new(card(|caps| caps.set_log_max_qp(log(4))));
     let qps = [(); 4].map(|()| scene.create_qp(ServiceType::RC));
-    refused(scene.run(&scene.qp(ServiceType::RC)), CommandStatus::EXCEED_LIMIT, "QP");
+    // As a ConnectX-4 answered.
+    let refusal = scene.run(&scene.qp(ServiceType::RC)).unwrap_err();
+    assert_eq!((refusal.status().raw(), refusal.syndrome()), (0x5, 0x65_b500));
     on(&scene, 0, CommandOpcode::DESTROY_QP, qps[1]).unwrap();
     assert_eq!(scene.create_qp(ServiceType::RC), qps[1]);
 }
@@ -151,4 +154,24 @@ fn a_context_lacks_the_powers_of_the_driver() {
     let physical = CreateMkeyIn::new().with_memory_key_mkey_entry(mkc);
     bad(scene.run(&physical.with_uid(uid)), "driver alone");
     scene.run(&physical).unwrap();
+}
+
+#[test]
+fn uars_run_out_at_the_end_of_the_bar() {
+    let scene = Scene::new(Profile::cx8());
+    let last = std::iter::from_fn(|| scene.run(&AllocUarIn::new()).ok()).last().unwrap();
+    assert_eq!((u64::from(last.uar()) + 1) * PAGE, 32 << 20);
+    let refusal = scene.function.last_refusal().unwrap();
+    assert_eq!((refusal.status().raw(), refusal.syndrome()), (0x8, 0x5a_7939));
+}
+
+#[test]
+fn a_forced_teardown_forgets_every_kind_of_object() {
+    let scene = Scene::new(Profile::cx8().with_link_layer(LinkLayer::Ethernet));
+    let table = scene.run(&CreateFlowTableIn::new()).unwrap().table_id();
+    scene.run(&TeardownHcaIn::new().with_profile(TeardownProfile::FORCE_CLOSE)).unwrap();
+    scene.run(&InitHcaIn::new()).unwrap();
+    assert_eq!(scene.function.objects(), []);
+    assert!(scene.run(&CreateFlowGroupIn::new().with_table_id(table)).is_err());
+    assert_eq!(scene.function.take_violations(), []);
 }

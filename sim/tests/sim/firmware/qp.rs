@@ -5,6 +5,7 @@ use mlx5_prm::*;
 use mlx5_sim::{Profile, Refusal};
 
 use super::{bad, card, edited, refused};
+use crate::host::list;
 use crate::scene::{Scene, log};
 
 const MISSING: CommandStatus = CommandStatus::BAD_RESOURCE;
@@ -219,4 +220,34 @@ fn a_cqe_per_message_stays_under_both_ceilings() {
         let scene = &Scene::new(profile);
         bad(create(scene, rc, striding(scene, 0, 0), 1), lacks);
     }
+}
+
+/// The values are those of a command that Linux sent for a verbs QP and a ConnectX-4 took.
+#[test]
+fn a_qp_that_a_card_took_is_taken() {
+    let mut scene = Scene::new(Profile::cx5());
+    let uid = scene.run(&CreateUctxIn::new()).unwrap().uid();
+    scene.uar = scene.run(&AllocUarIn::new().with_uid(uid)).unwrap().uar();
+    scene.umem = scene.create_umem(uid, true);
+    let cq = scene.run(&scene.cq().with_uid(uid)).unwrap().cqn();
+    let qpc = Qpc::new()
+        .with_pm_state(PmState::MIGRATED)
+        .with_pd(scene.run(&AllocPdIn::new().with_uid(uid)).unwrap().pd())
+        .with_log_rq_size(log(128))
+        .with_log_sq_size(log(512))
+        .with_uar_page(scene.uar)
+        .with_user_index(u24::new(0x3_ff5d))
+        .with_log_page_size(log(16))
+        .with_page_offset(u6::new(12))
+        .with_cqn_snd(cq)
+        .with_cqn_rcv(cq)
+        .with_dbr_addr(0x5_5b6f_e7c0)
+        .with_cs_res(ResponderScatter::UP_TO_32B)
+        // The kernel's own, which the QP does not use and its context could not reach.
+        .with_xrcd(u24::new(0x11))
+        .with_srqn_rmpn_xrqn(u24::new(0x101));
+    // The second page is more than the queues need.
+    let pages = list(&[0x6_180c_0000, 0x5_4420_0000]);
+    let qpn = scene.run_with(&CreateQpIn::new().with_uid(uid).with_qpc(qpc), &pages).unwrap().qpn();
+    assert_eq!(scene.query_qp(qpn).user_index(), qpc.user_index());
 }
