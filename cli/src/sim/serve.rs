@@ -109,7 +109,12 @@ pub(crate) fn run(args: &Args, out: &mut Output) -> anyhow::Result<Verdict> {
 }
 
 fn profile(args: &Args) -> anyhow::Result<Profile> {
-    let profile: Profile = args.profile.parse()?;
+    let profile = match args.profile.parse() {
+        Ok(profile) => profile,
+        Err(unknown) => File::open(&args.profile)
+            .and_then(Profile::read)
+            .with_context(|| format!("{unknown}; nor can it be read as a file"))?,
+    };
     Ok(match args.link {
         Some(Link::Ib) => profile.with_link_layer(LinkLayer::InfiniBand),
         Some(Link::Roce) => profile.with_link_layer(LinkLayer::Ethernet),

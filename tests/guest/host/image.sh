@@ -1,0 +1,80 @@
+# Builds the guest's initramfs from two archives: Debian's files, which are cached, and ours.
+
+libraries=usr/lib/x86_64-linux-gnu
+
+# archive DIRECTORY: writes it to standard output.
+archive() {
+    (cd "$1" && find . | "$busybox" cpio -o -H newc -R 0:0 2>/dev/null)
+}
+
+# add_module NAME DIRECTORY: decompresses a module and those it depends on.
+add_module() {
+    local file needed
+    [ -e "$2/$1.ko" ] && return
+    file=$(find "$kernel" -name "${1//_/[-_]}.ko.xz")
+    [ -n "$file" ] || die "the kernel in $kernel has no module $1"
+    "$busybox" xzcat "$file" >"$2/$1.ko"
+    for needed in $("$busybox" strings "$2/$1.ko" | sed -n 's/^depends=//p' | tr ,- ' _'); do
+        add_module "$needed" "$2"
+    done
+}
+
+# pack_stock DIRECTORY: leaves there `cpio`, the archive of Debian's programs and modules.
+pack_stock() {
+    local root=$1/root file module release
+    release=$(basename "$kernel"/boot/vmlinuz-*)
+    release=${release#vmlinuz-}
+    mkdir -p "$root"/{dev,etc,proc,sys,tmp,usr/bin,usr/lib64,"$libraries","usr/lib/modules/$release"}
+    ln -s usr/bin usr/lib usr/lib64 "$root"
+    ln -s usr/bin "$root/sbin"
+
+    # Older suites keep some files outside /usr.
+    local search=$userland/$libraries:$userland/$libraries/ucx:$userland/${libraries#usr/} loader
+    loader=$(find "$userland" -type f -name ld-linux-x86-64.so.2)
+    cp "$loader" "$root/usr/lib64"
+    (
+        shopt -s nullglob
+        cd "$userland"
+        cp {usr/,}bin/{busybo[x],i[p],ibv_*,ib_*_bw,ib_*_lat,rpin[g],ucx_inf[o],ucx_perftes[t]} "$root/usr/bin"
+        cp -L {usr/,}"${libraries#usr/}"/{libgcc_s,libm,libmlx5}.so.? "$root/$libraries"
+        cp -L --parents etc/libibverbs.d/mlx5.driver "$libraries"/{libibverbs/libmlx5-*.so,ucx/libuct_ib*.so.?} "$root"
+    )
+    find "$root/usr/bin" "$root/$libraries" -type f ! -name busybox \
+        -exec "$loader" --library-path "$search" --list {} \; | awk '$2 == "=>" { print $3 }' | sort -u >"$1/needed"
+    while read -r file; do
+        [[ $file = "$userland"/* ]] || die "a guest program needs $file, which is not in $userland"
+        [[ $file = */ucx/* ]] || cp -L "$file" "$root/$libraries"
+    done <"$1/needed"
+
+    for module in mlx5_ib ib_uverbs rdma_ucm vfio_pci vfio_iommu_type1; do
+        add_module $module "$root/usr/lib/modules/$release"
+    done
+    "$busybox" depmod -b "$root" "$release"
+    archive "$root" >"$1/cpio"
+    rm -r "$root" "$1/needed"
+}
+
+# Builds what the guest runs of ours into $scratch/ours, and sets `mlx5` to the program.
+build_programs() {
+    local profile=${GUEST_PROFILE:-dev} bin=$scratch/ours/usr/bin
+    cargo build --quiet --manifest-path "$repo/Cargo.toml" --profile "$profile" -p mlx5-cli -p mlx5 --bin mlx5 --example rc_pingpong
+    mkdir -p "$bin"
+    cp "$target/${profile/#dev/debug}/mlx5" "$scratch/mlx5"
+    mlx5=$scratch/mlx5
+    strip --strip-debug -o "$bin/mlx5" "$mlx5"
+    strip --strip-debug -o "$bin/rc_pingpong" "$target/${profile/#dev/debug}/examples/rc_pingpong"
+    cc -O1 -Wall -Werror -o "$bin/verify" "$here/inside/verify.c" -libverbs -lmlx5
+    cp "${added[@]}" "$here"/inside/{init,helpers.sh} "$bin"
+}
+
+# pack_initramfs SCENARIO: writes $scratch/initramfs.
+pack_initramfs() {
+    local stock
+    fetch_userland "$(setting "$1" suite "${GUEST_SUITE:-trixie}")" \
+        "$(setting "$1" packages "perftest rdmacm-utils ucx-utils")"
+    busybox=$(find "$userland" -type f -path '*/bin/busybox')
+    stock=image-$({ declare -f pack_stock && cat "$kernel/versions" "$userland/versions"; } | digest)
+    cached "$stock" pack_stock
+    tr -d '\r' <"$1" >"$scratch/ours/scenario.sh"
+    { cat "$cache/$stock/cpio" && archive "$scratch/ours"; } >"$scratch/initramfs"
+}

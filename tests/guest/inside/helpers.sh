@@ -1,0 +1,137 @@
+# What scenarios are written in. LINK, from the kernel's command line, is `ib` or `roce`.
+
+verdicts=/dev/ttyS1
+
+# Busybox's shell prefers its own `ip`, which cannot add neighbours.
+ip() {
+    /usr/bin/ip "$@"
+}
+
+# check NAME COMMAND...: one test, which passes if the command does.
+check() {
+    local name=$1
+    shift
+    echo "=== $name at $(cut -d' ' -f1 /proc/uptime) s: $*"
+    if "$@"; then echo "pass $name" >$verdicts; else echo "fail $name" >$verdicts; fi
+}
+
+# limited COMMAND...: runs a program, and kills it if it hangs.
+limited() {
+    timeout -s KILL 90 "$@"
+}
+
+# eventually COMMAND...: waits up to a minute for the command to succeed.
+eventually() {
+    local _
+    for _ in $(seq 600); do
+        "$@" && return
+        sleep 0.1
+    done
+    echo "gave up waiting for: $*"
+    return 1
+}
+
+# prints PATTERN COMMAND...: the command succeeds, and its output matches the extended expression.
+prints() {
+    local pattern=$1
+    shift
+    "$@" >/tmp/output 2>&1
+    local status=$?
+    cat /tmp/output
+    [ $status = 0 ] && grep -Eq -- "$pattern" /tmp/output
+}
+
+# pci_address N: the address of the model's Nth function, from 0.
+pci_address() {
+    grep -l 0x15b3 /sys/bus/pci/devices/*/vendor | sed -n "$(($1 + 1))p" | cut -d/ -f6
+}
+
+# Loads the stock drivers, which name the functions mlx5_0 and mlx5_1, and waits for their ports.
+# Sets `gid` to the index of the RoCE v2 GID for IPv4, or on InfiniBand to nothing.
+# Arguments go to mlx5_core; by default they turn off mlx5_ib's cache of 6,000 keys a function.
+load_drivers() {
+    local n
+    gid=
+    modprobe mlx5_core "${@:-prof_sel=1}" && modprobe mlx5_ib && modprobe ib_uverbs || return
+    for n in 0 1; do
+        # A failed probe does not fail modprobe.
+        [ -d /sys/class/infiniband/mlx5_$n ] || { echo "mlx5_$n did not appear" && return 1; }
+        [ "$LINK" = ib ] || configure_ethernet $n $((1 - n)) || return
+    done
+    for n in 0 1; do
+        eventually grep -q ACTIVE /sys/class/infiniband/mlx5_$n/ports/1/state || return
+        [ "$LINK" = ib ] || eventually find_gid $n || return
+    done
+}
+
+# configure_ethernet N PEER: ethN becomes 192.0.2.(N + 1). The model carries no ARP, so the peer is
+# a static neighbour.
+configure_ethernet() {
+    eventually test -e "/sys/class/net/eth$2/address" &&
+        ip address add "192.0.2.$(($1 + 1))/24" dev "eth$1" &&
+        ip link set "eth$1" mtu 4200 up &&
+        ip neighbour add "192.0.2.$(($2 + 1))" lladdr "$(cat "/sys/class/net/eth$2/address")" dev "eth$1"
+}
+
+find_gid() {
+    local port=/sys/class/infiniband/mlx5_$1/ports/1
+    for gid in 0 1 2 3 4 5; do
+        grep -q :ffff:c000: "$port/gids/$gid" && grep -q v2 "$port/gid_attrs/types/$gid" && return
+    done
+    return 1
+}
+
+# speaker NAME: tells the command comparison who sends from now on, or `nobody`. The name reaches
+# the model's recording as the first function's node description.
+speaker() {
+    echo "$1" >/sys/class/infiniband/mlx5_0/node_desc
+}
+
+# selftest DEVICE: passes with nothing skipped.
+selftest() {
+    prints . timeout -s KILL 200 mlx5 selftest --device "$1" && ! grep -E '^ *skipped' /tmp/output
+}
+
+unload_drivers() {
+    limited rmmod mlx5_ib mlx5_core
+}
+
+# bind_vfio N: gives the Nth function to vfio-pci.
+bind_vfio() {
+    local address
+    address=$(pci_address "$1")
+    modprobe vfio_iommu_type1 && modprobe vfio_pci || return
+    echo vfio-pci >"/sys/bus/pci/devices/$address/driver_override"
+    echo "$address" >/sys/bus/pci/drivers_probe
+    [ -e "/sys/bus/pci/drivers/vfio-pci/$address" ]
+}
+
+listening_or_gone() {
+    grep -q ' 0A ' /proc/net/tcp /proc/net/tcp6 || ! kill -0 "$1" 2>/dev/null
+}
+
+# between "SERVER" "CLIENT": runs two command lines, the second once the first listens on TCP.
+# Both must succeed, and neither may complain: the ping-pong programs print bad data and go on.
+between() {
+    # ucx_perftest starts MPI instead of listening unless its input is a terminal.
+    # shellcheck disable=SC2086 # Command lines.
+    limited $1 </dev/console >/tmp/server 2>&1 &
+    local server=$! status=0
+    # shellcheck disable=SC2086
+    eventually listening_or_gone $server && limited $2 </dev/console >/tmp/client 2>&1 || status=1
+    wait $server || status=1
+    sed 's/^/server: /' /tmp/server
+    sed 's/^/client: /' /tmp/client
+    [ $status = 0 ] && ! grep -Eq 'invalid data|ERROR' /tmp/server /tmp/client
+}
+
+# pair PROGRAM ARGUMENT...: its server on mlx5_0 and its client on mlx5_1.
+pair() {
+    between "$* -d mlx5_0" "$* -d mlx5_1 127.0.0.1"
+}
+
+# The drivers logged no failed command, warning or error, and the kernel no trace or DMA fault.
+# One warning is expected: the model lacks the PCI capability through which crash dumps are read.
+kernel_log_is_clean() {
+    ! dmesg -r | grep -v mlx5_pci_vsc_init | grep -E 'Call Trace|BUG:|WARNING:|DMAR:.*fault|NETDEV WATCHDOG|^<[0-4]>.*(mlx5|infiniband)|mlx5.*(failed|syndrome)'
+}
