@@ -3,6 +3,8 @@
 //! Each subcommand is a module with an `Args` and a `run`.
 
 mod caps;
+mod decode;
+mod decoder;
 mod device;
 mod devices;
 mod layouts;
@@ -45,6 +47,8 @@ enum Command {
     Caps(caps::Args),
     /// Show, import, lint and compare hardware layouts
     Prm(prm::Args),
+    /// Find and explain the CQEs, WQEs and firmware commands in a log
+    Decode(decode::Args),
     /// Run the software ConnectX for other programs
     Sim(sim::Args),
 }
@@ -71,6 +75,7 @@ fn run(command: Command, out: &mut Output) -> anyhow::Result<Verdict> {
         Command::Caps(args) => caps::run(&args, out),
         Command::Perf(args) => perf::run(args, out),
         Command::Prm(args) => prm::run(args, out),
+        Command::Decode(args) => decode::run(args, out),
         Command::Sim(args) => sim::run(args, out),
     }
 }

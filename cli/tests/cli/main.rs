@@ -1,5 +1,6 @@
 //! The `mlx5` program, run as users run it.
 
+mod decode;
 mod prm;
 
 use std::io::Write;

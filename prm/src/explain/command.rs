@@ -4,6 +4,17 @@ use core::fmt;
 
 use crate::{CommandOpcode, CommandStatus, Enum};
 
+/// Causes that public reports from real cards found behind particular syndromes. They are not
+/// definitions.
+const REPORTED: &[(u32, &str)] = &[
+    (0x65_b500, "this syndrome has been seen when the device had no QPs left"),
+    (0xa2_2b82, "this syndrome has been seen for a DC target on a virtual function in LAG mode"),
+    (
+        0xd6_1c0b,
+        "this syndrome has been seen when a send queue's timestamp format did not match the clock's mode",
+    ),
+];
+
 /// The firmware's refusal of a command.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -36,7 +47,10 @@ impl CommandFailure {
 
     /// Likely causes, the most specific first.
     pub fn hints(&self) -> impl Iterator<Item = &'static str> + use<> {
-        self.command_hint().into_iter().chain(self.status_hint())
+        let reported = REPORTED.iter().find(|(syndrome, _)| *syndrome == self.syndrome);
+        [reported.map(|report| report.1), self.command_hint(), self.status_hint()]
+            .into_iter()
+            .flatten()
     }
 
     fn command_hint(&self) -> Option<&'static str> {

@@ -45,3 +45,13 @@ fn the_hardware_syndrome_picks_between_reported_causes() {
     );
     assert!(reported(failure.with_hardware_syndrome(0x55)).is_empty());
 }
+
+#[test]
+fn a_reported_command_syndrome_gives_the_first_hint() {
+    let first_hint = |syndrome| {
+        let (opcode, status) = (CommandOpcode::CREATE_QP, CommandStatus::BAD_RESOURCE);
+        CommandFailure::new(opcode, 0, status, syndrome).hints().next().unwrap()
+    };
+    assert!(first_hint(0x65b500).contains("no QPs left"));
+    assert!(!first_hint(0x65b501).contains("has been seen"));
+}

@@ -1,0 +1,54 @@
+//! `mlx5 decode`.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use crate::decoder::{Decoder, Input, Options, QP_TYPES};
+use crate::output::Output;
+use crate::{Verdict, layouts};
+
+#[derive(Debug, clap::Args)]
+#[group(skip)]
+pub(crate) struct Args {
+    /// The log, as pasted; - is standard input
+    #[arg(default_value = "-")]
+    file: PathBuf,
+    /// Read bare hex or binary as `cqe`, `wqe` or the layout of this name
+    #[arg(long = "as", value_name = "LAYOUT")]
+    layout: Option<String>,
+    /// The QP type of WQEs whose log does not give it
+    #[arg(long, value_name = "TYPE", ignore_case = true, value_parser = QP_TYPES.map(|(name, _)| name))]
+    qp_type: Option<String>,
+    #[command(flatten)]
+    layouts: layouts::Args,
+}
+
+pub(crate) fn run(args: Args, out: &mut Output) -> Result<Verdict> {
+    let schema = args.layouts.schema()?;
+    let input = match args.layout {
+        None => Input::Log,
+        Some(name) if name.eq_ignore_ascii_case("cqe") => Input::Cqe,
+        Some(name) if name.eq_ignore_ascii_case("wqe") => Input::Wqe,
+        Some(name) => Input::Layout(layouts::find(&schema, &name)?.name.clone()),
+    };
+    let qp_type = args.qp_type.unwrap_or_default();
+    let transport = QP_TYPES.iter().find(|(name, _)| name.eq_ignore_ascii_case(&qp_type));
+    let options = Options {
+        input,
+        transport: transport.map(|(_, transport)| *transport),
+        json: out.wants_json(),
+    };
+
+    let (name, file): (_, Box<dyn Read>) = if args.file == *"-" {
+        ("standard input".into(), Box::new(io::stdin().lock()))
+    } else {
+        let name = args.file.display().to_string();
+        let file = File::open(&args.file).with_context(|| name.clone())?;
+        (name, Box::new(file))
+    };
+    let found = Decoder::new(schema)?.decode(file, &options, out).context(name)?;
+    Ok(Verdict::fine_if(found))
+}
