@@ -81,11 +81,7 @@ impl<'a> Cursor<'a> {
                 [b'%', kind, rest @ ..] => {
                     return self.end_of_number(if *kind == b'x' { 16 } else { 10 }, rest, numbers);
                 }
-                [b'*', rest @ ..] => {
-                    return (self.at..self.text.len().min(self.at + SKIP))
-                        .filter(|&at| Some(&self.text[at].to_ascii_lowercase()) == rest.first())
-                        .find_map(|at| Self { at, ..self }.end_of(rest, numbers));
-                }
+                [b'*', rest @ ..] => return self.end_of_words(rest, numbers),
                 [expected, rest @ ..] => {
                     self.skip_filler();
                     self.peek().filter(|byte| byte.to_ascii_lowercase() == *expected)?;
@@ -96,13 +92,31 @@ impl<'a> Cursor<'a> {
         }
     }
 
+    /// Outside brackets, a colon on a later line is taken for the prefix of another message.
+    fn end_of_words(self, rest: &[u8], numbers: &mut [u64]) -> Option<usize> {
+        let (&next, mut is_later) = (rest.first()?, false);
+        for (at, &byte) in (self.at..).zip(self.rest()).take(SKIP) {
+            if byte.to_ascii_lowercase() == next
+                && let Some(end) = (Self { at, ..self }).end_of(rest, numbers)
+            {
+                return Some(end);
+            }
+            is_later |= byte == b'\n';
+            if is_later && byte == b':' && next != b']' {
+                break;
+            }
+        }
+        None
+    }
+
     /// A number at the end of a line may go on in the next. What follows it decides.
     fn end_of_number(mut self, radix: u32, rest: &[u8], numbers: &mut [u64]) -> Option<usize> {
         self.skip_filler();
         let (number, numbers) = numbers.split_first_mut()?;
         let (whole, joined) = (self.digits(radix, false), self.digits(radix, true));
+        let is_open = matches!(rest, [] | [b' ', b'*', ..]);
         let readings = match joined {
-            Some((_, end)) if rest.is_empty() && end.ends_broken_number() => [joined, None],
+            Some((_, end)) if is_open && end.ends_broken_number() => [joined, None],
             _ => [whole, joined],
         };
         readings.into_iter().flatten().find_map(|(value, after)| {

@@ -114,16 +114,17 @@ fn nccl(r: &mut Reading<'_>) -> Option<Message> {
     if r.text.eat("from peer") && !{ r.text }.eat("with") {
         r.origin.peer = Some(r.text.word(b".:%-_").into());
     }
-    let status = ["*with error %d", "*with status=%d", "*with status=*(%d)"];
+    r.text.eat("*with").then_some(())?;
+    let status = ["error %d", "status=%d", "status=*(%d)"];
     let status = status.iter().find_map(|template| r.text.number(template))?;
-    let vendor = ["*vendor err %d", "*vendor_err=%d"];
-    let vendor = vendor.iter().find_map(|template| r.text.number(template));
+    let vendor =
+        r.text.eat("*vendor").then(|| r.text.number("err %d").or_else(|| r.text.number("_err=%d")));
     let line = r.text.rest().iter().take(256).take_while(|&&byte| byte != b'\n').count();
     let mut words = ascii(&r.text.rest()[..line]).split_ascii_whitespace();
     if words.any(|word| word.eq_ignore_ascii_case("hca")) {
         r.origin.device = words.next().map(Into::into);
     }
-    Some(Message::Echo(Completion::from_verbs(status, vendor)))
+    Some(Message::Echo(Completion::from_verbs(status, vendor.flatten())))
 }
 
 fn gpunetio(r: &mut Reading<'_>) -> Option<Message> {

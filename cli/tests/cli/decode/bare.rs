@@ -41,14 +41,23 @@ fn hex_that_could_be_misread_is_refused_with_its_line() {
 
 #[test]
 fn a_layout_cut_short_gives_the_fields_that_are_there() {
-    let found = records_with(&["--as", "mlx5_ifc_query_cq_out_bits"], "00000000 00000000 00000000 00000000 00000900 00000000 00000000 0c000040");
-    check(&found, &["layout status=0 cq_context.st=9 cq_context.log_cq_size=c cq_context.uar_page=40 !cq_context.dbr_addr"]);
+    let found = records_with(
+        &["--as", "mlx5_ifc_query_cq_out_bits"],
+        "00000000 00000000 00000000 00000000 00000900 00000000 00000000 0c000040",
+    );
+    check(
+        &found,
+        &[
+            "layout status=0 cq_context.st=9 cq_context.log_cq_size=c cq_context.uar_page=40 !cq_context.dbr_addr",
+        ],
+    );
     assert!(has_note(&found[0], "272 bytes"));
 }
 
 #[test]
 fn a_layout_from_a_file_shows_the_bits_that_it_does_not_name() {
-    let layouts = file("decode_as.prm", "layout lamp: 0x20 { 0x00 on: u1; 0x01 _: u15; 0x10 level: u16; }");
+    let layouts =
+        file("decode_as.prm", "layout lamp: 0x20 { 0x00 on: u1; 0x01 _: u15; 0x10 level: u16; }");
     let run = decode(&["--as", "lamp", "--layouts", &layouts], "84000123");
     assert!(run.has_line("on 1") && run.has_line("level 0x123"), "{run:?}");
     assert!(run.has_line("note: bits are set that no field names: 0x5"), "{run:?}");
@@ -62,7 +71,10 @@ fn cqes_of_either_size_or_only_their_last_row() {
     check(&cqes(&bytes(&(read.clone() + &receive))), &["cqe qpn=4d2", "cqe qpn=1f00"]);
     check(&cqes((dword_rows("", ZERO_DWORDS) + &read).as_bytes()), &["cqe qpn=4d2"]);
     check(&cqes(REFUSED_READ.as_bytes()), &["cqe qpn=4d2"]);
-    let squeezed = format!("00000000 {}\n*\n00000030  00 00 00 00 00 00 88 13  10 00 04 d2 00 21 5a d2\n00000040\n", " 00".repeat(16));
+    let squeezed = format!(
+        "00000000 {}\n*\n00000030  00 00 00 00 00 00 88 13  10 00 04 d2 00 21 5a d2\n00000040\n",
+        " 00".repeat(16)
+    );
     check(&cqes(squeezed.as_bytes()), &["cqe qpn=4d2"]);
     let run = decode(&["--as", "cqe"], [ZERO_DWORDS, REFUSED_READ].join("\n"));
     assert!(run.status == 2 && run.stderr.contains("but there are 32"), "{run:?}");

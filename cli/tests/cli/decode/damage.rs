@@ -5,7 +5,13 @@ use super::*;
 use crate::{file, mlx5};
 
 fn every_format() -> String {
-    libmlx5("a1", REFUSED_READ) + &kernel_bytes() + &ethernet() + UCX + NCCL + REFUSAL + &command_trace()
+    libmlx5("a1", REFUSED_READ)
+        + &kernel_bytes()
+        + &ethernet()
+        + UCX
+        + NCCL
+        + REFUSAL
+        + &command_trace()
 }
 
 fn fields(records: &[Value]) -> Vec<(&Value, &Value)> {
@@ -44,7 +50,16 @@ fn wrap(text: &str, width: usize) -> String {
 
 #[test]
 fn prefixes_quoting_and_case_change_nothing() {
-    let prefixes = ["> > ", ">>", "\t", "# ", "120: ", "[1,12]<stderr>:", "Dec 10 10:10:10 a1 kernel: ", "2031-01-02T03:04:05.678901Z "];
+    let prefixes = [
+        "> > ",
+        ">>",
+        "\t",
+        "# ",
+        "120: ",
+        "[1,12]<stderr>:",
+        "Dec 10 10:10:10 a1 kernel: ",
+        "2031-01-02T03:04:05.678901Z ",
+    ];
     let prefixed = prefixes.map(|prefix| map_lines(|line| format!("{prefix}{line}")));
     let others = [
         every_format().to_uppercase(),
@@ -56,7 +71,9 @@ fn prefixes_quoting_and_case_change_nothing() {
         every_format().replace(' ', "\u{a0}"),
         map_lines(|line| format!("\x1b[1;31m{line}\x1b[0m")),
         map_lines(|line| format!("{{\"log\":\"{line}\\n\",\"stream\":\"stderr\"}}")),
-        map_lines(|line| format!("{line}\nDMAR: fault addr afe64000\nCode: {}<0f> 0b", "48 8b 00 00 ".repeat(9))),
+        map_lines(|line| {
+            format!("{line}\nDMAR: fault addr afe64000\nCode: {}<0f> 0b", "48 8b 00 00 ".repeat(9))
+        }),
     ];
     check_same("decode_prefixes.log", prefixed.into_iter().chain(others));
 }
@@ -64,15 +81,20 @@ fn prefixes_quoting_and_case_change_nothing() {
 #[test]
 fn lines_may_be_wrapped_or_reflowed_at_any_width() {
     let widths = || (20..100).chain([10_000]);
-    let wrapped = widths().map(|width| every_format().lines().map(|line| wrap(line, width)).collect());
-    check_same("decode_wrapped.log", wrapped.chain(widths().map(|width| wrap(&every_format(), width))));
+    let wrapped =
+        widths().map(|width| every_format().lines().map(|line| wrap(line, width)).collect());
+    check_same(
+        "decode_wrapped.log",
+        wrapped.chain(widths().map(|width| wrap(&every_format(), width))),
+    );
 }
 
 #[test]
 fn a_terminal_may_break_lines_inside_words() {
     let fold = |width| {
         map_lines(|line| {
-            let pieces: Vec<_> = line.as_bytes().chunks(width).map(String::from_utf8_lossy).collect();
+            let pieces: Vec<_> =
+                line.as_bytes().chunks(width).map(String::from_utf8_lossy).collect();
             pieces.join("\n")
         })
     };
@@ -82,8 +104,11 @@ fn a_terminal_may_break_lines_inside_words() {
 #[test]
 fn byte_order_marks_and_stray_bytes_change_nothing() {
     let log = dword_rows("", REFUSED_READ);
-    let utf16: Vec<_> = format!("\u{feff}{log}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-    for input in [format!("\u{feff}{log}").into_bytes(), utf16, [b"\xe9\0\xff\n", log.as_bytes()].concat()] {
+    let utf16: Vec<_> =
+        format!("\u{feff}{log}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for input in
+        [format!("\u{feff}{log}").into_bytes(), utf16, [b"\xe9\0\xff\n", log.as_bytes()].concat()]
+    {
         check(&records(input), &["cqe qpn=4d2"]);
     }
 }
@@ -101,7 +126,14 @@ fn rows_are_known_without_their_header() {
     let found = records(log.concat());
     check(
         &found,
-        &["cqe qpn=4d2", "cqe qpn=1f00", "cqe qpn=4d2", "wqe opcode=10 rkey=5511", "cqe opcode=0 wqe_counter=5", "command status=5 !opcode"],
+        &[
+            "cqe qpn=4d2",
+            "cqe qpn=1f00",
+            "cqe qpn=4d2",
+            "wqe opcode=10 rkey=5511",
+            "cqe opcode=0 wqe_counter=5",
+            "command status=5 !opcode",
+        ],
     );
     assert!(found.iter().all(|record| has_note(record, "no header")));
 }
@@ -126,7 +158,9 @@ fn lost_repeated_overlong_and_glued_rows() {
     let log = [
         format!("{header}{ZERO_DWORDS}\nlast message repeated 2 times\n{REFUSED_READ}\n"),
         format!("{header}{ZERO_DWORDS}\n{}", dword_rows("", REFUSED_READ)),
-        format!("{header}{ZERO_DWORDS}\n00000000 00000000 00000000\n{ZERO_DWORDS}\n{REFUSED_READ}\n"),
+        format!(
+            "{header}{ZERO_DWORDS}\n00000000 00000000 00000000\n{ZERO_DWORDS}\n{REFUSED_READ}\n"
+        ),
         format!("{header}{}", dword_rows("", &format!("{REFUSED_READ}2031-01-02 another process"))),
         kernel_bytes().replace(" 00\n", " 00 00\n"),
     ];
@@ -145,19 +179,49 @@ fn a_dump_that_is_cut_short_is_named_and_spoils_no_other() {
     check(&found, &["incomplete", "cqe qpn=4d2"]);
     assert_eq!(found[1]["host"], "a2");
 
-    let gap: String = ethernet().lines().filter(|line| !line.contains("20: cc")).map(|line| format!("{line}\n")).collect();
+    let gap: String = ethernet()
+        .lines()
+        .filter(|line| !line.contains("20: cc"))
+        .map(|line| format!("{line}\n"))
+        .collect();
     let found = records(gap);
     check(&found, &["cqe", "wqe qpn=777 ds=4 !byte_count"]);
     assert!(has_note(&found[1], "only 32 of the WQE's 64 bytes"));
 }
 
 #[test]
+fn a_message_that_is_cut_short_takes_nothing_from_the_next() {
+    let log = "NET/IB: Got completion with error 12, opcode 0\n\
+               NET/IB: Got completion with error 4, opcode 0, len 0, vendor err 81\n\
+               CREATE_CQ(0x400) op_mod(0x0) failed, status bad par\n\
+               mlx5_core: command failed, status limits exceeded(0x8), syndrome 0x1234\n";
+    check(
+        &records(log),
+        &[
+            "cqe syndrome=15 !vendor_err_synd",
+            "cqe syndrome=4",
+            "command_failure opcode=400 !status",
+            "command_failure status=8",
+        ],
+    );
+}
+
+#[test]
 fn interleaved_output_is_sorted_by_its_source() {
-    let mix = |a: &str, b: &str| a.lines().zip(b.lines()).map(|(a, b)| format!("{a}\n{b}\n")).collect::<String>();
-    let tag = |tag, log: String| log.lines().map(|line| format!("{tag}{line}\n")).collect::<String>();
-    let ranks = mix(&tag("[1,1]:", libmlx5("a1", REFUSED_READ)), &tag("[1,2]:", libmlx5("a2", BAD_RECEIVE)));
+    let mix = |a: &str, b: &str| {
+        a.lines().zip(b.lines()).map(|(a, b)| format!("{a}\n{b}\n")).collect::<String>()
+    };
+    let tag =
+        |tag, log: String| log.lines().map(|line| format!("{tag}{line}\n")).collect::<String>();
+    let ranks = mix(
+        &tag("[1,1]:", libmlx5("a1", REFUSED_READ)),
+        &tag("[1,2]:", libmlx5("a2", BAD_RECEIVE)),
+    );
     let other_ucx = UCX.replace("4100", "4200").replace("0x13", "0x15").replace("0xabc", "0xdef");
-    let other_slot = command_trace().replace("cmd[2]", "cmd[3]").replace("04d2", "0999").replace("abcdef", "111111");
+    let other_slot = command_trace()
+        .replace("cmd[2]", "cmd[3]")
+        .replace("04d2", "0999")
+        .replace("abcdef", "111111");
     let found = records(ranks + &mix(UCX, &other_ucx) + &mix(&command_trace(), &other_slot));
     check(
         &found,
@@ -178,7 +242,11 @@ fn interleaved_output_is_sorted_by_its_source() {
 
     // With no tags, both errors are still found, and the doubt is stated.
     let found = records(mix(&libmlx5("a1", REFUSED_READ), &libmlx5("a2", BAD_RECEIVE)));
-    assert!(found.len() == 2 && found.iter().all(|record| record["kind"] == "cqe" && has_note(record, "mixed")), "{found:#?}");
+    assert!(
+        found.len() == 2
+            && found.iter().all(|record| record["kind"] == "cqe" && has_note(record, "mixed")),
+        "{found:#?}"
+    );
 }
 
 #[test]

@@ -42,7 +42,11 @@ pub(super) const REFUSAL: &str = "[ 9.1] mlx5_core 0000:17:00.1: mlx5_cmd_out_er
 op_mod(0x2) failed, status bad resource state(0x9), syndrome (0x1870ad), err(-22)\n";
 
 pub(super) fn command_trace() -> String {
-    let header = |direction| format!("[ 7.4] mlx5_core 0000:17:00.0: dump_command:850:(pid 5): cmd[2]: dump command data DESTROY_QP(0x501) {direction}\n");
+    let header = |direction| {
+        format!(
+            "[ 7.4] mlx5_core 0000:17:00.0: dump_command:850:(pid 5): cmd[2]: dump command data DESTROY_QP(0x501) {direction}\n"
+        )
+    };
     header("INPUT")
         + &command_rows(2, "05010003 00000000 000004d2 00000000")
         + &header("OUTPUT")
@@ -51,12 +55,18 @@ pub(super) fn command_trace() -> String {
 
 #[test]
 fn libmlx5_and_both_kernel_formats() {
-    let old = format!("[ 3.1] mlx5_1:dump_cqe:260:(pid 0): dump error cqe\n{}", dword_rows("[ 3.2] ", REFUSED_READ));
-    let new = "infiniband ibp7s0: dump_cqe:277:(pid 0): WC error: 10, Message: remote access error\n".to_owned()
-        + &byte_rows("cqe_dump: ", &dword_rows("", REFUSED_READ));
+    let old = format!(
+        "[ 3.1] mlx5_1:dump_cqe:260:(pid 0): dump error cqe\n{}",
+        dword_rows("[ 3.2] ", REFUSED_READ)
+    );
+    let new =
+        "infiniband ibp7s0: dump_cqe:277:(pid 0): WC error: 10, Message: remote access error\n"
+            .to_owned()
+            + &byte_rows("cqe_dump: ", &dword_rows("", REFUSED_READ));
     let found = records(libmlx5("db1.example.org", REFUSED_READ) + &old + &kernel_bytes() + &new);
     let read = "cqe opcode=d syndrome=13 vendor_err_synd=88 wqe_opcode=10 qpn=4d2 wqe_counter=21";
-    let receive = "cqe opcode=e syndrome=4 vendor_err_synd=32 hw_err_synd=92 qpn=1f00 wqe_counter=7";
+    let receive =
+        "cqe opcode=e syndrome=4 vendor_err_synd=32 hw_err_synd=92 qpn=1f00 wqe_counter=7";
     check(&found, &[read, read, receive, read]);
     assert_eq!((&found[0]["host"], &found[0]["line"]), (&"db1.example.org".into(), &1.into()));
     assert_eq!((&found[1]["device"], &found[1]["line"]), (&"mlx5_1".into(), &6.into()));
@@ -73,7 +83,10 @@ fn the_ethernet_driver_gives_a_cqe_and_its_wqe() {
          00000044 00004400 00000001 23456000 {ZERO_DWORDS}",
         [ZERO_DWORDS; 4].join(" ")
     );
-    let log = ethernet() + &ethernet_with(packed) + &ethernet_with(&ipoib).replace("ens2", "ib0") + ETHERNET_HEADER;
+    let log = ethernet()
+        + &ethernet_with(packed)
+        + &ethernet_with(&ipoib).replace("ens2", "ib0")
+        + ETHERNET_HEADER;
     let cqe = "cqe qpn=777 wqe_counter=2c cqn=90 ci=3";
     check(
         &records(log),
@@ -129,7 +142,8 @@ fn a_reading_that_depends_on_the_qp_type_says_so() {
 
 #[test]
 fn dpdk_dumps_and_summaries() {
-    let rows = |dwords: &str| byte_rows("", dwords).to_uppercase().replace('\n', " | ..ab cd 12.......\n");
+    let rows =
+        |dwords: &str| byte_rows("", dwords).to_uppercase().replace('\n', " | ..ab cd 12.......\n");
     let cqe = dword_rows("", REFUSED_READ);
     let log = format!(
         "net_mlx5: unexpected CQE error 13 (0x0d) syndrome 0x13\nMLX5 Error CQE: at [0x7f0000004000], len=64\n{}\
@@ -152,8 +166,14 @@ fn dpdk_dumps_and_summaries() {
 
 #[test]
 fn gpunetio_with_and_without_its_byte_swap() {
-    let line = |end| format!("got completion with err: syndrome=0x15, vendor_err_synd=0x81, hw_err_synd=0, hw_synd_type=0, {end}\n");
-    let log = ["wqe_counter=258 wqe_qpn=80004d2", "wqe_counter=513 wqe_qpn=d2040008", "wqe_counter=258"].map(line);
+    let line = |end| {
+        format!(
+            "got completion with err: syndrome=0x15, vendor_err_synd=0x81, hw_err_synd=0, hw_synd_type=0, {end}\n"
+        )
+    };
+    let log =
+        ["wqe_counter=258 wqe_qpn=80004d2", "wqe_counter=513 wqe_qpn=d2040008", "wqe_counter=258"]
+            .map(line);
     let whole = "cqe syndrome=15 vendor_err_synd=81 wqe_opcode=8 qpn=4d2 wqe_counter=102";
     let found = records(log.concat());
     check(&found, &[whole, whole, "cqe syndrome=15 wqe_counter=102 !qpn"]);
@@ -177,7 +197,10 @@ fn ucx_sends_receives_and_the_early_format() {
             "wqe opcode=11 qpn=abf",
         ],
     );
-    assert_eq!((&found[0]["host"], &found[0]["device"]), (&"hpc-3".into(), &"mlx5_2:1/RoCE".into()));
+    assert_eq!(
+        (&found[0]["host"], &found[0]["device"]),
+        (&"hpc-3".into(), &"mlx5_2:1/RoCE".into())
+    );
 }
 
 #[test]
@@ -239,18 +262,28 @@ fn command_failures_in_each_wording() {
 #[test]
 fn command_data_is_read_through_its_layout() {
     let found = records(command_trace());
-    check(&found, &["command opcode=501 op_mod=0 uid=3 qpn=4d2", "command opcode=501 status=5 syndrome=abcdef"]);
+    check(
+        &found,
+        &[
+            "command opcode=501 op_mod=0 uid=3 qpn=4d2",
+            "command opcode=501 status=5 syndrome=abcdef",
+        ],
+    );
     assert_eq!((&found[0]["direction"], &found[1]["direction"]), (&"in".into(), &"out".into()));
 }
 
 #[test]
 fn a_queue_entry_and_its_mailboxes_are_put_together() {
     // CREATE_CQ with 33 pages: the last one's address is in the second mailbox, past the first's trailer.
-    let entry = format!("07000000 00000218 00000001 00000400 04000000 00000000 00000000 00000000 {ZERO_DWORDS} 00000000 00000000 00000010 01000001 ");
+    let entry = format!(
+        "07000000 00000218 00000001 00000400 04000000 00000000 00000000 00000000 {ZERO_DWORDS} 00000000 00000000 00000010 01000001 "
+    );
     let first = "00000000 ".repeat(128) + &"ffffffff ".repeat(16);
     let second = "00000002 00003000 ".to_owned() + &"eeeeeeee ".repeat(142);
     let rows = command_rows(0, &(entry + &first + &second));
-    let found = records(format!("cmd[0]: dump command CREATE_CQ(0x400) INPUT\n{rows}cmd[0]: end dump\n{rows}"));
+    let found = records(format!(
+        "cmd[0]: dump command CREATE_CQ(0x400) INPUT\n{rows}cmd[0]: end dump\n{rows}"
+    ));
     let expected = "command opcode=400 pas[32]=200003000 !pas[31] !pas[33]";
     check(&found, &[expected, expected]);
     assert!(has_note(&found[1], "no header"));

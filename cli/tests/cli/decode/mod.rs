@@ -27,7 +27,10 @@ fn libmlx5(host: &str, last: &str) -> String {
 }
 
 fn bytes(dwords: &str) -> Vec<u8> {
-    dwords.split_whitespace().flat_map(|word| u32::from_str_radix(word, 16).unwrap().to_be_bytes()).collect()
+    dwords
+        .split_whitespace()
+        .flat_map(|word| u32::from_str_radix(word, 16).unwrap().to_be_bytes())
+        .collect()
 }
 
 /// `dwords` as the kernel's `print_hex_dump` shows them.
@@ -42,7 +45,9 @@ fn byte_rows(prefix: &str, dwords: &str) -> String {
 /// `dwords` as the kernel's `dump_buf` shows them.
 fn command_rows(slot: u8, dwords: &str) -> String {
     let words: Vec<_> = dwords.split_whitespace().collect();
-    let row = |(index, row): (usize, &[&str])| format!("[ 7.5] cmd[{slot}]: {:03x}: {}\n", index * 16, row.join(" "));
+    let row = |(index, row): (usize, &[&str])| {
+        format!("[ 7.5] cmd[{slot}]: {:03x}: {}\n", index * 16, row.join(" "))
+    };
     words.chunks(4).enumerate().map(row).collect()
 }
 
@@ -76,5 +81,9 @@ fn check(records: &[Value], expected: &[&str]) {
 }
 
 fn has_note(record: &Value, words: &str) -> bool {
-    record["notes"].as_array().into_iter().flatten().any(|note| note.as_str().unwrap().contains(words))
+    record["notes"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .any(|note| note.as_str().unwrap().contains(words))
 }

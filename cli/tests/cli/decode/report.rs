@@ -9,7 +9,8 @@ const PEER_FAILED: &str = "00000000 00008914 0a000321 00015ad2";
 
 #[test]
 fn the_first_real_error_comes_ahead_of_its_flushes() {
-    let log = libmlx5("a1", FLUSHED).repeat(2) + &libmlx5("a1", REFUSED_READ) + &libmlx5("a1", FLUSHED);
+    let log =
+        libmlx5("a1", FLUSHED).repeat(2) + &libmlx5("a1", REFUSED_READ) + &libmlx5("a1", FLUSHED);
     let error = "RDMA_READ at index 0x21 of QP 0x4d2 failed with REMOTE_ACCESS_ERR (syndrome 0x13, vendor 0x88, hardware 0x0)";
     let expected = format!(
         "line 11, a1: {error}
@@ -41,7 +42,8 @@ fn flushes_alone_say_that_the_cause_is_elsewhere() {
 
 #[test]
 fn an_error_that_blames_the_peer_points_on_to_the_peers_own() {
-    let log = libmlx5("a2", PEER_FAILED) + &libmlx5("a3", PEER_FAILED) + &libmlx5("a1", BAD_RECEIVE);
+    let log =
+        libmlx5("a2", PEER_FAILED) + &libmlx5("a3", PEER_FAILED) + &libmlx5("a1", BAD_RECEIVE);
     let run = decode(&[], &log);
     assert!(run.stdout.contains("Look at the peer of a3.\n  hints: as for line 1\n"), "{run:?}");
     let last = run.stdout.lines().last().unwrap();
@@ -59,7 +61,10 @@ fn control_characters_never_reach_the_terminal() {
     for args in [&[][..], &["--json"], &["--as", "cqe"]] {
         let run = decode(args, &log);
         let all = run.stdout + &run.stderr;
-        assert!(!all.is_empty() && all.chars().all(|c| c == '\n' || (' '..='~').contains(&c)), "{all:?}");
+        assert!(
+            !all.is_empty() && all.chars().all(|c| c == '\n' || (' '..='~').contains(&c)),
+            "{all:?}"
+        );
     }
 }
 
@@ -68,7 +73,10 @@ fn a_line_past_the_limit_is_refused_and_what_came_before_is_kept() {
     let log = |length| libmlx5("a1", REFUSED_READ) + &"x".repeat(length) + "\r\n";
     assert_eq!(mlx5(&["decode", &file("decode_longest.log", log(1 << 20))]).status, 0);
     let run = mlx5(&["decode", "--json", &file("decode_too_long.log", log((1 << 20) + 1))]);
-    assert!(run.status == 2 && run.stderr.contains("line 6 is longer than the limit of 1 MiB"), "{run:?}");
+    assert!(
+        run.status == 2 && run.stderr.contains("line 6 is longer than the limit of 1 MiB"),
+        "{run:?}"
+    );
     let json = run.json();
     check(json["records"].as_array().unwrap(), &["cqe qpn=4d2"]);
     assert!(json["error"].as_str().unwrap().contains("1 MiB"));
