@@ -105,6 +105,8 @@ pub struct QpStatus {
     pub next_send_psn: u32,
     /// RC: the sequence number of the next packet that it expects.
     pub next_receive_psn: u32,
+    /// The tag that its CQEs carry, by which the CQ finds it.
+    pub user_index: u32,
 }
 
 impl<T: Transport, R: Tracking> Qp<T, R> {
@@ -155,6 +157,7 @@ impl<T: Transport, R: Tracking> Qp<T, R> {
             peer: context.remote_qpn().value(),
             next_send_psn: context.next_send_psn().value(),
             next_receive_psn: context.next_rcv_psn().value(),
+            user_index: context.user_index().value(),
         })
     }
 
