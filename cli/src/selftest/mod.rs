@@ -48,6 +48,7 @@ const CHECKS: &[(&str, Check)] = checks![
     ordering::replay,
     memory::indirect_key,
     memory::memory_window,
+    receive::cq_event,
 ];
 
 #[derive(Debug, clap::Args)]

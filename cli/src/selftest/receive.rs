@@ -1,10 +1,14 @@
 //! Shared receive queues, and the forms that a completion can take.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, ensure};
 use mlx5::prm::CqeFormat;
 use mlx5::{Bytes, CqBuilder, EntrySize, Request, SrqBuilder, Strides, Striding, Topology};
+use mlx5::{Inline, Wake};
+use rustix::event::{PollFd, PollFlags, poll};
 
-use super::rig::{End, Link, Rig, connect, pattern, require, same};
+use super::rig::{End, Link, PATIENCE, Rig, connect, pattern, require, same};
 
 const SENDERS: usize = 3;
 const MESSAGES: u64 = 300;
@@ -131,4 +135,26 @@ pub(super) fn cqe_compression(rig: &Rig) -> Result<String> {
         }
     }
     Ok(format!("{BURSTS} bursts of {BURST} sends, with both CQs compressed"))
+}
+
+pub(super) fn cq_event(rig: &Rig) -> Result<String> {
+    const ROUNDS: u64 = 20;
+    let Link { near: _near, mut far, mut qp, mut receives, peer: _peer } = rig.link(|qp| qp)?;
+    ensure!(!far.cq.wait(Some(Duration::from_millis(20)))?, "an empty CQ woke its waiter");
+    for round in 0..ROUNDS {
+        let bytes = pattern(round, 16);
+        receives.post(far.memory.local(), round)?;
+        ensure!(far.cq.arm(Wake::Any)?, "there is a completion before anything was sent");
+        qp.post(Request::send(Inline(&bytes)))?;
+        // Only the event can end this wait, whereas `Cq::wait` looks at the ring first.
+        let mut descriptor = [PollFd::from_borrowed_fd(far.cq.descriptor()?, PollFlags::IN)];
+        ensure!(
+            poll(&mut descriptor, Some(&PATIENCE.try_into()?))? == 1,
+            "no event came for send {round}"
+        );
+        ensure!(far.cq.wait(Some(PATIENCE))?, "the event came without its completion");
+        far.expect(round)?;
+        far.holds(0, &bytes)?;
+    }
+    Ok(format!("{ROUNDS} sends, each of which made the armed CQ's descriptor readable"))
 }

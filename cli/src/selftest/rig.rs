@@ -10,7 +10,7 @@ use mlx5::{
 };
 
 /// Longer than a connection's retries take.
-const PATIENCE: Duration = Duration::from_secs(15);
+pub(super) const PATIENCE: Duration = Duration::from_secs(15);
 pub(super) const MEMORY: usize = 256 << 10;
 
 /// The two protection domains between which all traffic flows.
