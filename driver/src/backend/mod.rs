@@ -173,9 +173,7 @@ fn header(input: &[u8]) -> Result<&CommandIn> {
 /// Turns firmware's refusal of a command into an error.
 fn check_status(input: &[u8], output: &[u8]) -> Result<()> {
     let command = header(input)?;
-    // Some answers end before the common header does.
-    let mut answer = CommandOut::new();
-    answer.as_mut_bytes().iter_mut().zip(output).for_each(|(to, from)| *to = *from);
+    let (answer, _) = CommandOut::ref_from_prefix(output).expect("callers leave room for a header");
     match (answer.status(), answer.syndrome()) {
         (CommandStatus::OK, _) => Ok(()),
         (status, syndrome) => Err(Error::Command {

@@ -2,12 +2,12 @@
 
 use std::fs::File;
 use std::io::ErrorKind;
-use std::net::Ipv4Addr;
+use std::net::SocketAddrV4;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::{Arc, LazyLock, Mutex};
 
-use mlx5_sim::{Fabric, Function, LinkLayer, Profile, UnknownProfile};
+use mlx5_sim::{Fabric, Function, LinkLayer, Profile, Udp, UnknownProfile};
 
 use super::lock;
 use super::pci::bus::Bus;
@@ -102,13 +102,20 @@ pub(crate) fn function(description: &str) -> Result<Function, String> {
     /// Shared, so that devices opened by name in one process reach each other.
     static FABRIC: LazyLock<Fabric> = LazyLock::new(Fabric::threaded);
 
-    let (mut card, mut link_layer) = (description, None);
+    let (mut card, mut link_layer, mut udp) = (description, None, None);
     // From the end, as a file's name may have commas too.
     while let Some((rest, option)) = card.rsplit_once(',') {
-        match option {
-            "ib" => _ = link_layer.get_or_insert(LinkLayer::InfiniBand),
-            "roce" => _ = link_layer.get_or_insert(LinkLayer::Ethernet),
-            _ => break,
+        let wanted = match option.trim() {
+            "ib" => LinkLayer::InfiniBand,
+            "roce" => LinkLayer::Ethernet,
+            option => {
+                let Some(socket) = udp_option(option)? else { break };
+                udp.get_or_insert(socket);
+                LinkLayer::Ethernet
+            }
+        };
+        if *link_layer.get_or_insert(wanted) != wanted {
+            return Err("the option ib contradicts roce and udp".into());
         }
         card = rest;
     }
@@ -116,17 +123,34 @@ pub(crate) fn function(description: &str) -> Result<Function, String> {
     if let Some(link_layer) = link_layer {
         profile = profile.with_link_layer(link_layer);
     }
-    Ok(FABRIC.add(profile))
+    match udp {
+        None => Ok(FABRIC.add(profile)),
+        Some(udp) => FABRIC
+            .add_udp(profile, udp)
+            .map_err(|error| format!("cannot bind its UDP socket: {error}")),
+    }
+}
+
+fn udp_option(option: &str) -> Result<Option<Udp>, String> {
+    let Some(place) = option.strip_prefix("udp=") else {
+        return Ok((option == "udp").then(Udp::loopback));
+    };
+    let with_port = place.parse().map(|at: SocketAddrV4| Udp::at(*at.ip()).port(at.port()));
+    let udp = with_port.or_else(|_| place.parse().map(Udp::at));
+    udp.map(Some).map_err(|_| format!("`{place}` is not an IPv4 address, with or without a port"))
 }
 
 fn profile(card: &str) -> Result<Profile, String> {
     if card.is_empty() {
         return Ok(Profile::cx8());
     }
-    card.parse().or_else(|unknown: UnknownProfile| match File::open(card) {
-        Err(error) if error.kind() == ErrorKind::NotFound => {
-            Err(format!("{unknown}; nor is there such a file"))
-        }
-        file => file.and_then(Profile::read).map_err(|error| error.to_string()),
+    card.parse::<Profile>().or_else(|unknown| {
+        File::open(card).and_then(Profile::read).map_err(|error| match error.kind() {
+            ErrorKind::NotFound if card.contains(',') => {
+                "there is no such file, and a model's options are ib, roce, udp and udp=ADDRESS[:PORT]".into()
+            }
+            ErrorKind::NotFound => format!("{unknown}, and no file has that name"),
+            _ => format!("cannot read {card}: {error}"),
+        })
     })
 }

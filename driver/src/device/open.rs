@@ -49,7 +49,8 @@ impl OpenOptions {
         Self { command_timeout, ..self }
     }
 
-    /// The port's address on RoCE. The default is the link-local IPv6 address of its MAC.
+    /// The port's address on RoCE. The default is the link-local IPv6 address of its MAC. A model
+    /// that talks over UDP always has the address of its socket.
     pub fn ip_address(self, address: IpAddr) -> Self {
         Self { ip_address: Some(address), ..self }
     }
@@ -61,9 +62,7 @@ impl OpenOptions {
         match name.split_at(name.find([':', ',']).unwrap_or(name.len())) {
             ("vfio", rest) => self.start(name, Vfio::open(rest.trim_start_matches(':'))?),
             #[cfg(feature = "sim")]
-            ("sim", rest) => {
-                self.start(name, SimBus::take(&sim::function(rest).map_err(unknown)?)?)
-            }
+            ("sim", rest) => self.start_sim(name, &sim::function(rest).map_err(unknown)?),
             #[cfg(not(feature = "sim"))]
             ("sim", _) => {
                 Err(unknown("the model needs the `sim` feature of the crate mlx5".into()))
@@ -81,10 +80,18 @@ impl OpenOptions {
     /// As [`Device::on_sim`].
     #[cfg(feature = "sim")]
     pub fn on_sim(&self, function: &mlx5_sim::Function) -> Result<Device> {
-        self.start("sim", SimBus::take(function)?)
+        self.start_sim("sim", function)
     }
 
-    pub(crate) fn start(&self, name: &str, bus: impl Bus + 'static) -> Result<Device> {
+    #[cfg(feature = "sim")]
+    fn start_sim(&self, name: &str, function: &mlx5_sim::Function) -> Result<Device> {
+        // Other processes find the function by its GID.
+        let socket = function.udp_address().map(|socket| IpAddr::V4(*socket.ip()));
+        let options = Self { ip_address: socket.or(self.ip_address), ..self.clone() };
+        options.start(name, SimBus::take(function)?)
+    }
+
+    fn start(&self, name: &str, bus: impl Bus + 'static) -> Result<Device> {
         let pci = Pci::open(bus, self)?;
         Device::new(name.into(), pci.identity()?, pci)
     }

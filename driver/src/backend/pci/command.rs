@@ -159,9 +159,9 @@ impl CommandQueue {
         answer.write(memory, slot.token, &[]);
         let mut entry = CmdQueueEntry::new()
             .with_type(CommandTransport::PCIE)
-            .with_input_length(length(input)?)
+            .with_input_length(length(input.len())?)
             .with_input_mailbox_pointer(request.pointer(memory, 0))
-            .with_output_length(length(output)?)
+            .with_output_length(length(output.len().max(INLINE))?)
             .with_output_mailbox_pointer(answer.pointer(memory, 0))
             .with_token(slot.token)
             .with_ownership(true);
@@ -172,7 +172,7 @@ impl CommandQueue {
         let (head, rest) = output.split_at_mut(output.len().min(INLINE));
         head.copy_from_slice(&entry.command_output_inline_data_ref()[..head.len()]);
         answer.read(memory, rest);
-        check_status(input, output)
+        check_status(input, entry.command_output_inline_data_ref())
     }
 
     /// Hands an entry to firmware and waits to get it back. On failure the function has been cut
@@ -208,9 +208,8 @@ impl CommandQueue {
     }
 }
 
-fn length(message: &[u8]) -> Result<Bytes<u32>> {
-    let len = u32::try_from(message.len());
-    len.map(Bytes::new).map_err(|_| Error::invalid("a command is limited to 4 GiB"))
+fn length(len: usize) -> Result<Bytes<u32>> {
+    u32::try_from(len).map(Bytes::new).map_err(|_| Error::invalid("a command is limited to 4 GiB"))
 }
 
 fn wait_for_firmware(function: &Function, timeout: Duration) -> Result<()> {

@@ -111,7 +111,10 @@ impl Function {
             return Err(self.fail(Fault::Health { syndrome, extended }));
         }
         let stopped = [NicInterface::DISABLED, NicInterface::SW_RESET];
-        if stopped.iter().any(|state| u32::from(state.raw().value()) == interface) {
+        // Not one of Linux's sensors: a reset that was not ours turns DMA off.
+        let reset =
+            !self.config(PCI_COMMAND).is_ok_and(|bits| PciCommand::from_bits(bits).bus_master());
+        if reset || stopped.iter().any(|state| u32::from(state.raw().value()) == interface) {
             return Err(self.fail(Fault::Removed));
         }
         Ok(())
@@ -119,10 +122,10 @@ impl Function {
 
     /// Cuts the function off and tells those who wait. The first fault is the one that stays.
     pub(super) fn fail(&self, fault: Fault) -> Error {
+        // Held until the failure is recorded, so that no mapping or other fault slips in between.
+        let mut iommu = lock(&self.iommu);
         // A function that is gone cannot take this write, and needs none.
         let _ = self.set_bus_master(false);
-        // Held until the failure is recorded, so that no mapping slips in between.
-        let mut iommu = lock(&self.iommu);
         iommu.mapped.retain(|&iova, &mut len| self.bus.unmap(iova, len).is_err());
         let failure =
             self.failure.get_or_init(|| Failure { fault, isolated: iommu.mapped.is_empty() });
