@@ -108,6 +108,11 @@ impl SrqBuilder {
     pub fn create_inbox(&self, max_message: Bytes<u32>) -> Result<Inbox> {
         at_most("the longest message", max_message.get().into(), MAX_MESSAGE, "log_max_msg")?;
         let topology = self.choose(true)?;
+        // A filler may end a buffer after its last message has been released. That buffer is posted
+        // again by the next release, so the next message needs another to land in.
+        if topology.striding().is_some() && self.depth < 2 {
+            return Err(Error::invalid("a striding queue needs at least 2 buffers"));
+        }
         let limit = topology.check_sizes(self.pd.device().caps(), max_message)?;
         let geometry = Geometry::new(topology, max_message);
         let (srq, (region, lender)) = self.build(topology, 1, limit, |tracker| {
