@@ -99,7 +99,7 @@ fn an_error_explains_itself_and_flushes_the_rest_by_cookie() {
     assert_eq!(seen, [(Some(2), Some(access)), (Some(3), Some(flush))]);
     let text = errors[0].to_string().to_lowercase();
     assert!(
-        ["request 2", "write", "bad00", "remote access"].iter().all(|word| text.contains(word)),
+        ["request 2", "write", "bad00", "refused access"].iter().all(|word| text.contains(word)),
         "{text}"
     );
 

@@ -357,6 +357,10 @@ impl Requester {
         }
         (self.cursor, self.replies, self.paused, self.deadline, self.probe) =
             (0, 0, false, None, None);
+        if let Service::Datagram { .. } = self.destination.service {
+            // The queue may send again, and what was never sent has used no PSN.
+            self.assigned = self.sending;
+        }
         while let left @ 1.. = self.ring.producer.wrapping_sub(self.ring.fetched) {
             let (index, mut control) = (self.ring.fetched, WqeCtrlSeg::new());
             // An unmapped ring is flushed a block at a time.

@@ -153,7 +153,7 @@ impl Target {
             // A first packet does not say how long its message is.
             Some(stride) => receives.claim_strides(
                 &core.memory.dma,
-                self.message_strides.unwrap_or(len.div_ceil(stride)),
+                self.message_strides.unwrap_or(len.div_ceil(stride).max(1)),
             ),
             None => receives.claim(&core.memory.dma, dice),
         };
@@ -195,8 +195,12 @@ impl Target {
         }
     }
 
+    /// With a CQE per packet, even an empty one keeps its stride: UCX counts a WQE done after as
+    /// many CQEs as it has strides.
     pub(super) fn shrink(&mut self, core: &mut Core, slot: &mut Slot, len: u32) {
-        if let Some(receives) = self.source.receives(&mut core.rmps) {
+        if self.message_strides.is_some()
+            && let Some(receives) = self.source.receives(&mut core.rmps)
+        {
             receives.shrink(slot, len);
         }
     }
