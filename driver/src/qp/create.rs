@@ -12,7 +12,7 @@ use mlx5_prm::{
 };
 
 use super::sender::Sender;
-use super::{Core, Options, Qp, QpBuilder, SendProgress, Setup, Transport};
+use super::{Core, Options, Qp, QpBuilder, SendProgress, Setup, Transport, TransportKind};
 use crate::cq::{Claim, attach};
 use crate::device::Object;
 use crate::dma::DmaBuffer;
@@ -116,7 +116,15 @@ pub(super) fn create<T: Transport, R: Tracking>(
         .with_ts_format(timestamp_format(caps));
     if options.replies_in_completions {
         context.set_cs_req(match cq.entry_size() {
-            EntrySize::Bytes64 => RequesterScatter::UP_TO_32B,
+            EntrySize::Bytes64 => {
+                let offered = T::KIND != TransportKind::Dc || caps.general().dc_req_scat_data_cqe();
+                Error::require(
+                    offered,
+                    "DC replies in 64-byte completions",
+                    "dc_req_scat_data_cqe",
+                )?;
+                RequesterScatter::UP_TO_32B
+            }
             EntrySize::Bytes128 => RequesterScatter::UP_TO_64B,
         });
     }

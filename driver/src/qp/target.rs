@@ -2,12 +2,12 @@
 
 use mlx5_prm::{AtomicMode, CqeGranularity, CreateDctIn, Dctc, QueryDctIn, u20, u24};
 
-use super::path::dscp;
+use super::path::{dscp, priority};
 use super::states::mtu_field;
 use super::{Endpoint, Options, Placement, Setup, TransportKind};
 use crate::cq::attach;
 use crate::device::Object;
-use crate::{Pd, Result, SrqHandle};
+use crate::{GidType, Pd, Result, SrqHandle};
 
 /// The receiving end of the dynamically connected transport. Any number of initiators reach it,
 /// and the memory of its protection domain, with nothing but its [`Endpoint`].
@@ -59,6 +59,10 @@ impl DcTarget {
             .with_flow_label(u20::new(options.flow_label.unwrap_or(0)))
             .with_tclass(options.traffic_class)
             .with_dscp(dscp(local.gid_type, options.traffic_class));
+        if local.gid_type != GidType::InfiniBand {
+            // Of its acknowledgements and read responses.
+            context.set_eth_prio(priority(options.service_level));
+        }
         if let Some(limit) = srq.message_limit() {
             context.set_receive_send_cqe_granularity(CqeGranularity::PER_MESSAGE);
             context.set_max_receive_send_message_size(limit);

@@ -1,7 +1,6 @@
 //! Memory barriers between the CPU and the device, and copies that may race with it.
 //!
-//! The aarch64 barriers cover the outer shareable domain, which includes the device, as Linux's
-//! `dma_wmb` and `dma_rmb` do.
+//! On aarch64 they are those of rdma-core's `udma_barrier.h`; `tests/aarch64/run` checks that.
 
 use std::arch::asm;
 
@@ -39,7 +38,7 @@ pub(crate) fn from_device() {
 /// write-combining buffer, so that the next doorbell cannot overtake it from another core.
 #[inline(always)]
 pub(crate) fn flush_stores() {
-    barrier!(x86_64: "sfence", aarch64: "dmb oshst");
+    barrier!(x86_64: "sfence", aarch64: "dsb st");
 }
 
 /// Copies bytes that the device, or another thread, may be writing.
