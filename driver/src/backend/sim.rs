@@ -1,11 +1,13 @@
 //! The model as a bus for the `pci` back end, and the names that make one.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::ErrorKind;
 use std::net::SocketAddrV4;
 use std::ops::Range;
+use std::process;
 use std::ptr::NonNull;
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, Mutex};
 
 use mlx5_sim::{Fabric, Function, LinkLayer, Profile, Udp, UnknownProfile};
 
@@ -99,9 +101,6 @@ impl Bus for SimBus {
 
 /// Makes the function that a name describes, given what follows its `sim`.
 pub(crate) fn function(description: &str) -> Result<Function, String> {
-    /// Shared, so that devices opened by name in one process reach each other.
-    static FABRIC: LazyLock<Fabric> = LazyLock::new(Fabric::threaded);
-
     let (mut card, mut link_layer, mut udp) = (description, None, None);
     // From the end, as a file's name may have commas too.
     while let Some((rest, option)) = card.rsplit_once(',') {
@@ -124,11 +123,19 @@ pub(crate) fn function(description: &str) -> Result<Function, String> {
         profile = profile.with_link_layer(link_layer);
     }
     match udp {
-        None => Ok(FABRIC.add(profile)),
-        Some(udp) => FABRIC
+        None => Ok(fabric().add(profile)),
+        Some(udp) => fabric()
             .add_udp(profile, udp)
             .map_err(|error| format!("cannot bind its UDP socket: {error}")),
     }
+}
+
+/// The fabric on which the devices that a process opens by name reach each other.
+fn fabric() -> Fabric {
+    /// By process, as a child of `fork` lacks the thread that runs its parent's.
+    static FABRICS: Mutex<BTreeMap<u32, Fabric>> = Mutex::new(BTreeMap::new());
+
+    lock(&FABRICS).entry(process::id()).or_insert_with(Fabric::threaded).clone()
 }
 
 fn udp_option(option: &str) -> Result<Option<Udp>, String> {

@@ -98,6 +98,8 @@ impl Cq {
     ///
     /// As for [`Cq::wait`].
     pub fn arm(&mut self, wake: Wake) -> Result<bool> {
+        // A child of `fork` has no ring, and must not take its parent's signal.
+        self.handle.device().backend()?;
         if self.ring.has_entry() {
             return Ok(false);
         }

@@ -14,7 +14,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::{LONG, Loop, NOW};
 
-fn is_readable(fd: impl AsFd, timeout: Option<Duration>) -> bool {
+pub(crate) fn is_readable(fd: impl AsFd, timeout: Option<Duration>) -> bool {
     let timeout = Timespec::try_from(timeout.unwrap()).unwrap();
     poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&timeout)).unwrap() == 1
 }

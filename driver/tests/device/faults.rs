@@ -125,7 +125,7 @@ fn a_hang_at_any_step_of_building_or_dropping_gives_the_whole_device_up() {
 fn a_command_that_completes_late_reaches_no_memory() {
     let [function, _] = cards();
     let mut rig = Loop::of(&impatient().on_sim(&function).unwrap(), function.clone());
-    let (region, owner) = external(&rig, 0, 4096);
+    let (region, owner) = external(&rig.pd, 0, 4096);
     rig.qp.post(mlx5::Request::write(mlx5::Inline(b"late"), region.remote())).unwrap();
 
     function.add_command_fault(CommandFault::stall());
@@ -150,7 +150,7 @@ fn a_command_that_completes_late_reaches_no_memory() {
 fn memory_is_leaked_rather_than_freed_when_a_destroy_is_refused() {
     for opcode in [CommandOpcode::DESTROY_MKEY, CommandOpcode::DESTROY_UMEM] {
         let rig = Loop::stepped();
-        let (region, owner) = external(&rig, 0, 4096);
+        let (region, owner) = external(&rig.pd, 0, 4096);
         rig.function.add_command_fault(CommandFault::refuse(STATUS).only(opcode));
         drop(region);
         drop(rig);
@@ -176,7 +176,7 @@ fn a_queue_that_cannot_be_destroyed_keeps_its_rings() {
 /// Kills the device while one thread sleeps on a CQ and another on the events.
 fn assert_dies(kill: impl FnOnce(&Function), expected: impl Fn(Fault) -> bool) {
     let mut rig = Loop::stepped();
-    let (region, owner) = external(&rig, 0, 4096);
+    let (region, owner) = external(&rig.pd, 0, 4096);
     let (function, device) = (rig.function.clone(), rig.device().clone());
     let is_fatal =
         |error: Option<Error>| matches!(error, Some(Error::Fatal(fault)) if expected(fault));

@@ -4,7 +4,7 @@
 
 mod events;
 mod faults;
-mod fork;
+mod keys;
 mod memory;
 mod open;
 mod raw;

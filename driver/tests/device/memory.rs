@@ -6,7 +6,9 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use memmap2::{MmapOptions, MmapRaw};
-use mlx5::{Access, ExternalRegion, HugePage, Inline, LocalSlice, Region, RemoteSlice, Request};
+use mlx5::{
+    Access, ExternalRegion, HugePage, Inline, LocalSlice, Pd, Region, RemoteSlice, Request,
+};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::{Loop, assert_refused};
@@ -22,13 +24,13 @@ fn round_trip(rig: &mut Loop, local: LocalSlice, remote: RemoteSlice, bytes: &[u
 }
 
 /// Part of a mapping that takes room only where it is touched.
-pub(crate) fn external(rig: &Loop, offset: usize, len: usize) -> (ExternalRegion, Arc<MmapRaw>) {
+pub(crate) fn external(pd: &Pd, offset: usize, len: usize) -> (ExternalRegion, Arc<MmapRaw>) {
     let map = MmapOptions::new().len(offset + len).no_reserve_swap().map_anon().unwrap();
     let map = Arc::new(MmapRaw::from(map));
     let start = NonNull::new(map.as_mut_ptr().wrapping_add(offset)).unwrap();
     // SAFETY: the region keeps the mapping, to which there are no references.
     let region =
-        unsafe { ExternalRegion::from_raw_parts(&rig.pd, start, len, Access::REMOTE, map.clone()) };
+        unsafe { ExternalRegion::from_raw_parts(pd, start, len, Access::REMOTE, map.clone()) };
     (region.unwrap(), map)
 }
 
@@ -36,7 +38,7 @@ pub(crate) fn external(rig: &Loop, offset: usize, len: usize) -> (ExternalRegion
 fn the_callers_memory_is_reached_at_any_alignment_and_size() {
     let mut rig = Loop::stepped();
     for (offset, len) in [(0, 8), (1, 8), (4093, 8), (12_345, 3 << 20), (64, 5 << 30)] {
-        let (region, map) = external(&rig, offset, len);
+        let (region, map) = external(&rig.pd, offset, len);
         assert_eq!(region.len(), len as u64);
         // In the largest region, the second lies across the 4 GiB mark.
         for at in [0, (len - 8).min((4 << 30) - 4), len - 8] {
