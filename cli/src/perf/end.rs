@@ -197,7 +197,7 @@ impl End {
 
 fn builder(pd: &Pd, cq: &Cq, plan: &Plan, route: Route) -> QpBuilder {
     let mut builder = QpBuilder::rc(pd, cq)
-        .send_depth(plan.tx_depth)
+        .send_depth(plan.tx_depth.max(2))
         .recv_depth(plan.rx_depth)
         .max_inline(plan.inline_size())
         .service_level(route.sl)

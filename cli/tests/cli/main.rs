@@ -1,6 +1,8 @@
 //! The `mlx5` program, run as users run it.
 
 mod decode;
+mod devices;
+mod perf;
 mod prm;
 
 use std::io::Write;
