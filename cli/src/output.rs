@@ -29,7 +29,15 @@ impl Output {
     }
 
     pub(crate) fn json(&mut self, document: &Value) -> io::Result<()> {
-        writeln!(self, "{document:#}")
+        // JSON lets a string hold these control characters as they are.
+        let text = format!("{document:#}");
+        for piece in text.split_inclusive(|c| ('\x7f'..='\u{9f}').contains(&c)) {
+            match piece.char_indices().next_back().filter(|(_, last)| last.is_control()) {
+                Some((at, last)) => write!(self, "{}\\u{:04x}", &piece[..at], u32::from(last))?,
+                None => write!(self, "{piece}")?,
+            }
+        }
+        writeln!(self)
     }
 
     /// Aligned columns, each line after `indent`.

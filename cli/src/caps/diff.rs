@@ -9,7 +9,7 @@ use mlx5_codegen::Schema;
 use serde_json::{Value, json};
 
 use super::card;
-use super::page::{Filter, Page, SETS, value_json};
+use super::page::{Filter, Page, SETS, value_json, value_text};
 use crate::Verdict;
 use crate::output::Output;
 
@@ -54,7 +54,7 @@ fn changes(old: &Page<'_>, new: &Page<'_>, filter: &Filter) -> Result<Vec<Change
     let mut changes = Vec::new();
     for (old, new) in old.fields(filter)?.into_iter().zip(new.fields(filter)?) {
         let values = [0, 1]
-            .map(|set| [&old[set], &new[set]].map(|value| (value.to_string(), value_json(value))));
+            .map(|set| [&old[set], &new[set]].map(|value| (value_text(value), value_json(value))));
         changes.push(Change {
             offset: old[0].bits.start,
             field: Some(old[0].path.clone()),

@@ -11,12 +11,18 @@ use mlx5_prm::{AdvRdmaCap, AtomicCaps, CapType, CmdHcaCap, CmdHcaCap2, Field};
 struct Need {
     page: CapType,
     field: Field,
-    /// Whether the field forbids, so that it must be zero. Otherwise it must not be.
-    forbids: bool,
+    allows: fn(u64) -> bool,
 }
 
+impl Need {
+    const fn such_that(self, allows: fn(u64) -> bool) -> Self {
+        Self { allows, ..self }
+    }
+}
+
+/// The field must not be zero.
 const fn on(page: CapType, field: Field) -> Need {
-    Need { page, field, forbids: false }
+    Need { page, field, allows: |value| value != 0 }
 }
 
 const fn general(field: Field) -> Need {
@@ -33,6 +39,7 @@ const ADV_RDMA: Need = general(CmdHcaCap::ADV_RDMA);
 const FEATURES: &[(&str, &[Need])] = &[
     ("use beside the kernel (DEVX)", &[general(CmdHcaCap::LOG_MAX_UCTX), general(CmdHcaCap::LOG_MAX_UMEM)]),
     ("completion queues", &[general(CmdHcaCap::CQE_VERSION)]),
+    ("messages of 1 GiB", &[general(CmdHcaCap::LOG_MAX_MSG).such_that(|log| log >= 30)]),
     ("RC", &[general(CmdHcaCap::RC)]),
     ("UD", &[general(CmdHcaCap::UD)]),
     ("DC", &[DC]),
@@ -47,6 +54,7 @@ const FEATURES: &[(&str, &[Need])] = &[
         ATOMIC,
         on(CapType::ATOMIC, AtomicCaps::MASKED_COMPARE_SWAP),
         on(CapType::ATOMIC, AtomicCaps::MASKED_FETCH_ADD),
+        on(CapType::ATOMIC, AtomicCaps::ATOMIC_SIZE_QP).such_that(|sizes| sizes & (4 | 8) == 4 | 8),
     ]),
     ("list and cyclic SRQs", &[SRQ]),
     ("striding SRQs", &[SRQ, general(CmdHcaCap::IB_STRIDING_WQ)]),
@@ -70,7 +78,7 @@ const FEATURES: &[(&str, &[Need])] = &[
     ]),
     ("PCI relaxed ordering", &[general(CmdHcaCap::RELAXED_ORDERING_WRITE)]),
     ("indirect keys", &[general(CmdHcaCap::LOG_MAX_KLM_LIST_SIZE)]),
-    ("changing an indirect key", &[Need { forbids: true, ..general(CmdHcaCap::UMR_INDIRECT_MKEY_DISABLED) }]),
+    ("changing an indirect key", &[general(CmdHcaCap::UMR_INDIRECT_MKEY_DISABLED).such_that(|it| it == 0)]),
 ];
 
 /// The first field that stands in a feature's way.
@@ -92,7 +100,7 @@ pub(super) fn summary(card: &Profile) -> impl Iterator<Item = (&'static str, Opt
         let value =
             card.page(need.page).and_then(|(current, _)| need.field.read(current.as_bytes()));
         let value = value.unwrap_or(0);
-        ((value != 0) == need.forbids).then_some(Denial { field: need.field.name(), value })
+        (!(need.allows)(value)).then_some(Denial { field: need.field.name(), value })
     };
     FEATURES.iter().map(move |(name, needs)| (*name, needs.iter().find_map(denial)))
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use mlx5::sim::Profile;
-use mlx5_codegen::{Layout, Schema, Value};
+use mlx5_codegen::{Kind, Layout, Schema, Value};
 use mlx5_prm::zerocopy::IntoBytes;
 use mlx5_prm::{CapType, HcaCapUnion};
 use serde_json::json;
@@ -114,7 +114,10 @@ impl<'a> Page<'a> {
         let Some(layout) = self.layout() else { return Ok(Vec::new()) };
         let [current, maximum] = self.bytes.map(|bytes| self.schema.values(layout, bytes));
         let (pairs, whole) = (current?.into_iter().zip(maximum?), filter.takes_whole(self));
-        Ok(pairs.filter(|(value, _)| whole || filter.takes(&value.path)).map(Into::into).collect())
+        let taken = pairs.filter(|(value, _)| whole || filter.takes(&value.path));
+        let mut fields: Vec<[_; 2]> = taken.map(Into::into).collect();
+        fields.sort_by_key(|[value, _]| value.bits.start);
+        Ok(fields)
     }
 
     /// For both sets of values, the offsets of the set bits that no field covers.
@@ -127,6 +130,16 @@ impl<'a> Page<'a> {
             let is_set = |bit: usize| bytes[bit / 8] << (bit % 8) & 0x80 != 0;
             (0..named.len()).filter(|&bit| !named[bit] && is_set(bit)).collect()
         }))
+    }
+}
+
+/// A plain number may be a count or a mask, so it is shown both ways.
+pub(super) fn value_text(value: &Value<'_>) -> String {
+    match value.number() {
+        Some(number @ 10..=0xffff_ffff) if value.field.kind == Kind::Uint => {
+            format!("{number} ({number:#x})")
+        }
+        _ => value.to_string(),
     }
 }
 

@@ -8,7 +8,7 @@ use mlx5::sim::Profile;
 use mlx5_codegen::{Schema, Value};
 use serde_json::json;
 
-use super::page::{Filter, Page, value_json};
+use super::page::{Filter, Page, value_json, value_text};
 use super::{card, features};
 use crate::Verdict;
 use crate::output::{Output, manual_place};
@@ -102,7 +102,7 @@ impl Section<'_> {
             .filter(|values| with_zeros || !values.iter().all(Value::is_zero))
             .map(|[current, maximum]| {
                 let offset = format!("{:#x}", current.bits.start);
-                [offset, current.path.clone(), current.to_string(), maximum.to_string()]
+                [offset, current.path.clone(), value_text(current), value_text(maximum)]
             })
             .collect();
         if !shown.is_empty() {

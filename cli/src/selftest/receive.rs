@@ -78,6 +78,8 @@ pub(super) fn srq_cyclic(rig: &Rig) -> Result<String> {
 pub(super) fn srq_message_based(rig: &Rig) -> Result<String> {
     let present = rig.far.device().caps().adv_rdma().message_based_rc();
     require(present, "message-based receive", "message_based_qp_and_striding_wq")?;
+    let present = rig.far.device().caps().general().qpc_extension();
+    require(present, "message-based receive", "qpc_extension")?;
     mixed_sizes(rig, &[Topology::MessageBased(Striding::new(Bytes::new(256), Strides::new(128)))])
 }
 

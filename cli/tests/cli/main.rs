@@ -1,5 +1,7 @@
 //! The `mlx5` program, run as users run it.
 
+mod bring_up;
+mod caps;
 mod decode;
 mod devices;
 mod perf;
