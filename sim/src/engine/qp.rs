@@ -24,6 +24,8 @@ pub(super) struct Qp {
     target: Target,
     /// An RC QP has one from RTR on.
     responder: Option<Responder>,
+    /// Has raised the event for a packet that came in the RTR state.
+    established: bool,
     /// Is in the engine's queue of turns.
     pub(super) queued: bool,
     /// Its entry among the engine's timers, which is never later than `alarm`.
@@ -63,6 +65,7 @@ impl Qp {
             requester,
             target: Target::of_qp(number, context, extension, source),
             responder: None,
+            established: false,
             queued: false,
             timer: None,
         })
@@ -277,6 +280,11 @@ impl Qp {
             (Service::Connected, Some(responder))
                 if packet.route.from == responder.peer.route.to =>
             {
+                if self.context.state() == QpState::RTR
+                    && !std::mem::replace(&mut self.established, true)
+                {
+                    core.raise_about(EventType::COMM_EST, EventQueueType::QP, self.number);
+                }
                 packet.source_qp = responder.peer.qpn;
                 responder.receive(&mut self.target, core, packet);
             }

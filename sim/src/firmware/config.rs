@@ -1,6 +1,7 @@
 //! PCI configuration space: a PCI Express endpoint with one 64-bit BAR, FLR and MSI-X.
 
 /// Size of configuration space in bytes. There are no extended capabilities.
+#[cfg(feature = "vfio-user")]
 pub(crate) const CONFIG_SIZE: u64 = 4096;
 /// Size of BAR0 in bytes.
 pub(crate) const BAR_SIZE: u64 = 32 << 20;

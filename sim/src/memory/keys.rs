@@ -21,8 +21,6 @@ pub(crate) enum Translation {
     Entries(Vec<u8>),
     /// A part of a umem, whose first byte is at `start_addr`.
     Umem(Pages),
-    /// Nowhere, for any protection domain: reads give zeros and writes vanish.
-    Null,
 }
 
 /// The queue on whose behalf memory is touched.
@@ -66,9 +64,9 @@ impl From<&WqeDataSeg> for Buffer {
     }
 }
 
-/// Bytes that are adjacent on the bus, or that a null key swallows.
+/// Bytes that are adjacent on the bus.
 pub(super) struct Span {
-    pub(super) iova: Option<u64>,
+    pub(super) iova: u64,
     pub(super) len: usize,
 }
 
@@ -117,8 +115,7 @@ impl Key {
     /// Whether the key belongs to the user's protection domain, and to no other QP.
     pub(crate) fn serves(&self, user: User) -> bool {
         let qpn = self.context.qpn();
-        matches!(self.translation, Translation::Null)
-            || self.context.pd() == user.pd && (qpn == ANY_QP || qpn == user.qpn)
+        self.context.pd() == user.pd && (qpn == ANY_QP || qpn == user.qpn)
     }
 
     fn allows(&self, access: Access, buffer: Buffer) -> bool {
@@ -141,7 +138,6 @@ impl Key {
     fn locate(&self, address: u64) -> Option<(Place, u64)> {
         let offset = address.wrapping_sub(self.context.start_addr());
         let entries = match &self.translation {
-            Translation::Null => return Some((Place::Nowhere, u64::MAX)),
             Translation::Umem(pages) => {
                 let (iova, run) = pages.try_locate(offset)?;
                 return Some((Place::Bus(iova), run));
@@ -175,7 +171,6 @@ enum Place {
     Bus(u64),
     /// At an address of another key.
     Key(u32, u64),
-    Nowhere,
 }
 
 fn entry<T: FromBytes>(entries: &[u8], index: u64) -> Option<T> {
@@ -226,8 +221,7 @@ impl Keys {
             let (place, run) = key.locate(buffer.address).ok_or(Denied::Range)?;
             let len = run.min(buffer.len.into()) as u32;
             match place {
-                Place::Bus(iova) => spans.push(Span { iova: Some(iova), len: len as usize }),
-                Place::Nowhere => spans.push(Span { iova: None, len: len as usize }),
+                Place::Bus(iova) => spans.push(Span { iova, len: len as usize }),
                 Place::Key(key, address) => {
                     // A window grants remote rights of its own over what is locally accessible.
                     let reads = matches!(access, Access::LocalRead | Access::RemoteRead);

@@ -64,10 +64,7 @@ impl Memory {
     ) -> Result<(), Denied> {
         self.keys.translate(user, access, buffer, &mut self.spans)?;
         for span in &self.spans {
-            match span.iova {
-                Some(iova) => self.dma.append(iova, span.len, out)?,
-                None => out.resize(out.len() + span.len, 0),
-            }
+            self.dma.append(span.iova, span.len, out)?;
         }
         Ok(())
     }
@@ -89,13 +86,11 @@ impl Memory {
         for span in &self.spans {
             let part;
             (part, bytes) = bytes.split_at(span.len);
-            match span.iova {
-                Some(iova) if hold => {
-                    self.dma.check_write(iova, span.len)?;
-                    self.held.push(stream, iova, part);
-                }
-                Some(iova) => self.dma.write(iova, part)?,
-                None => {}
+            if hold {
+                self.dma.check_write(span.iova, span.len)?;
+                self.held.push(stream, span.iova, part);
+            } else {
+                self.dma.write(span.iova, part)?;
             }
         }
         Ok(())

@@ -38,7 +38,10 @@ impl Drop for Host {
 impl Host {
     /// A function that has its command queue and has run no command.
     pub(crate) fn attach(fabric: &Fabric, profile: Profile) -> Self {
-        let function = fabric.add(profile);
+        Self::take(fabric.add(profile))
+    }
+
+    pub(crate) fn take(function: Function) -> Self {
         let memory = MmapRaw::from(MmapMut::map_anon(MEMORY as usize).unwrap());
         let start = NonNull::new(memory.as_mut_ptr()).unwrap();
         // SAFETY: `drop` unmaps the memory before freeing it, and no reference points into it.

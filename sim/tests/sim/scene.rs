@@ -5,7 +5,7 @@ use std::ops::Deref;
 use mlx5_prm::arbitrary_int::traits::UnsignedInteger;
 use mlx5_prm::zerocopy::IntoBytes;
 use mlx5_prm::*;
-use mlx5_sim::{Fabric, LinkLayer, Profile};
+use mlx5_sim::{Fabric, Profile};
 
 use crate::host::{Host, PAGE, list};
 
@@ -56,8 +56,12 @@ impl Scene {
 
     /// On Ethernet, RoCE is on and GID 0 is `ROCE_GID`.
     pub(crate) fn on(fabric: &Fabric, profile: Profile) -> Self {
-        let ethernet = profile.link_layer() == LinkLayer::Ethernet;
-        let mut host = Host::boot(fabric, profile);
+        Self::of(Host::boot(fabric, profile))
+    }
+
+    pub(crate) fn of(mut host: Host) -> Self {
+        let caps = host.run(&QueryHcaCapIn::new()).unwrap();
+        let ethernet = caps.capability().cmd_hca_cap().port_type() == PortType::ETH;
         let pd = host.run(&AllocPdIn::new()).unwrap().pd();
         let uar = host.run(&AllocUarIn::new()).unwrap().uar();
         let (eq_ring, memory) = (host.alloc(PAGE), host.alloc(UMEM));
