@@ -33,8 +33,6 @@ pub enum Event {
     SrqLowWater(u32),
     /// The SRQ of this number has failed.
     SrqFatal(u32),
-    /// The DC target of this number refused a request that had the wrong access key.
-    DcKeyViolation(u32),
     /// The CQ of this number overran, and completes nothing more.
     CqOverrun(u32),
     /// The CQ of this number could not be written, and completes nothing more.
@@ -54,7 +52,6 @@ impl Event {
         EventType::SRQ_LAST_WQE,
     ];
     pub(crate) const OF_SRQ: &[EventType] = &[EventType::SRQ_RQ_LIMIT, EventType::SRQ_CATAS_ERROR];
-    pub(crate) const OF_DCT: &[EventType] = &[EventType::DCT_KEY_VIOLATION];
     pub(crate) const OF_CQ: &[EventType] = &[EventType::CQ_ERROR];
     pub(crate) const OF_PORT: &[EventType] = &[EventType::PORT_CHANGE];
 
@@ -74,7 +71,6 @@ impl Event {
             EventType::SRQ_LAST_WQE => Self::QpLastReceive(number),
             EventType::SRQ_RQ_LIMIT => Self::SrqLowWater(number),
             EventType::SRQ_CATAS_ERROR => Self::SrqFatal(number),
-            EventType::DCT_KEY_VIOLATION => Self::DcKeyViolation(data.dct().dctn().value()),
             EventType::CQ_ERROR => match data.cq_error().syndrome() {
                 CqErrorSyndrome::OVERRUN => Self::CqOverrun(data.cq_error().cqn().value()),
                 _ => Self::CqFatal(data.cq_error().cqn().value()),

@@ -123,7 +123,6 @@ impl DevxObject {
             Opcode::CREATE_CQ => Event::OF_CQ,
             Opcode::CREATE_QP => Event::OF_QP,
             Opcode::CREATE_RMP => Event::OF_SRQ,
-            Opcode::CREATE_DCT => Event::OF_DCT,
             _ => return Ok(Self { owned, cqn: None }),
         };
         if let Err(cause) = kernel.listener.watch(&owned.handle, events) {

@@ -47,7 +47,7 @@ impl EventQueue {
 
         let uar = queue.run(&AllocUarIn::new())?.uar();
         queue.function().uar_page(uar.value())?;
-        let for_users = [Event::OF_PORT, Event::OF_QP, Event::OF_SRQ, Event::OF_DCT, Event::OF_CQ];
+        let for_users = [Event::OF_PORT, Event::OF_QP, Event::OF_SRQ, Event::OF_CQ];
         let wanted = for_users.into_iter().flatten().chain(&[EventType::PAGE_REQUEST]);
         let mask = wanted.fold(0, |mask, event| mask | 1 << event.raw());
         let mut command = CreateEqIn::new().with_event_bitmask(0, mask);
