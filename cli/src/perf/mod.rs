@@ -51,6 +51,12 @@ pub(crate) struct Args {
     /// perftest's command lines often have it; the clock used here does not follow the CPU's.
     #[arg(short = 'F', long = "CPU-freq", hide = true)]
     _ignore_cpu_frequency: bool,
+    /// As in perftest, though there is only one choice.
+    #[arg(short = 'c', long = "connection", value_parser = ["RC"], ignore_case = true, hide = true)]
+    _connection: Option<String>,
+    /// Likewise: each port of a card is a device of its own.
+    #[arg(short = 'i', long = "ib-port", value_parser = ["1"], hide = true)]
+    _ib_port: Option<String>,
 }
 
 pub(crate) fn run(args: Args, out: &mut Output) -> Result<Verdict> {
@@ -58,6 +64,7 @@ pub(crate) fn run(args: Args, out: &mut Output) -> Result<Verdict> {
     plan.check()?;
     let mut name = args.device.name(out)?;
     if is_model(&name) && !args.loopback && !name.contains(",udp") {
+        ensure!(!name.contains(",ib"), "models in two processes talk RoCE; for ib, use --loopback");
         name += ",udp";
     }
     let device = Device::open(&name)?;

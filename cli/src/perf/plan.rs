@@ -144,6 +144,7 @@ impl Plan {
             ("--tx-depth", self.tx_depth.into(), MOST_DEPTH.into()),
             ("--rx-depth", self.rx_depth.into(), MOST_DEPTH.into()),
             ("--cq-mod", self.cq_mod.into(), MOST_DEPTH.into()),
+            ("--outs", self.outs.unwrap_or(1).into(), 128),
             ("--post-list", self.post_list.into(), self.tx_depth.into()),
         ];
         for (option, value, most) in ranges {

@@ -48,7 +48,7 @@ fn every_test_runs_in_loopback_and_counts_its_messages() {
         ("send_bw -s 64 -I 64 -r 16 -e", 64, 300),
         ("atomic_bw -A cmp_and_swap -t 1", 8, 300),
         ("write_lat", 2, 300),
-        ("ib_write_lat -s 300 -t 4 -F", 300, 300),
+        ("ib_write_lat -s 300 -t 4 -F -c RC -i 1", 300, 300),
         ("read-lat -e", 2, 300),
         ("send_lat -t 2", 2, 300),
         ("atomic_lat", 8, 300),
@@ -93,9 +93,10 @@ fn a_timed_run_ends_with_everything_completed() {
 
 #[test]
 fn two_processes_report_the_same_figures() {
-    for test in ["read_bw", "send_lat"] {
+    for (test, size) in [("write_lat", 5000), ("read_bw", 5000), ("send_lat", 2), ("atomic_bw", 8)]
+    {
         let server = Server::start(test);
-        let client = perf(&format!("{test} 127.0.0.1 -p {} -n 20 -s 3000 --json", server.port));
+        let client = perf(&format!("{test} 127.0.0.1 -p {} -n 20 -s {size} --json", server.port));
         let server = server.finish();
         assert_eq!((client.status, server.status), (0, 0), "{client:?} {server:?}");
         let rows = [client, server].map(|run| run.json()["results"][0].clone());
@@ -136,6 +137,8 @@ fn bad_options_are_named() {
         ("write_bw -m 1500", "--mtu must be"),
         ("write_bw -t 4 -l 5", "--post-list must be from 1 to 4"),
         ("write_bw -x 9", "GID index 9 is empty"),
+        ("write_bw -c UD", "possible values: RC"),
+        ("read_bw -o 0", "--outs must be"),
         ("atomic_bw -s 16", "an atomic has 8 bytes"),
         ("send_lat -q 2", "one QP"),
         ("write_lat -e", "cannot use --events"),
