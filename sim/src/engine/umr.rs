@@ -25,7 +25,7 @@ impl Umr<'_> {
     ) -> Result<(), Failure> {
         memory.settle_all();
         let (control, mask) = (self.control, self.control.mkey_mask());
-        let entries = self.entries(memory, user)?;
+        let entries = self.entries(memory, user, privileged)?;
         let index = Mkey::new().with_key(self.mkey).index().value();
         let key = memory.keys.by_index.get_mut(index).ok_or(Failure::UMR_REFUSED)?;
         let old = key.context;
@@ -47,7 +47,12 @@ impl Umr<'_> {
         Ok(())
     }
 
-    fn entries(&self, memory: &mut Memory, user: User) -> Result<Vec<u8>, Failure> {
+    fn entries(
+        &self,
+        memory: &mut Memory,
+        mut user: User,
+        privileged: bool,
+    ) -> Result<Vec<u8>, Failure> {
         let len = usize::from(self.control.klm_octowords()) * OCTOWORD;
         if !len.is_multiple_of(BLOCK_BYTES) {
             return Err(Failure::UMR_UNALIGNED);
@@ -57,6 +62,11 @@ impl Umr<'_> {
             Translations::Inline(bytes) => entries.extend(bytes.bytes().take(len)),
             Translations::Pointer(segment) if len > 0 => {
                 let buffer = Buffer::from(segment).part(0, len as u32);
+                // The kernel's QP has no protection domain, and reads with the key of any.
+                let index = Mkey::new().with_key(buffer.key).index().value();
+                if let Some(key) = memory.keys.by_index.get(index).filter(|_| privileged) {
+                    user.pd = key.context.pd();
+                }
                 memory
                     .read(user, Access::LocalRead, buffer, &mut entries)
                     .map_err(Failure::sending)?;

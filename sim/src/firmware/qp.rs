@@ -37,7 +37,10 @@ impl Firmware {
         self.check_qp_features(qpc)?;
 
         let mut uses = Uses::new(call.uid);
-        uses.add(&self.objects, Kind::Pd, qpc.pd())?;
+        // Linux gives the QP with which it registers memory no PD.
+        if qpc.st() != ServiceType::REG_UMR {
+            uses.add(&self.objects, Kind::Pd, qpc.pd())?;
+        }
         let send_len = self.send_side(engine, &mut uses, qpc)?;
         let receive_len = self.receive_side(engine, &mut uses, qpc)?;
         let (extension, list) = self.extension(engine, &call)?;
