@@ -57,12 +57,16 @@ pack_stock() {
 # Builds what the guest runs of ours into $scratch/ours, and sets `mlx5` to the program.
 build_programs() {
     local profile=${GUEST_PROFILE:-dev} bin=$scratch/ours/usr/bin
-    cargo build --quiet --manifest-path "$repo/Cargo.toml" --profile "$profile" -p mlx5-cli -p mlx5 --bin mlx5 --example rc_pingpong
+    local built=$target/${profile/#dev/debug} examples=(embedder rc_pingpong) example
+    cargo build --quiet --manifest-path "$repo/Cargo.toml" --profile "$profile" --workspace --bin mlx5 \
+        "${examples[@]/#/--example=}" --example=command_comparison
     mkdir -p "$bin"
-    cp "$target/${profile/#dev/debug}/mlx5" "$scratch/mlx5"
+    cp "$built/mlx5" "$built/examples/command_comparison" "$scratch"
     mlx5=$scratch/mlx5
-    strip --strip-debug -o "$bin/mlx5" "$mlx5"
-    strip --strip-debug -o "$bin/rc_pingpong" "$target/${profile/#dev/debug}/examples/rc_pingpong"
+    strip -o "$bin/mlx5" "$mlx5"
+    for example in "${examples[@]}"; do
+        strip -o "$bin/$example" "$built/examples/$example"
+    done
     cc -O1 -Wall -Werror -o "$bin/verify" "$here/inside/verify.c" -libverbs -lmlx5
     cp "${added[@]}" "$here"/inside/{init,helpers.sh} "$bin"
 }

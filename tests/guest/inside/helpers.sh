@@ -41,6 +41,21 @@ prints() {
     [ $status = 0 ] && grep -Eq -- "$pattern" /tmp/output
 }
 
+# refuses PATTERN COMMAND...: the command fails without a panic, and its output matches.
+refuses() {
+    local pattern=$1
+    shift
+    "$@" >/tmp/output 2>&1
+    local status=$?
+    cat /tmp/output
+    [ $status -ge 1 ] && [ $status -le 2 ] && grep -Eq -- "$pattern" /tmp/output
+}
+
+# as_user "COMMANDS": runs them without privileges.
+as_user() {
+    su user -c "$1"
+}
+
 # pci_address N: the address of the model's Nth function, from 0.
 pci_address() {
     grep -l 0x15b3 /sys/bus/pci/devices/*/vendor | sed -n "$(($1 + 1))p" | cut -d/ -f6
@@ -87,9 +102,9 @@ speaker() {
     echo "$1" >/sys/class/infiniband/mlx5_0/node_desc
 }
 
-# selftest DEVICE: passes with nothing skipped.
+# selftest DEVICE PEER: passes with nothing skipped, for a user without privileges.
 selftest() {
-    prints . timeout -s KILL 200 mlx5 selftest --device "$1" && ! grep -E '^ *skipped' /tmp/output
+    prints ' 0 failed, 0 skipped' as_user "timeout -s KILL 600 mlx5 selftest --device $1 --peer $2"
 }
 
 unload_drivers() {
@@ -101,9 +116,10 @@ bind_vfio() {
     local address
     address=$(pci_address "$1")
     modprobe vfio_iommu_type1 && modprobe vfio_pci || return
+    [ ! -e "/sys/bus/pci/devices/$address/driver" ] || echo "$address" >"/sys/bus/pci/devices/$address/driver/unbind"
     echo vfio-pci >"/sys/bus/pci/devices/$address/driver_override"
     echo "$address" >/sys/bus/pci/drivers_probe
-    [ -e "/sys/bus/pci/drivers/vfio-pci/$address" ]
+    [ -e "/sys/bus/pci/drivers/vfio-pci/$address" ] && chown user /dev/vfio/[0-9]*
 }
 
 listening_or_gone() {

@@ -3,10 +3,24 @@
 
 check load load_drivers
 speaker devx
-check devices prints 'mlx5_1' limited mlx5 devices
-check selftest selftest mlx5_0
+check devices prints "$(pci_address 1)" limited mlx5 devices
+check selftest selftest mlx5_0 mlx5_1
 
 speaker nobody
 common="-n 20 -s 20000 ${gid:+-g $gid}"
 check our_client between "ibv_rc_pingpong -c $common -d mlx5_0" "rc_pingpong $common -d mlx5_1 127.0.0.1"
 check our_server between "rc_pingpong $common -d mlx5_0" "ibv_rc_pingpong -c $common -d mlx5_1 127.0.0.1"
+
+for case in adopt own_memory huge_pages dma_buf events fork killed; do
+    check $case limited embedder $case mlx5_0 mlx5_1
+done
+
+check low_memlock refuses 'ulimit -l unlimited' as_user "ulimit -l 16; mlx5 selftest --device mlx5_0 rc_send"
+chmod 600 /dev/infiniband/uverbs0
+check no_permission refuses 'no permission to open /dev/infiniband/uverbs0' as_user "mlx5 selftest --device mlx5_0"
+mv /dev/infiniband /dev/hidden
+check no_device_file refuses 'modprobe ib_uverbs' mlx5 selftest --device mlx5_0
+mv /dev/hidden /dev/infiniband
+check removal limited embedder removal mlx5_1 mlx5_0
+rm /usr/lib/*/libmlx5.so.1
+check no_library refuses 'cannot use libmlx5.so.1.*ibverbs-providers' mlx5 selftest --device mlx5_0
