@@ -70,17 +70,14 @@ impl Context {
         // SAFETY: the list keeps its devices alive.
         let named = |&&device: &&*mut ibv_device| unsafe { name_of(api, device) } == name;
         let Some(&device) = list.iter().flat_map(DeviceList::devices).find(named) else {
-            return Err(no_device_file(name));
+            return Err(unreachable_file(name));
         };
         let mut attr =
             sys::mlx5dv_context_attr { flags: sys::MLX5DV_CONTEXT_FLAGS_DEVX, comp_mask: 0 };
         // SAFETY: as above; the context takes its own reference to the device.
         let opened = Handle::new(unsafe { (api.mlx5dv_open_device)(device, &mut attr) });
         let handle = opened.map_err(|cause| match errno(&cause) {
-            Some(Errno::ACCESS | Errno::PERM) => {
-                Error::PermissionDenied { path: device_file(name) }
-            }
-            Some(Errno::NOENT) => no_device_file(name),
+            Some(Errno::ACCESS | Errno::PERM | Errno::NOENT) => unreachable_file(name),
             Some(Errno::INVAL | Errno::OPNOTSUPP | Errno::PROTONOSUPPORT) => {
                 Error::DevxDisabled { name: name.into() }
             }
@@ -173,11 +170,16 @@ fn device_file(name: &str) -> String {
     format!("/dev/infiniband/{}", file.unwrap_or("uverbs*".into()).display())
 }
 
-fn no_device_file(name: &str) -> Error {
+/// When it may not open a device file, libibverbs tries another path and reports that one missing.
+fn unreachable_file(name: &str) -> Error {
+    let path = device_file(name);
+    let opened = fs::File::options().read(true).write(true).open(&path);
+    if opened.is_err_and(|cause| cause.kind() == io::ErrorKind::PermissionDenied) {
+        return Error::PermissionDenied { path };
+    }
     let advice = format!(
-        "the kernel has it, but {} is missing; run `modprobe ib_uverbs`, and in a container pass \
-         /dev/infiniband in",
-        device_file(name)
+        "the kernel has it, but {path} is missing; run `modprobe ib_uverbs`, and in a container \
+         pass /dev/infiniband in"
     );
     Error::NoDevice { name: name.into(), advice }
 }
