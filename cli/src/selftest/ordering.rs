@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use mlx5::replay::{Fate, KeyMap};
-use mlx5::{Access, Inline, Lane, PlacementPolicy, QpBuilder, Region, Request, Transfer};
+use mlx5::{Access, Inline, PlacementPolicy, QpBuilder, Region, Request, Transfer};
 
 use super::rig::{End, Link, Rig, patiently, same};
 
@@ -81,7 +81,7 @@ pub(super) fn put_notify(rig: &Rig) -> Result<String> {
         link.receives.post(link.far.memory.local(), 1)?;
         lanes.push(link.qp.lane(list, Inline(b"done"), 2));
     }
-    mlx5::put_notify(&mut lanes.iter_mut().map(|lane| lane as &mut dyn Lane).collect::<Vec<_>>())?;
+    mlx5::put_notify(&mut lanes)?;
     for ((n, link), bytes) in (0..).zip(&mut links).zip(bytes.chunks((COUNT * PAGE) as usize)) {
         link.far.expect(1)?;
         far.holds(n * COUNT * PAGE, &reversed(bytes))?;

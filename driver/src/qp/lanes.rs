@@ -23,12 +23,40 @@ pub trait Lane {
     fn notify(&mut self, fenced: bool) -> Result<(), PostError>;
 }
 
+/// So that lanes of different types can go in one list, as `&mut dyn Lane`.
+impl<L: Lane + ?Sized> Lane for &mut L {
+    fn notice_follows_writes(&self) -> bool {
+        L::notice_follows_writes(self)
+    }
+
+    fn check(&mut self) -> Result<(), PostError> {
+        L::check(self)
+    }
+
+    fn put(&mut self) -> Result<(), PostError> {
+        L::put(self)
+    }
+
+    fn notify(&mut self, fenced: bool) -> Result<(), PostError> {
+        L::notify(self, fenced)
+    }
+}
+
 /// Posts every lane's writes and then its notice, or nothing at all.
 ///
 /// Lanes have no order among themselves, so the peer has all the data once it has every notice.
 /// The notices are fenced unless every lane keeps them behind its writes anyway. No fence is left
 /// pending for a later write.
-pub fn put_notify(lanes: &mut [&mut dyn Lane]) -> Result<(), PostError> {
+///
+/// ```
+/// use mlx5::{Inline, PostError, Qp, Transfer, put_notify};
+///
+/// fn spread(qps: &mut [Qp], shares: &[Vec<Transfer>]) -> Result<(), PostError> {
+///     let lanes = qps.iter_mut().zip(shares).map(|(qp, share)| qp.lane(share, Inline(b"done"), 1));
+///     put_notify(&mut lanes.collect::<Vec<_>>())
+/// }
+/// ```
+pub fn put_notify(lanes: &mut [impl Lane]) -> Result<(), PostError> {
     // Every lane is asked, so that each full one makes room and a permanent error comes first.
     let refusals = lanes.iter_mut().filter_map(|lane| lane.check().err());
     if let Some(error) = refusals.min_by_key(|&error| error == PostError::Full) {
@@ -50,7 +78,8 @@ pub struct QpLane<'a, P, R> {
 
 impl<R: Tracking> Qp<Rc, R> {
     /// Describes this queue's share of a [`put_notify`]: `elements` are written, then `notice` is
-    /// sent. There is one completion with `cookie`, for all of it.
+    /// sent. There is one completion with `cookie`, for all of it. The notice takes a place in the
+    /// queue too, so there must be fewer elements than [`Qp::depth`].
     pub fn lane<'a, P: Payload>(
         &'a mut self,
         elements: &'a [Transfer],
@@ -73,10 +102,10 @@ impl<P: Payload, R: Tracking> Lane for QpLane<'_, P, R> {
     }
 
     fn check(&mut self) -> Result<(), PostError> {
-        let sender = &mut self.qp.sender;
+        let sender = &self.qp.sender;
         self.elements.iter().try_for_each(|element| sender.check(None, &element.write()))?;
         sender.check(None, &Request::send(self.notice))?;
-        sender.reserve(self.elements.len() as u64 + 1, true)
+        self.qp.reserve(self.elements.len() + 1, true)
     }
 
     fn put(&mut self) -> Result<(), PostError> {

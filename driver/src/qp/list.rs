@@ -106,7 +106,7 @@ impl<R: Tracking> Qp<Rc, R> {
     ) -> Result<(), PostError> {
         let mut tracking = self.tracking;
         let requests = requests.inspect(|request| tracking.count(class, request.payload.len));
-        self.sender.post_list(class, requests, cookie)?;
+        self.sender.post_list(class, requests, cookie).map_err(|error| self.refusal(error))?;
         self.tracking = tracking;
         Ok(())
     }

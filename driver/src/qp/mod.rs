@@ -174,9 +174,25 @@ impl<T: Transport, R: Tracking> Qp<T, R> {
         flags: u64,
         ring: Ring,
     ) -> Result<(), PostError> {
-        self.sender.post(to, request, flags, ring)?;
+        self.sender.post(to, request, flags, ring).map_err(|error| self.refusal(error))?;
         self.tracking.count(request.op.class(), request.payload.bytes());
         Ok(())
+    }
+
+    /// Finds room for `count` requests that must go together, the last of them `signalled` or not.
+    pub(crate) fn reserve(&mut self, count: usize, signalled: bool) -> Result<(), PostError> {
+        self.sender.reserve(count as u64, signalled).map_err(|error| self.refusal(error))
+    }
+
+    /// Keeps [`PostError::Full`] from promising room that polling will never make.
+    #[inline(always)]
+    fn refusal(&self, error: PostError) -> PostError {
+        let is_full = R::KEEPS_FAILED && error == PostError::Full;
+        if is_full && self.sender.progress.first_failed().is_some() {
+            PostError::Failed
+        } else {
+            error
+        }
     }
 
     pub(crate) fn check_drained(&mut self) -> Result<()> {

@@ -44,7 +44,7 @@ pub(crate) struct Sender {
     /// At least one block's worth.
     max_segments: usize,
     /// Whether either end may place data out of order.
-    pub(super) may_reorder: bool,
+    pub(crate) may_reorder: bool,
     pub(super) fence_due: bool,
     /// Whether the last request changed a key, which the next must wait for.
     key_changed: bool,
@@ -161,17 +161,14 @@ impl Sender {
         let after_fence = self.fence_due && class != Class::Nop;
         let touches_remote = matches!(class, Class::Write | Class::Fetch);
         let awaits_fetch = after_fence && self.fetched > self.progress.completed();
-        let fence = if after_fence && touches_remote && self.may_reorder {
-            FenceMode::STRONG_ORDERING
-        } else if asked != FenceMode::NONE {
-            asked
-        } else {
-            match (self.key_changed, awaits_fetch) {
-                (true, true) => FenceMode::SMALL_AND_FENCE,
-                (true, false) => FenceMode::INITIATOR_SMALL,
-                (false, true) => FenceMode::FENCE,
-                (false, false) => FenceMode::NONE,
-            }
+        let fence = match (asked, self.key_changed, awaits_fetch) {
+            _ if after_fence && touches_remote && self.may_reorder => FenceMode::STRONG_ORDERING,
+            (FenceMode::NONE, true, false) => FenceMode::INITIATOR_SMALL,
+            (FenceMode::NONE, false, true) => FenceMode::FENCE,
+            (FenceMode::NONE, true, true)
+            | (FenceMode::FENCE, true, _)
+            | (FenceMode::INITIATOR_SMALL, _, true) => FenceMode::SMALL_AND_FENCE,
+            _ => asked,
         };
         Admission { fence, after_fence }
     }
@@ -217,7 +214,7 @@ impl Sender {
     }
 
     /// Finds room for `count` requests that must go together, the last of them `signalled` or not.
-    pub(crate) fn reserve(&mut self, count: u64, signalled: bool) -> Result<(), PostError> {
+    pub(super) fn reserve(&mut self, count: u64, signalled: bool) -> Result<(), PostError> {
         if count > self.depth {
             return Err(PostError::TooLarge);
         }

@@ -17,7 +17,7 @@
 //!     (failed, failed_cq): (&mut Qp<Rc, Replay>, &mut Cq),
 //!     (spare, spare_cq): (&mut Qp<Rc, Replay>, &mut Cq),
 //!     receipt: Receipt,
-//!     keys: &KeyMap,
+//!     keys: &KeyMap<'_>,
 //! ) -> mlx5::Result<()> {
 //!     while !failed.drain() {
 //!         failed_cq.poll().for_each(|completion| println!("{completion:?}"));
@@ -26,10 +26,12 @@
 //!     for (request, fate) in plan.settled() {
 //!         println!("request {}: {fate:?}", request.cookie());
 //!     }
-//!     while plan.reissue(spare) == Err(PostError::Full) {
-//!         spare_cq.poll().for_each(|completion| println!("{completion:?}"));
+//!     loop {
+//!         match plan.reissue(spare) {
+//!             Err(PostError::Full) => spare_cq.poll().for_each(|done| println!("{done:?}")),
+//!             outcome => return Ok(outcome?),
+//!         }
 //!     }
-//!     Ok(())
 //! }
 //! ```
 
@@ -48,13 +50,22 @@ use crate::{Qp, Rc, Result};
 
 /// How much of a failed connection's traffic has arrived: the sequence number of the first packet
 /// that has not. It has 24 bits.
+///
+/// ```
+/// use mlx5::Qp;
+///
+/// fn for_the_peer(qp: &Qp) -> mlx5::Result<[u8; 4]> {
+///     Ok(qp.receipt()?.0.to_be_bytes())
+/// }
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Receipt(pub u32);
 
 impl<R: Tracking> Qp<Rc, R> {
     /// Moves it to the error state, so that nothing more arrives, and says what has.
     ///
-    /// The receives that completed before are in the CQ by then.
+    /// The receives that completed before are in the CQ by then. Poll them before those of the
+    /// other connection, to see the peer's messages in order.
     pub fn receipt(&self) -> Result<Receipt> {
         self.fail()?;
         Ok(Receipt(self.query()?.next_receive_psn))

@@ -14,7 +14,7 @@ use crate::{Error, Qp, Rc, Result};
 pub(super) struct Piece {
     /// Known to parse.
     bytes: Vec<u8>,
-    /// Its packets, counted from the first of all that are outstanding.
+    /// Its packets, counted from the first of all that failed.
     pub(super) packets: Range<u64>,
 }
 
@@ -25,6 +25,14 @@ impl Piece {
 }
 
 /// A request, or a whole scatter list, that had not completed when its queue failed.
+///
+/// ```
+/// fn show(request: &mlx5::replay::Unfinished) {
+///     for wqe in request.wqes() {
+///         println!("request {}: {wqe}", request.cookie());
+///     }
+/// }
+/// ```
 #[derive(Debug, Clone)]
 pub struct Unfinished {
     cookie: u64,
@@ -50,23 +58,35 @@ impl Unfinished {
     }
 
     /// Its WQEs, for those who reissue on another transport: one, or one for each unfinished
-    /// element of a scatter list.
+    /// element of a scatter list. They have the keys of the failed connection.
     pub fn wqes(&self) -> impl DoubleEndedIterator<Item = SendWqe<'_>> + ExactSizeIterator {
         self.pieces.iter().map(Piece::wqe)
     }
 }
 
 /// All that a failed queue had not completed, oldest first, without the driver's own keep-alives
-/// and NOPs.
+/// and NOPs. Every request before these has succeeded, signalled or not.
+///
+/// ```
+/// use mlx5::replay::Replay;
+/// use mlx5::{Qp, Rc};
+///
+/// /// Without a receipt, nothing is known of them but their cookies.
+/// fn give_up(qp: &mut Qp<Rc, Replay>) -> mlx5::Result<Vec<u64>> {
+///     Ok(qp.take_outstanding()?.requests().iter().map(|request| request.cookie()).collect())
+/// }
+/// ```
 #[derive(Debug, Clone)]
 #[must_use = "these requests complete in no other way"]
 pub struct Outstanding {
     pub(super) requests: Vec<Unfinished>,
-    /// The sequence number of the first packet of the first WQE.
+    /// The sequence number of the first packet of the first WQE that failed.
     pub(super) first_psn: u32,
     pub(super) packets: u64,
     /// Whether a fence followed the last request.
     pub(super) fence_due: bool,
+    /// Whether the connection placed data in order.
+    pub(super) in_order: bool,
 }
 
 impl Outstanding {
@@ -95,7 +115,7 @@ impl Qp<Rc, Replay> {
     pub fn take_outstanding(&mut self) -> Result<Outstanding> {
         self.check_drained()?;
         let (progress, end) = (&self.sender.progress, self.sender.ring.index());
-        let (mut requests, mut packets) = (Vec::new(), 0);
+        let (mut requests, mut packets) = (Vec::new(), self.tracking.taken);
         let mut request = Unfinished { cookie: 0, fenced: false, pieces: Vec::new() };
         let mut index = progress.first_failed().unwrap_or(end);
         while index != end {
@@ -125,6 +145,8 @@ impl Qp<Rc, Replay> {
         }
         progress.forget_failure();
         let first_psn = self.tracking.psn.wrapping_sub(packets as u32);
-        Ok(Outstanding { requests, first_psn, packets, fence_due: self.sender.take_fence_due() })
+        self.tracking.taken = packets;
+        let (fence_due, in_order) = (self.sender.take_fence_due(), !self.sender.may_reorder);
+        Ok(Outstanding { requests, first_psn, packets, fence_due, in_order })
     }
 }

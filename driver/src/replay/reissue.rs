@@ -59,7 +59,7 @@ impl Encode for Any {
     }
 }
 
-/// One WQE's request, with the other connection's keys.
+/// One WQE's request.
 #[derive(Debug)]
 pub(super) struct Rebuilt {
     op: Any,
@@ -70,22 +70,17 @@ pub(super) struct Rebuilt {
 }
 
 impl Rebuilt {
-    pub(super) fn new(wqe: &SendWqe<'_>, keys: &KeyMap) -> Result<Self, Fate> {
-        let len = wqe.payload_len();
-        let find = |old: &WqeRaddrSeg| {
-            // The peer checks no key for an empty transfer.
-            let anywhere = (len == 0).then(|| RemoteSlice::new(old.raddr(), 0, old.rkey()));
-            keys.find_remote(old.rkey(), old.raddr(), len).or(anywhere).ok_or(Fate::Unmapped)
-        };
+    pub(super) fn new(wqe: &SendWqe<'_>) -> Result<Self, Fate> {
+        let slice = |at: &WqeRaddrSeg| RemoteSlice::new(at.raddr(), wqe.payload_len(), at.rkey());
         let op = match wqe.operation() {
             wqe::Operation::Nop => Any::Nop(op::Nop),
             wqe::Operation::Send { immediate } => Any::Send(op::Send { immediate }),
             wqe::Operation::Write { remote, immediate } => {
-                Any::Write(op::Write { remote: find(remote)?, immediate })
+                Any::Write(op::Write { remote: slice(remote), immediate })
             }
-            wqe::Operation::Read { remote } => Any::Read(op::Read { remote: find(remote)? }),
+            wqe::Operation::Read { remote } => Any::Read(op::Read { remote: slice(remote) }),
             wqe::Operation::Atomic { remote, atomic } => {
-                Any::Atomic(rebuild_atomic(find(remote)?, atomic)?)
+                Any::Atomic(rebuild_atomic(slice(remote), atomic)?)
             }
             _ => return Err(Fate::NotReplayable),
         };
@@ -93,13 +88,26 @@ impl Rebuilt {
         for data in wqe.data() {
             match data {
                 Data::Inline(bytes) => inline.extend(bytes.bytes()),
-                Data::Pointer(old) => {
-                    let slice = keys.find_local(old.lkey(), old.addr(), old.length().into());
-                    slices.push(slice.ok_or(Fate::Unmapped)?);
+                Data::Pointer(at) => {
+                    slices.push(LocalSlice {
+                        address: at.addr(),
+                        len: at.length().into(),
+                        key: at.lkey(),
+                    });
                 }
             }
         }
         Ok(Self { op, inline, slices, fence: wqe.control().fm(), solicited: wqe.control().se() })
+    }
+
+    fn translate(&mut self, keys: &KeyMap<'_>) -> Option<()> {
+        if let Any::Write(op::Write { remote, .. })
+        | Any::Read(op::Read { remote })
+        | Any::Atomic(op::Atomic { remote, .. }) = &mut self.op
+        {
+            *remote = keys.find_remote(*remote)?;
+        }
+        self.slices.iter_mut().try_for_each(|slice| keys.find_local(*slice).map(|new| *slice = new))
     }
 
     fn request(&self) -> Request<Any, (Inline<'_>, &[LocalSlice])> {
@@ -137,17 +145,24 @@ fn rebuild_atomic(remote: RemoteSlice, atomic: wqe::Atomic) -> Result<op::Atomic
 pub(super) struct Reissue {
     pub(super) request: Unfinished,
     pub(super) fenced: bool,
+    /// Whether its connection kept it behind earlier requests without a fence.
+    pub(super) in_order: bool,
     /// Never empty.
     pub(super) pieces: Vec<Rebuilt>,
 }
 
 impl Reissue {
+    /// Gives it the keys of the next connection, and says whether there are such.
+    pub(super) fn translate(&mut self, keys: &KeyMap<'_>) -> bool {
+        self.pieces.iter_mut().all(|piece| piece.translate(keys).is_some())
+    }
+
     /// Posts all the pieces, or none.
     pub(super) fn post<R: Tracking>(&self, qp: &mut Qp<Rc, R>) -> Result<(), PostError> {
         let signalled = self.request.is_signalled();
         self.pieces.iter().try_for_each(|piece| qp.sender.check(None, &piece.request()))?;
-        qp.sender.reserve(self.pieces.len() as u64, signalled)?;
-        if self.fenced {
+        qp.reserve(self.pieces.len(), signalled)?;
+        if self.fenced || (self.in_order && qp.sender.may_reorder) {
             qp.fence();
         }
         for (left, piece) in self.pieces.iter().rev().enumerate().rev() {

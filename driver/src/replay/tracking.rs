@@ -43,6 +43,8 @@ pub struct Replay {
     pub(super) psn: u32,
     /// Of the connection, which may be less than the port's.
     log_mtu: u32,
+    /// The packets of the failed requests that have been taken. A receipt may lie among them.
+    pub(super) taken: u64,
 }
 
 impl Replay {
@@ -63,7 +65,7 @@ impl Count for Replay {
     const KEEPS_FAILED: bool = true;
 
     fn start(psn: u32, mtu: Mtu) -> Self {
-        Self { psn, log_mtu: mtu.bytes().ilog2() }
+        Self { psn, log_mtu: mtu.bytes().ilog2(), taken: 0 }
     }
 
     #[inline(always)]

@@ -36,6 +36,9 @@ pub enum PostError {
     /// An atomic's remote address is not aligned to its size, or its result has another size.
     #[error("an atomic needs an aligned remote word, and a result slice of the word's size")]
     BadAtomic,
+    /// A queue with [replay](crate::replay) is full of failed requests, which polling does not free.
+    #[error("the queue has failed; take its outstanding requests")]
+    Failed,
 }
 
 impl From<OutOfBounds> for PostError {

@@ -214,7 +214,7 @@ impl Encode for Read {
 #[derive(Debug, Clone, Copy)]
 pub struct Atomic {
     control: WqeCtrlSeg,
-    remote: RemoteSlice,
+    pub(crate) remote: RemoteSlice,
     word_bytes: u64,
     operands: [Segment; 2],
     operand_segments: usize,

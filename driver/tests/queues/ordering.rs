@@ -136,7 +136,7 @@ fn a_notice_is_never_seen_before_its_writes() {
         a.memory.write(0, &bytes).unwrap();
         receives.post((), 0).unwrap();
         let list: Vec<_> = (0..4).map(|n| a.transfer(&b, n * 10_000, 10_000)).collect();
-        put_notify(&mut [&mut qp.lane(&list, (), 0)]).unwrap();
+        put_notify(&mut [qp.lane(&list, (), 0)]).unwrap();
         while b.cq.poll().next().is_none() {
             assert!(fabric.step());
         }
@@ -179,17 +179,17 @@ fn notices_are_fenced_only_if_some_lane_needs_it_and_no_fence_is_left() {
         let list = [a.transfer(&b, 0, 8); 2];
         let mut foreign = Foreign { ordered, verdict: Err(PostError::Full), calls: Vec::new() };
         assert_eq!(
-            put_notify(&mut [&mut qp.lane(&list, (), 0), &mut foreign]),
+            put_notify(&mut [&mut qp.lane(&list, (), 0), &mut foreign as &mut dyn Lane]),
             Err(PostError::Full)
         );
         let bad = [mlx5::Transfer { remote: RemoteSlice::new(0, 0, 0), ..list[0] }];
         assert_eq!(
-            put_notify(&mut [&mut foreign, &mut qp.lane(&bad, (), 0)]),
+            put_notify(&mut [&mut foreign as &mut dyn Lane, &mut qp.lane(&bad, (), 0)]),
             Err(PostError::OutOfBounds)
         );
 
         foreign.verdict = Ok(());
-        put_notify(&mut [&mut qp.lane(&list, (), 0), &mut foreign]).unwrap();
+        put_notify(&mut [&mut qp.lane(&list, (), 0), &mut foreign as &mut dyn Lane]).unwrap();
         qp.post(Request::write((), b.remote(0, 0))).unwrap();
         assert_eq!((foreign.calls, modes(&qp)), (vec!["put", call], vec![0, 0, notice_mode, 0]));
     }
