@@ -1,0 +1,70 @@
+//! The examples, as programs, on the model.
+
+use std::io::{BufRead, BufReader, Read};
+use std::process::{Child, Command, Stdio};
+
+/// A running example. It does not outlive a test that fails.
+struct Example(Child);
+
+impl Example {
+    fn start(name: &str, arguments: &[&str]) -> Self {
+        let this = std::env::current_exe().unwrap();
+        let path = this.ancestors().nth(2).unwrap().join("examples").join(name);
+        let child = Command::new(path).args(arguments).stdout(Stdio::piped()).spawn();
+        Self(child.expect(
+            "`cargo test` builds the examples; before `--test`, run `cargo build --examples`",
+        ))
+    }
+
+    fn line(&mut self) -> String {
+        // One byte at a time, so that nothing after the line is lost.
+        let output = BufReader::with_capacity(1, self.0.stdout.as_mut().unwrap());
+        output.lines().next().unwrap().unwrap()
+    }
+
+    /// Waits for it to succeed, and gives the rest of its output.
+    #[track_caller]
+    fn finish(mut self) -> String {
+        let mut output = String::new();
+        self.0.stdout.as_mut().unwrap().read_to_string(&mut output).unwrap();
+        assert!(self.0.wait().unwrap().success(), "{output}");
+        output
+    }
+}
+
+impl Drop for Example {
+    fn drop(&mut self) {
+        _ = self.0.kill();
+    }
+}
+
+#[test]
+fn multi_lane() {
+    for (device, placement) in [("sim:cx8", "reads, writes and sends"), ("sim:cx5", "")] {
+        let output = Example::start("multi_lane", &[device]).finish();
+        assert!(output.ends_with(&format!("{placement}, all intact\n")), "{output}");
+    }
+}
+
+#[test]
+fn failover() {
+    let output = Example::start("failover", &[]).finish();
+    let mut writes = output.lines().filter_map(|line| line.strip_prefix("write "));
+    assert!((0..16).all(|n| writes.next().unwrap().starts_with(&format!("{n} "))), "{output}");
+    assert!(output.contains("had arrived\n") && output.ends_with("all intact\n"), "{output}");
+}
+
+#[test]
+fn transfer_engine_as_two_processes() {
+    for failure in [&[][..], &["--fail-after", "7"]] {
+        let arguments = [&["source", "--address", "127.0.0.1:0"], failure].concat();
+        let mut source = Example::start("transfer_engine", &arguments);
+        let address = source.line().replace("listening on ", "");
+        let arguments = ["sink", "--address", &address, "--sequences", "16"];
+        let received = Example::start("transfer_engine", &arguments).finish();
+        assert!(received.starts_with("received 16 ") && received.ends_with("all intact\n"));
+        let sent = source.finish();
+        assert!(sent.ends_with("sent 16 sequences\n"), "{sent}");
+        assert_eq!(sent.contains("go over the other rail"), !failure.is_empty(), "{sent}");
+    }
+}
