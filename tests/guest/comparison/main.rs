@@ -70,8 +70,7 @@ fn main() {
     let mut unused: BTreeSet<_> = LISTED.iter().flat_map(|entry| entry.claims()).collect();
     let mut report = String::new();
     for link in ["ib", "roce"] {
-        let recordings = SCENARIOS.map(|scenario| logs.join(format!("{scenario}-{link}/commands")));
-        let commands: Vec<_> = recordings.iter().flat_map(|path| recording::read(path)).collect();
+        let commands: Vec<_> = SCENARIOS.iter().flat_map(|name| recording::read(&logs, name, link)).collect();
         let mut purposes = BTreeMap::<_, [Vec<_>; 2]>::new();
         for command in &commands {
             let is_theirs = !["devx", "vfio"].contains(&&*command.sender);

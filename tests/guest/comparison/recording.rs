@@ -42,9 +42,10 @@ fn new_speaker(input: &[u8]) -> Option<String> {
     })
 }
 
-pub(crate) fn read(path: &Path) -> Vec<Command> {
+pub(crate) fn read(logs: &Path, scenario: &str, link: &str) -> Vec<Command> {
+    let path = logs.join(format!("{scenario}-{link}/commands"));
     let text =
-        fs::read_to_string(path).unwrap_or_else(|error| panic!("{}: {error}", path.display()));
+        fs::read_to_string(&path).unwrap_or_else(|error| panic!("{}: {error}", path.display()));
     let mut lines = text.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
     assert_eq!(lines.next(), Some(json!({"format": "mlx5-commands", "version": 1})));
 
@@ -81,10 +82,13 @@ pub(crate) fn read(path: &Path) -> Vec<Command> {
             Op::SET_HCA_CAP | Op::MANAGE_PAGES => head.op_mod().to_string(),
             _ => String::new(),
         };
-        // The second function is the one that scenarios give to vfio-pci.
-        let from_user =
-            if speaker == "vfio" { function == 1 } else { ![0, u16::MAX].contains(&head.uid()) };
-        let sender = if from_user { &speaker } else { "kernel" };
+        let sender = match (scenario, function, head.uid()) {
+            // In that scenario our driver has the second function to itself.
+            ("vfio", 1, _) => "vfio",
+            ("vfio", ..) => "nobody",
+            (.., 0 | u16::MAX) => "kernel",
+            _ => &speaker,
+        };
         if sender != "nobody" {
             let purpose = format!("{opcode} {detail}").trim_end().into();
             commands.push(Command {

@@ -61,16 +61,20 @@ pci_address() {
     grep -l 0x15b3 /sys/bus/pci/devices/*/vendor | sed -n "$(($1 + 1))p" | cut -d/ -f6
 }
 
+# Arguments go to mlx5_core; by default they turn off mlx5_ib's cache of 6,000 keys a function.
+# A failed probe does not fail modprobe.
+load_modules() {
+    modprobe mlx5_core "${@:-prof_sel=1}" && modprobe mlx5_ib && modprobe ib_uverbs &&
+        ls -d /sys/class/infiniband/mlx5_0
+}
+
 # Loads the stock drivers, which name the functions mlx5_0 and mlx5_1, and waits for their ports.
 # Sets `gid` to the index of the RoCE v2 GID for IPv4, or on InfiniBand to nothing.
-# Arguments go to mlx5_core; by default they turn off mlx5_ib's cache of 6,000 keys a function.
 load_drivers() {
     local n
     gid=
-    modprobe mlx5_core "${@:-prof_sel=1}" && modprobe mlx5_ib && modprobe ib_uverbs || return
+    load_modules "$@" && ls -d /sys/class/infiniband/mlx5_1 || return
     for n in 0 1; do
-        # A failed probe does not fail modprobe.
-        [ -d /sys/class/infiniband/mlx5_$n ] || { echo "mlx5_$n did not appear" && return 1; }
         [ "$LINK" = ib ] || configure_ethernet $n $((1 - n)) || return
     done
     for n in 0 1; do
@@ -116,10 +120,14 @@ bind_vfio() {
     local address
     address=$(pci_address "$1")
     modprobe vfio_iommu_type1 && modprobe vfio_pci || return
-    [ ! -e "/sys/bus/pci/devices/$address/driver" ] || echo "$address" >"/sys/bus/pci/devices/$address/driver/unbind"
     echo vfio-pci >"/sys/bus/pci/devices/$address/driver_override"
     echo "$address" >/sys/bus/pci/drivers_probe
-    [ -e "/sys/bus/pci/drivers/vfio-pci/$address" ] && chown user /dev/vfio/[0-9]*
+    [ -e "/sys/bus/pci/drivers/vfio-pci/$address" ]
+}
+
+unbind_vfio() {
+    echo >"/sys/bus/pci/devices/$(pci_address "$1")/driver_override"
+    pci_address "$1" >/sys/bus/pci/drivers/vfio-pci/unbind
 }
 
 listening_or_gone() {
