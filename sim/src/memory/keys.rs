@@ -1,5 +1,6 @@
 //! Memory keys: who may touch which bytes, and where those are.
 
+use mlx5_prm::wqe::BLOCK_BYTES;
 use mlx5_prm::{AccessMode, Klm, Mkc, Mkey, Mtt, WqeDataSeg, u24};
 use zerocopy::{FromBytes, transmute};
 
@@ -86,7 +87,9 @@ impl Key {
 
     /// Replaces entries from a byte offset on, if the key has room for them.
     pub(crate) fn set_entries(&mut self, offset: u64, new: &[u8]) -> Option<()> {
+        // Linux asks for just the room that a list needs, and then writes it in whole blocks.
         let room = u64::from(self.context.translations_octword_size()) * OCTOWORD as u64;
+        let room = room.next_multiple_of(BLOCK_BYTES as u64);
         let end = Some(offset + new.len() as u64).filter(|&end| end <= room)? as usize;
         let Translation::Entries(entries) = &mut self.translation else { return None };
         entries.resize(entries.len().max(end), 0);
