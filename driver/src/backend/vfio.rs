@@ -299,6 +299,10 @@ impl Bus for Vfio {
                 Errno::NOSPC => {
                     Error::io("add a mapping (raise vfio_iommu_type1.dma_entry_limit)")(cause)
                 }
+                Errno::FAULT => Error::io(
+                    "pin the memory (VFIO takes ordinary pages and devices' BARs, but no dma-buf \
+                     in system memory)",
+                )(cause),
                 _ => Error::pinning(len, cause.into()),
             }
         })

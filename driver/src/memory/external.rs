@@ -64,7 +64,8 @@ impl ExternalRegion {
     /// exported. The descriptor may be closed afterwards.
     ///
     /// Through the kernel this needs Linux 6.1 and an exporter that lets its buffer be pinned.
-    /// VFIO and the model take any descriptor that can be mapped, a memfd too.
+    /// The model takes any descriptor that can be mapped, a memfd too. So does VFIO, except that
+    /// Linux refuses it a dma-buf in system memory, such as udmabuf's.
     pub fn from_dma_buf(
         pd: &Pd,
         fd: impl AsFd,
