@@ -1,5 +1,6 @@
 //! Failover by replay, through the public API, on a stepped model.
 
+mod cases;
 mod hosts;
 #[allow(dead_code, unsafe_code)]
 #[path = "../queues/rig.rs"]
