@@ -64,6 +64,17 @@ impl Cq {
     /// As [`Cq::wait`], for a task of a tokio runtime that has I/O enabled.
     ///
     /// The future takes no completion, so dropping it at any point loses none.
+    ///
+    /// ```
+    /// async fn next_cookie(cq: &mut mlx5::Cq) -> mlx5::Result<u64> {
+    ///     loop {
+    ///         cq.ready().await?;
+    ///         if let Some(completion) = cq.poll().next() {
+    ///             return Ok(completion?.cookie());
+    ///         }
+    ///     }
+    /// }
+    /// ```
     #[cfg(feature = "tokio")]
     pub async fn ready(&mut self) -> Result<()> {
         while self.arm(Wake::Any)? {

@@ -71,8 +71,8 @@ impl Capabilities {
         &self.atomic
     }
 
-    /// Whether the words that atomics work on, and their results, are in the host's byte order in
-    /// this device's memory. If not, they are big-endian.
+    /// Whether this device leaves the results of its atomics in the host's byte order. If not, they
+    /// are big-endian. The word that an atomic works on is in its own host's order either way.
     pub fn atomics_in_host_order(&self) -> bool {
         self.atomic.atomic_req_8b_endianness_mode().value() == 1
     }

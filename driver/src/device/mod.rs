@@ -32,7 +32,7 @@ use crate::{Error, Result};
 /// made from it, is dropped.
 ///
 /// A child of `fork` may drop what it inherited, which leaves the parent's device as it was, and
-/// may open the card anew. It has none of the rings and regions: using those faults.
+/// may open the card anew. It has none of the rings and regions, and must not use those.
 ///
 /// ```
 /// let device = mlx5::Device::open("sim:cx8")?; // or "mlx5_0", or "vfio:0000:3b:00.0"

@@ -153,6 +153,17 @@ impl Device {
     /// use the program's memory regions. Neither is closed by the device, and the context's
     /// asynchronous events stay the program's to read.
     ///
+    /// ```
+    /// use std::{ffi::c_void, ptr::NonNull};
+    /// use mlx5::{Device, Pd};
+    ///
+    /// /// # Safety
+    /// /// As for `Device::from_verbs`.
+    /// unsafe fn adopt(context: NonNull<c_void>, pd: NonNull<c_void>) -> mlx5::Result<Pd> {
+    ///     Pd::new(&unsafe { Device::from_verbs(context, Some(pd)) }?)
+    /// }
+    /// ```
+    ///
     /// # Errors
     ///
     /// [`Error::DevxDisabled`] if the context was opened without DEVX.

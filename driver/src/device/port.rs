@@ -129,6 +129,13 @@ impl Mtu {
 }
 
 /// A snapshot of a device's port.
+///
+/// ```
+/// let port = mlx5::Device::open("sim,roce")?.port()?;
+/// assert_eq!(port.state, mlx5::PortState::Active);
+/// println!("peers reach it at {}", port.default_gid().unwrap().gid);
+/// # Ok::<(), mlx5::Error>(())
+/// ```
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Port {

@@ -66,6 +66,15 @@ impl ExternalRegion {
     /// Through the kernel this needs Linux 6.1 and an exporter that lets its buffer be pinned.
     /// The model takes any descriptor that can be mapped, a memfd too. So does VFIO, except that
     /// Linux refuses it a dma-buf in system memory, such as udmabuf's.
+    ///
+    /// ```
+    /// use std::os::fd::OwnedFd;
+    /// use mlx5::{Access, ExternalRegion, Pd};
+    ///
+    /// fn register_cache(pd: &Pd, exported: OwnedFd) -> mlx5::Result<ExternalRegion> {
+    ///     ExternalRegion::from_dma_buf(pd, exported, 0, 8 << 30, Access::REMOTE_WRITE)
+    /// }
+    /// ```
     pub fn from_dma_buf(
         pd: &Pd,
         fd: impl AsFd,

@@ -182,6 +182,9 @@ impl Window {
     /// connection that is to use the window; it needs
     /// [`max_key_parts`](crate::QpBuilder::max_key_parts) of 1 or more.
     ///
+    /// The window takes its new key at this call, so if the queue is full, post the same request
+    /// again.
+    ///
     /// The region needs no remote rights, only [`Access::LOCAL_WRITE`] if the peer is to write.
     pub fn bind(&mut self, memory: LocalSlice, access: Access) -> Result<Request<Bind, ()>> {
         check_access(access)?;
