@@ -1,0 +1,3 @@
+fn main() {
+    mlx5_codegen::Build::new().builtin(mlx5_prm::SOURCES).directory("layouts").compile("own.rs");
+}
