@@ -1,14 +1,12 @@
 //! `mlx5 decode`.
 
-use std::fs::File;
-use std::io::{self, Read};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
 use crate::decoder::{Decoder, Input, Options, QP_TYPES};
 use crate::output::Output;
-use crate::{Verdict, layouts};
+use crate::{Verdict, input, layouts};
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
@@ -42,13 +40,7 @@ pub(crate) fn run(args: Args, out: &mut Output) -> Result<Verdict> {
         json: out.wants_json(),
     };
 
-    let (name, file): (_, Box<dyn Read>) = if args.file == *"-" {
-        ("standard input".into(), Box::new(io::stdin().lock()))
-    } else {
-        let name = args.file.display().to_string();
-        let file = File::open(&args.file).with_context(|| name.clone())?;
-        (name, Box::new(file))
-    };
+    let (name, file) = input::open(&args.file)?;
     let found = Decoder::new(schema)?.decode(file, &options, out).context(name)?;
     Ok(Verdict::fine_if(found))
 }

@@ -3,9 +3,11 @@
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use mlx5_codegen::{Finding, Header, Layout, Schema, Source};
 
+use crate::decoder::transcode;
+use crate::input;
 use crate::output::printable;
 
 /// The name that stands for the built-in layouts where a file is expected.
@@ -55,7 +57,10 @@ fn load_over(base: &Schema, path: &Path) -> Result<Schema> {
 }
 
 pub(crate) fn read(path: &Path) -> Result<Source> {
-    Ok(if path == "-" { Source::read("standard input", io::stdin())? } else { Source::open(path)? })
+    let (name, file) = input::open(path)?;
+    let source = Source::read(name, transcode(file))?;
+    ensure!(!source.text().trim().is_empty(), "{} is empty", source.name());
+    Ok(source)
 }
 
 /// Parses `source`, which was read from `path`, as C.
@@ -85,7 +90,7 @@ pub(crate) fn find<'a>(schema: &'a Schema, name: &str) -> Result<&'a Layout> {
             .collect();
         match similar[..] {
             [] => anyhow!("no layout is named `{name}`"),
-            _ => anyhow!("no layout is named `{name}`; there are {}", similar.join(", ")),
+            _ => anyhow!("no layout is named `{name}`; similar names: {}", similar.join(", ")),
         }
     })
 }

@@ -7,6 +7,7 @@ mod decode;
 mod decoder;
 mod device;
 mod devices;
+mod input;
 mod layouts;
 mod output;
 mod perf;

@@ -1,7 +1,5 @@
 //! Gets a card's identity and pages, from the device or from a file.
 
-use std::fs::File;
-use std::io;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -12,6 +10,7 @@ use mlx5_prm::{CapType, u15};
 use serde_json::{Value, json};
 
 use crate::device::is_model;
+use crate::input;
 use crate::output::printable;
 
 /// How many pages are asked for. Linux 7.2 knows none past 0x28; a new generation adds a few.
@@ -39,10 +38,8 @@ pub(super) fn query(device: &Device) -> Result<Profile> {
 }
 
 pub(super) fn load(path: &Path) -> Result<Profile> {
-    if path == "-" {
-        return Profile::read(io::stdin()).context("standard input");
-    }
-    File::open(path).and_then(Profile::read).with_context(|| path.display().to_string())
+    let (name, file) = input::open(path)?;
+    Profile::read(file).context(name)
 }
 
 /// The device or saved file that `name` stands for.

@@ -104,6 +104,7 @@ impl Assembler {
                 (Body::Cqe(completion), Awaits::Nothing)
             }
             Message::Summary(completion) => (Body::Cqe(completion), Awaits::Nothing),
+            Message::Timeout(opcode) => (Body::Timeout(opcode), Awaits::Nothing),
             Message::Refusal(refusal) => (Body::Refusal(refusal), Awaits::Nothing),
         };
         let record = Some(Box::new(Record { line: Some(place.line), origin, body, notes }));

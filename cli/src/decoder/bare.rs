@@ -9,7 +9,8 @@ use anyhow::{Context, Result, bail, ensure};
 use super::cursor::ascii;
 use super::rows::ROW_BYTES;
 use super::scan::{Event, Scanner};
-use super::text::{Lines, transcode};
+use super::text::Lines;
+use super::transcode;
 
 const INPUT_BYTES: usize = 16 << 20;
 

@@ -17,7 +17,7 @@ impl<'a> Cursor<'a> {
     /// Moves past text that matches `template` and gives its numbers, or stays and gives `None`.
     ///
     /// `%x` is a hexadecimal number, with or without `0x`; `%d` is a decimal one; `*` is a few
-    /// words. Case, spaces, commas and line breaks count for nothing on either side.
+    /// words. Case, spaces, commas, `=` and line breaks count for nothing on either side.
     pub(super) fn scan<const N: usize>(&mut self, template: &str) -> Option<[u64; N]> {
         let mut numbers = [0; N];
         self.at = self.end_of(template.as_bytes(), &mut numbers)?;
@@ -77,7 +77,7 @@ impl<'a> Cursor<'a> {
         loop {
             template = match template {
                 [] => return Some(self.at),
-                [b' ' | b',', rest @ ..] => rest,
+                [b' ' | b',' | b'=', rest @ ..] => rest,
                 [b'%', kind, rest @ ..] => {
                     return self.end_of_number(if *kind == b'x' { 16 } else { 10 }, rest, numbers);
                 }
@@ -131,6 +131,8 @@ impl<'a> Cursor<'a> {
         let digits = self.before().iter().rev().take_while(|&&byte| byte != b'\n').count();
         let is_followed = match self.rest() {
             [b' ', next, ..] => next.is_ascii_alphabetic() || *next == b'(',
+            // `/dev/kmsg` starts a line with numbers and commas.
+            [b',', next, ..] => !next.is_ascii_digit(),
             [next, ..] => b",)\n".contains(next),
             [] => false,
         };
@@ -156,8 +158,17 @@ impl<'a> Cursor<'a> {
     }
 
     fn skip_filler(&mut self) {
-        while matches!(self.peek(), Some(b' ' | b',' | b'\n')) {
-            self.at += 1;
+        loop {
+            self.at += match self.rest() {
+                // Quoted-printable's `=`, unless the two digits start a whole dword.
+                [b'=', b'3', b'D', rest @ ..]
+                    if rest.iter().take(7).take_while(|it| it.is_ascii_hexdigit()).count() != 6 =>
+                {
+                    3
+                }
+                [b' ' | b',' | b'=' | b'\n', ..] => 1,
+                _ => return,
+            };
         }
     }
 }

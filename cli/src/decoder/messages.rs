@@ -25,6 +25,7 @@ pub(super) enum Message {
     /// UCX's report of an error: its codes, its WQE, or both.
     Ucx(Option<Completion>, Option<ucx::Request>),
     Refusal(Refusal),
+    Timeout(CommandOpcode),
 }
 
 /// What one message says about a later one.
@@ -67,6 +68,9 @@ pub(super) const MESSAGES: &[(&str, Reader)] = &[
     ("end dump", |r| Some(Message::EndOfCommand(slot(r.start.before())))),
     ("(%x), op_mod(", command_failure),
     ("failed, status", failed_status),
+    ("(%x) timeout", command_timeout),
+    ("(%x) async, timeout", command_timeout),
+    ("mlx5dv_devx_", ucx::devx_failure),
     ("(synd %x", ucx::codes),
     ("qp %x wqe[", ucx::request),
     ("code: ", machine_code),
@@ -241,6 +245,11 @@ fn command_failure(r: &mut Reading<'_>) -> Option<Message> {
     refusal.opcode = Some(CommandOpcode::from_raw(opcode.try_into().ok()?));
     refusal.op_mod = Some(op_mod.try_into().ok()?);
     Some(Message::Refusal(refusal))
+}
+
+fn command_timeout(r: &mut Reading<'_>) -> Option<Message> {
+    let opcode = CommandOpcode::from_raw({ r.start }.number("(%x)")?.try_into().ok()?);
+    r.text.eat(". will cause a leak").then_some(Message::Timeout(opcode))
 }
 
 /// What follows "failed, status".

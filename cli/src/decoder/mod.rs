@@ -31,9 +31,10 @@ use assemble::Assembler;
 use completion::Completion;
 use origin::Origin;
 use record::{Body, Notes, Record};
-use report::Report;
+use report::{Report, Unread};
 use rows::ROW_BYTES;
 use scan::{Event, Scanner};
+pub(crate) use text::transcode;
 pub(crate) use wqe::QP_TYPES;
 use wqe::{Queue, Wqe};
 
@@ -92,8 +93,12 @@ impl Decoder {
                 Ok(())
             });
             assembler.release(u64::MAX, &mut report)?;
-            let found = report.finish(assembler.unread(), outcome.as_ref().err())?;
-            return outcome.map(|()| found);
+            let unread = match outcome {
+                Ok(true) => Some(Unread::Binary),
+                _ => assembler.unread().map(Unread::Hex),
+            };
+            let found = report.finish(unread, outcome.as_ref().err())?;
+            return outcome.map(|_| found);
         }
 
         let bytes = bare::read(input, &self.scanner)?;

@@ -25,9 +25,15 @@ impl Origin {
                 host = Some(head);
             } else if let Some((name, number)) = process(word) {
                 (host, pid) = (Some(name), Some(number));
+            } else if head.is_empty()
+                && let Some((name, number)) = previous.trim_start_matches('[').split_once(':')
+                && let (true, Ok(number)) = (is_host(name), number.parse())
+            {
+                // UCX pads a short process id with spaces.
+                (host, pid) = (Some(name), Some(number));
             } else if is(previous, "infiniband") {
                 device = Some(head);
-            } else if is(previous, "mlx5_core") || is(previous, "on") && tail.contains('/') {
+            } else if is(previous, "mlx5_core") || is(previous, "on") && is_port(tail) {
                 device = Some(word.trim_end_matches(':'));
             } else if starts_with(tail, "dump_cqe:") || starts_with(tail, "mlx5_poll_one:") {
                 device = Some(head);
@@ -66,6 +72,11 @@ fn process(word: &str) -> Option<(&str, u32)> {
         pid.len() == 2 && host.ends_with(|c: char| c.is_ascii_digit()) && thread.len() == 2;
     let is_numeric = !thread.is_empty() && thread.bytes().all(|b| b.is_ascii_digit() || b == b':');
     (is_numeric && !is_time && is_host(host)).then_some((host, pid.parse().ok()?))
+}
+
+/// The `1` or `1/IB` of UCX's `mlx5_0:1/IB`.
+fn is_port(text: &str) -> bool {
+    text.split('/').next().is_some_and(|number| number.parse::<u8>().is_ok())
 }
 
 fn is_host(name: &str) -> bool {

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::fmt::{self, Display, Formatter};
 
 use mlx5_prm::explain::{CommandFailure, CompletionFailure};
+use mlx5_prm::{CommandOpcode, Enum};
 
 use super::command::{Mailbox, Refusal};
 use super::completion::Completion;
@@ -31,6 +32,8 @@ pub(super) enum Body {
     Wqe(Wqe),
     Mailbox(Mailbox),
     Refusal(Refusal),
+    /// A command that the firmware did not answer.
+    Timeout(CommandOpcode),
     /// Bytes to be read through the layout of this name.
     Layout(String, Vec<u8>),
     /// The header of this kind of dump, with too few rows to read.
@@ -67,6 +70,7 @@ impl Body {
             Self::Wqe(_) => "wqe",
             Self::Mailbox(_) => "command",
             Self::Refusal(_) => "command_failure",
+            Self::Timeout(_) => "command_timeout",
             Self::Layout(..) => "layout",
             Self::Incomplete(_) => "incomplete",
         }
@@ -78,6 +82,7 @@ impl Body {
             Self::Wqe(wqe) => wqe.fields.clone(),
             Self::Mailbox(mailbox) => mailbox.fields(),
             Self::Refusal(refusal) => refusal.fields(),
+            Self::Timeout(opcode) => vec![("opcode", opcode.to_u64())],
             Self::Layout(..) | Self::Incomplete(_) => Fields::new(),
         }
     }
@@ -100,6 +105,7 @@ impl Display for Body {
             Self::Wqe(wqe) => write!(f, "WQE {}", wqe.summary),
             Self::Mailbox(mailbox) => mailbox.fmt(f),
             Self::Refusal(refusal) => refusal.fmt(f),
+            Self::Timeout(opcode) => write!(f, "command {opcode} got no answer in time"),
             Self::Layout(name, bytes) => write!(f, "{name}, {} bytes", bytes.len()),
             Self::Incomplete(what) => write!(f, "{what} whose rows are missing or damaged"),
         }

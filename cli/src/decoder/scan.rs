@@ -54,11 +54,12 @@ impl Scanner {
     }
 
     /// Gives each event to `take`, in order. Those before a fault in the input are all given.
+    /// True if the input looked like no text at all.
     pub(super) fn scan(
         &self,
         input: impl Read,
         mut take: impl FnMut(Event, Place<'_>) -> Result<()>,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let (mut lines, mut memory) = (Lines::new(input), Memory::default());
         let mut cache = self.starts.create_cache();
         let mut text = Vec::new();
@@ -86,7 +87,7 @@ impl Scanner {
                 )?;
             }
             if !has_more? {
-                return Ok(());
+                return Ok(lines.starts_as_binary());
             }
             at = at.max(limit);
             line += line_breaks(&text[counted..at]);

@@ -13,34 +13,70 @@ const LINE_BYTES: usize = 1 << 20;
 
 const ESCAPE: u8 = 0x1b;
 
+/// How the source of a web page spells quoting and spaces.
+const ENTITIES: [(&str, u8); 3] = [("gt;", b'>'), ("lt;", b'<'), ("nbsp;", b' ')];
+
 /// `input` without its byte-order mark, and as UTF-8 if the mark names another encoding.
-pub(super) fn transcode<R: Read>(input: R) -> DecodeReaderBytes<R, Vec<u8>> {
+pub(crate) fn transcode<R: Read>(input: R) -> DecodeReaderBytes<R, Vec<u8>> {
     DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input)
 }
 
 pub(super) struct Lines<R> {
     input: BufReader<DecodeReaderBytes<R, Vec<u8>>>,
     raw: Vec<u8>,
+    /// The line feeds so far.
     count: u64,
+    starts_as_binary: Option<bool>,
 }
 
 impl<R: Read> Lines<R> {
     pub(super) fn new(input: R) -> Self {
         let input = BufReader::with_capacity(64 << 10, transcode(input));
-        Self { input, raw: Vec::new(), count: 0 }
+        Self { input, raw: Vec::new(), count: 0, starts_as_binary: None }
     }
 
-    /// Appends the next line and a line feed to `text`. False at the end of the input.
-    pub(super) fn append_to(&mut self, text: &mut Vec<u8>) -> Result<bool> {
+    /// Whether the first line is no text.
+    pub(super) fn starts_as_binary(&self) -> bool {
+        self.starts_as_binary == Some(true)
+    }
+
+    /// Fills `raw` up to the next line feed or carriage return. Gives what stands for that in the
+    /// text, or `None` at the end of the input.
+    fn read(&mut self) -> Result<Option<u8>> {
         self.raw.clear();
-        let most = (LINE_BYTES + "\r\n".len()) as u64;
-        if self.input.by_ref().take(most).read_until(b'\n', &mut self.raw)? == 0 {
-            return Ok(false);
+        loop {
+            let buffer = self.input.fill_buf()?;
+            if buffer.is_empty() {
+                return Ok((!self.raw.is_empty()).then_some(b'\n'));
+            }
+            let length = memchr::memchr2(b'\n', b'\r', buffer).unwrap_or(buffer.len());
+            let end = buffer.get(length).copied();
+            self.raw.extend_from_slice(&buffer[..length]);
+            self.input.consume(length + usize::from(end.is_some()));
+            let line = self.count + 1;
+            ensure!(self.raw.len() <= LINE_BYTES, "line {line} is longer than the limit of 1 MiB");
+            match end {
+                None => continue,
+                Some(b'\r') => match self.input.fill_buf()?.first() {
+                    Some(b'\n') => self.input.consume(1),
+                    // Progress bars print many of these, and editors count no line for them.
+                    Some(_) => return Ok(Some(b' ')),
+                    None => {}
+                },
+                Some(_) => {}
+            }
+            self.count = line;
+            return Ok(Some(b'\n'));
         }
-        self.count += 1;
-        let line = self.raw.strip_suffix(b"\n").unwrap_or(&self.raw);
-        let line = line.strip_suffix(b"\r").unwrap_or(line);
-        ensure!(line.len() <= LINE_BYTES, "line {} is longer than the limit of 1 MiB", self.count);
+    }
+
+    /// Appends the next line and its end to `text`. False at the end of the input.
+    pub(super) fn append_to(&mut self, text: &mut Vec<u8>) -> Result<bool> {
+        let Some(end) = self.read()? else { return Ok(false) };
+        self.starts_as_binary
+            .get_or_insert_with(|| self.raw.contains(&0) || str::from_utf8(&self.raw).is_err());
+        // Mail that is saved as quoted-printable marks the line breaks that it added.
+        let line = self.raw.strip_suffix(b"=").unwrap_or(&self.raw);
 
         let start = text.len();
         // `fold` has no early exit, so it is vectorized.
@@ -52,13 +88,13 @@ impl<R: Read> Lines<R> {
         if margin > 0 {
             text.drain(start..start + margin);
         }
-        text.push(b'\n');
+        text.push(end);
         Ok(true)
     }
 }
 
 fn is_plain(byte: u8) -> bool {
-    (b' '..=b'~').contains(&byte) & (byte != b'\\') & (byte != b'#')
+    (b' '..=b'~').contains(&byte) & (byte != b'\\') & (byte != b'#') & (byte != b'&')
 }
 
 fn append_cleaned(mut line: &[u8], text: &mut Vec<u8>) {
@@ -75,6 +111,12 @@ fn append_cleaned(mut line: &[u8], text: &mut Vec<u8>) {
             [b'\\', b'n' | b'r' | b't', rest @ ..] | [b'#', b'0', b'1', b'2', rest @ ..] => {
                 (Some(b' '), rest)
             }
+            [b'&', rest @ ..] => ENTITIES
+                .iter()
+                .find_map(|(name, byte)| Some((Some(*byte), rest.strip_prefix(name.as_bytes())?)))
+                .unwrap_or((Some(b'&'), rest)),
+            // Every other byte of UTF-16 that has no byte-order mark.
+            [0, rest @ ..] => (None, rest),
             [byte @ (b'\\' | b'#'), rest @ ..] => (Some(*byte), rest),
             [_, rest @ ..] => (Some(b' '), rest),
         };

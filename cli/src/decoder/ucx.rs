@@ -1,11 +1,11 @@
-//! UCX's report of an error completion: a line with the codes, then one with the WQE.
+//! UCX's reports. An error completion has a line with the codes, then one with the WQE.
 
-use mlx5_prm::{CqeOpcode, Enum, WqeOpcode};
+use mlx5_prm::{CommandOpcode, CqeOpcode, Enum, WqeOpcode};
 
+use super::command::Refusal;
 use super::completion::Completion;
 use super::cursor::{Cursor, ascii};
 use super::messages::{Message, Reading};
-use super::origin::ends_with;
 use super::record::Fields;
 use super::wqe::Wqe;
 
@@ -145,10 +145,36 @@ pub(super) fn request(r: &mut Reading<'_>) -> Option<Message> {
     r.text = r.start;
     let [qpn, index] = r.text.scan("qp %x wqe[%d]:")?;
     let mut codes = None;
-    // Early versions have one line: "Error on QP ... wqe[...]: what (synd ...) opcode ...".
-    if ends_with(ascii(r.start.before().trim_ascii_end()), " on") && r.text.eat("*(") {
+    // Early versions have one line: "Error on [DEVICE] QP ... wqe[...]: what (synd ...) opcode ...".
+    let mut words = ascii(r.start.before()).split_ascii_whitespace().rev().take(2);
+    if words.any(|word| word.eq_ignore_ascii_case("on")) && r.text.eat("*(") {
         r.text.at -= "(".len();
         codes = scan_codes(&mut r.text);
     }
     Some(Message::Ucx(codes, Some(Request::read(qpn, index, &mut r.text))))
+}
+
+/// A DEVX call gives a syndrome but no status, and names its command in several ways.
+pub(super) fn devx_failure(r: &mut Reading<'_>) -> Option<Message> {
+    let mut text = r.text;
+    let verb = if text.eat("obj_create(") { "create_" } else { text.eat("*(").then_some("")? };
+    let mut argument = text;
+    text.eat("*) failed").then_some(())?;
+    if text.eat("on") {
+        r.origin.device = Some(text.word(b"_").into());
+    }
+    let syndrome = text.number("syndrome %x")?.try_into().ok()?;
+    r.text = text;
+    argument.eat("opcode");
+    let opcode = argument.number("%x)").or_else(|| {
+        let name = verb.to_owned() + argument.word(b"_");
+        let mut known = CommandOpcode::INFO.variants().iter();
+        known.find(|variant| variant.name().eq_ignore_ascii_case(&name)).map(|it| it.value())
+    });
+    if syndrome == 0 {
+        r.notes
+            .push("a syndrome of 0 suggests that the kernel refused it, not the firmware".into());
+    }
+    let opcode = opcode.and_then(|opcode| opcode.try_into().ok()).map(CommandOpcode::from_raw);
+    Some(Message::Refusal(Refusal { opcode, syndrome: Some(syndrome), ..Refusal::default() }))
 }

@@ -22,7 +22,7 @@ fn show_takes_a_layout_with_or_without_a_source() {
     let unknown = mlx5(&["prm", "show", "hca_cap_2"]);
     assert_eq!(
         (unknown.status, &*unknown.stderr),
-        (2, "error: no layout is named `hca_cap_2`; there are cmd_hca_cap_2\n")
+        (2, "error: no layout is named `hca_cap_2`; similar names: cmd_hca_cap_2\n")
     );
 }
 
@@ -39,15 +39,20 @@ fn a_header_reads_the_same_however_it_was_saved() {
     assert_eq!(show(format!("// Old line ends.\n{HEADER}").replace('\n', "\r").as_bytes()), clean);
     assert_eq!(show(HEADER.replace('\t', "\u{a0}").as_bytes()), clean);
     assert_eq!(show(&[b"/* Latin-1: \xa9 */", HEADER.as_bytes()].concat()), clean);
+    let utf16 = format!("\u{feff}{HEADER}");
+    assert_eq!(show(&Vec::from_iter(utf16.encode_utf16().flat_map(u16::to_le_bytes))), clean);
     assert_eq!(show(format!("```c\n{HEADER}```\n").as_bytes()), clean);
     assert_eq!(show(format!("> {}", HEADER.replace('\n', "\n> ")).as_bytes()), clean);
 }
 
 #[test]
-fn a_patch_or_a_web_page_is_refused_as_such() {
+fn a_patch_a_web_page_or_nothing_is_refused_as_such() {
     let patch = format!("+{}", HEADER.replace('\n', "\n+"));
-    for (text, cause) in [(patch, "a patch"), (format!("<!DOCTYPE html>\n{HEADER}"), "a web page")]
-    {
+    for (text, cause) in [
+        (patch, "a patch"),
+        (format!("<!DOCTYPE html>\n{HEADER}"), "a web page"),
+        ("\n".into(), "is empty"),
+    ] {
         let run = mlx5_with_input(&["prm", "lint"], text.as_bytes());
         assert!(run.status == 2 && run.stderr.contains(cause), "{run:?}");
     }

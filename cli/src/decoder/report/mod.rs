@@ -20,6 +20,14 @@ pub(super) struct Report<'a> {
     tally: Tally,
 }
 
+/// What may be why nothing was found.
+#[derive(Clone, Copy)]
+pub(super) enum Unread {
+    Binary,
+    /// The line of the first hex that was not understood.
+    Hex(u64),
+}
+
 /// What the records so far add up to.
 #[derive(Default)]
 struct Tally {
@@ -48,7 +56,7 @@ impl Tally {
         self.incomplete += u64::from(matches!(record.body, Body::Incomplete(_)));
         let machine = match (record.body.failure(), &record.body) {
             (Some(Failure::Completion(failure)), _) => Some(failure.machine()),
-            (Some(Failure::Command(_)), _) | (None, Body::Refusal(_)) => None,
+            (Some(Failure::Command(_)), _) | (None, Body::Refusal(_) | Body::Timeout(_)) => None,
             (None, Body::Cqe(completion)) if completion.wc_status.is_some() => None,
             (None, _) => return,
         };
@@ -90,8 +98,12 @@ impl<'a> Report<'a> {
         Ok(())
     }
 
-    /// `unread` is the line of the first hex that was not understood. True if anything was.
-    pub(super) fn finish(self, unread: Option<u64>, fault: Option<&anyhow::Error>) -> Result<bool> {
+    /// True if anything was found.
+    pub(super) fn finish(
+        self,
+        unread: Option<Unread>,
+        fault: Option<&anyhow::Error>,
+    ) -> Result<bool> {
         let found = self.tally.records > self.tally.incomplete;
         match self.text {
             Some(printer) if found => printer.finish(self.out, &self.tally)?,

@@ -8,7 +8,7 @@ use mlx5_codegen::Value;
 
 use super::super::completion::Completion;
 use super::super::record::{Body, Failure, Record};
-use super::{Tally, look_at};
+use super::{Tally, Unread, look_at};
 
 /// The most QPs in error that are remembered.
 const REMEMBERED: usize = 4096;
@@ -164,9 +164,14 @@ impl Printer {
     }
 }
 
-pub(super) fn nothing(out: &mut dyn Write, unread: Option<u64>) -> Result<()> {
+pub(super) fn nothing(out: &mut dyn Write, unread: Option<Unread>) -> Result<()> {
     writeln!(out, "Nothing to decode: found no CQE, WQE or firmware command.")?;
-    unread.map_or(Ok(()), |line| {
-        writeln!(out, "Line {line} has hex that could not be identified; name it with --as cqe, --as wqe or --as LAYOUT.")
-    })
+    match unread {
+        None => return Ok(()),
+        Some(Unread::Binary) => write!(out, "The input is not text; decompress it, or")?,
+        Some(Unread::Hex(line)) => {
+            write!(out, "Line {line} has hex that could not be identified;")?
+        }
+    }
+    writeln!(out, " name it with --as cqe, --as wqe or --as LAYOUT.")
 }

@@ -56,6 +56,7 @@ fn prefixes_quoting_and_case_change_nothing() {
         "\t",
         "# ",
         "120: ",
+        "4,77,1234567,-;",
         "[1,12]<stderr>:",
         "Dec 10 10:10:10 a1 kernel: ",
         "2031-01-02T03:04:05.678901Z ",
@@ -69,6 +70,8 @@ fn prefixes_quoting_and_case_change_nothing() {
         every_format().replace('\n', "\n\n"),
         every_format().replace('\n', "\\n"),
         every_format().replace(' ', "\u{a0}"),
+        every_format().replace('=', "=3D"),
+        wrap(&every_format(), 50).replace('>', "&gt;").replace('<', "&lt;").replace(' ', "&nbsp;"),
         map_lines(|line| format!("\x1b[1;31m{line}\x1b[0m")),
         map_lines(|line| format!("{{\"log\":\"{line}\\n\",\"stream\":\"stderr\"}}")),
         map_lines(|line| {
@@ -90,15 +93,16 @@ fn lines_may_be_wrapped_or_reflowed_at_any_width() {
 }
 
 #[test]
-fn a_terminal_may_break_lines_inside_words() {
-    let fold = |width| {
+fn a_terminal_or_mail_may_break_lines_inside_words() {
+    let fold = |width, mark| {
         map_lines(|line| {
             let pieces: Vec<_> =
                 line.as_bytes().chunks(width).map(String::from_utf8_lossy).collect();
-            pieces.join("\n")
+            pieces.join(mark)
         })
     };
-    check_same("decode_folded.log", (30..140).map(fold));
+    check_same("decode_folded.log", (30..140).map(|width| fold(width, "\n")));
+    check_same("decode_quoted_printable.log", (70..77).map(|width| fold(width, "=\n")));
 }
 
 #[test]
@@ -106,9 +110,13 @@ fn byte_order_marks_and_stray_bytes_change_nothing() {
     let log = dword_rows("", REFUSED_READ);
     let utf16: Vec<_> =
         format!("\u{feff}{log}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-    for input in
-        [format!("\u{feff}{log}").into_bytes(), utf16, [b"\xe9\0\xff\n", log.as_bytes()].concat()]
-    {
+    let unmarked = utf16[2..].to_vec();
+    for input in [
+        format!("\u{feff}{log}").into_bytes(),
+        utf16,
+        unmarked,
+        [b"\xe9\0\xff\n", log.as_bytes()].concat(),
+    ] {
         check(&records(input), &["cqe qpn=4d2"]);
     }
 }

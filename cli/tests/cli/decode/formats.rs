@@ -185,7 +185,8 @@ fn ucx_sends_receives_and_the_early_format() {
     let log = UCX.to_owned()
         + "[hpc-3:7:0:7] ib_mlx5_log.c:180  Local length error on mlx5_2:1/IB (synd 0x1 vend 0xd7 hw_synd 0/0)\n\
            [hpc-3:7:0:7] ib_mlx5_log.c:180  SRQ QP 0xabe wqe[4]: next_wqe 5 desc 0x7f00 - [byte_count 64 lkey 0x77 addr 0x7f40]\n\
-           [hpc-4:8:0] ib_mlx5_log.c:110  Error on QP 0xabf wqe[009]: Remote side aborted (synd 0x22 vend 0x95) opcode CSWAP\n";
+           [hpc-4:8:0] ib_mlx5_log.c:110  Error on QP 0xabf wqe[009]: Remote side aborted (synd 0x22 vend 0x95) opcode CSWAP\n\
+           [hpc-5:9   :0:9] ib_mlx5_log.c:115  FATAL: Error on mlx5_3:1 QP 0xac0 wqe[7]: Local length (synd 0x1 vend 0x68) opcode SEND\n";
     let found = records(log);
     check(
         &found,
@@ -195,8 +196,11 @@ fn ucx_sends_receives_and_the_early_format() {
             "cqe opcode=e syndrome=1 qpn=abe wqe_counter=4 byte_count=40",
             "cqe syndrome=22 vendor_err_synd=95 qpn=abf wqe_counter=9",
             "wqe opcode=11 qpn=abf",
+            "cqe syndrome=1 qpn=ac0 wqe_counter=7",
+            "wqe opcode=a qpn=ac0",
         ],
     );
+    assert_eq!((&found[5]["host"], &found[5]["device"]), (&"hpc-5".into(), &"mlx5_3:1".into()));
     assert_eq!(
         (&found[0]["host"], &found[0]["device"]),
         (&"hpc-3".into(), &"mlx5_2:1/RoCE".into())
@@ -257,6 +261,33 @@ fn command_failures_in_each_wording() {
             "command_failure opcode=805 op_mod=1 status=2 !syndrome",
         ],
     );
+}
+
+#[test]
+fn commands_that_time_out_or_fail_through_devx() {
+    let log = "mlx5_core 0000:17:00.0: wait_func:1100:(pid 7): MODIFY_CQ(0x403) timeout. Will cause a leak of a command resource\n\
+               cmd[1]: QUERY_QP(0x50b) Async, timeout. Will cause a leak of a command resource\n\
+               watchdog(0x1) timeout\n\
+               UCX  ERROR mlx5dv_devx_obj_create(QP) failed on mlx5_1, syndrome 0x12ab34: Remote I/O error\n\
+               UCX  ERROR mlx5dv_devx_general_cmd(QUERY_HCA_CAP) failed, syndrome 56cd: Remote I/O error\n\
+               UCX  ERROR mlx5dv_devx_obj_modify(opcode=0x503) failed, syndrome 0x7: Remote I/O error\n\
+               UCX  ERROR mlx5dv_devx_qp_modify(502) failed, syndrome 0: Invalid argument\n\
+               UCX  ERROR mlx5dv_devx_obj_create(NOVELTY) failed, syndrome 0x9: Remote I/O error\n\
+               UCX  ERROR mlx5dv_devx_umem_reg() failed: Cannot allocate memory\n";
+    let found = records(log);
+    check(
+        &found,
+        &[
+            "command_timeout opcode=403",
+            "command_timeout opcode=50b",
+            "command_failure opcode=500 syndrome=12ab34 !status",
+            "command_failure opcode=100 syndrome=56cd",
+            "command_failure opcode=503 syndrome=7",
+            "command_failure opcode=502 syndrome=0",
+            "command_failure syndrome=9 !opcode",
+        ],
+    );
+    assert!(found[2]["device"] == "mlx5_1" && has_note(&found[5], "the kernel refused"));
 }
 
 #[test]

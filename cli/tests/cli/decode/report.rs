@@ -83,11 +83,21 @@ fn a_line_past_the_limit_is_refused_and_what_came_before_is_kept() {
 }
 
 #[test]
+fn a_progress_bar_is_no_long_line() {
+    let log = format!("{}\r", "#".repeat(999)).repeat(1100) + &libmlx5("a1", REFUSED_READ);
+    let json = mlx5(&["decode", "--json", &file("decode_progress.log", log)]).json();
+    check(json["records"].as_array().unwrap(), &["cqe qpn=4d2"]);
+    assert_eq!(json["records"][0]["line"], 1);
+}
+
+#[test]
 fn nothing_to_decode_is_status_1_and_a_missing_file_status_2() {
     for log in ["", "link up\n"] {
         let run = decode(&["--json", "-"], log);
         assert_eq!((run.status, run.json()), (1, serde_json::json!({"records": []})));
     }
+    let compressed = decode(&[], b"\x1f\x8b\x08\0");
+    assert!(compressed.status == 1 && compressed.stdout.contains("decompress"), "{compressed:?}");
     let run = mlx5(&["decode", "no-such.log"]);
     assert!(run.status == 2 && run.stderr.contains("no-such.log"), "{run:?}");
 }
