@@ -9,11 +9,14 @@ use super::failure::Failure;
 use super::responder::{Peer, Progress, Responder, Target};
 use crate::wire::packet::{Address, Body, Disorder, Packet, Service, Session, Verdict};
 
+/// A packet that is fewer connections behind than this is a late one, and not a new function's.
+const STALE: u64 = 1 << 32;
+
 /// An initiator's port and QP.
 type Initiator = (Address, u32);
 
 struct Connection {
-    number: u32,
+    number: u64,
     responder: Responder,
 }
 
@@ -63,10 +66,10 @@ impl Dct {
             }
         };
         let connection = self.connections.entry(initiator).or_insert_with(fresh);
-        match session.number.wrapping_sub(connection.number).cast_signed() {
-            ..0 => return,
+        match connection.number.wrapping_sub(session.number) {
             0 => {}
-            1.. => {
+            1..STALE => return,
+            _ => {
                 connection.responder.close(&mut self.target, core, Some(Failure::ABORTED));
                 *connection = fresh();
             }

@@ -116,8 +116,8 @@ struct Core {
     rng: Rng,
     outbox: Vec<Packet>,
     spare_payloads: Vec<Vec<u8>>,
-    /// The DC connections made so far.
-    sessions: u32,
+    /// The number of the latest DC connection.
+    sessions: u64,
     /// CQs that may have a compressed block to write.
     open_blocks: Vec<u32>,
     /// QPs that have lost a completion to a broken CQ.
@@ -185,10 +185,10 @@ impl Engine {
             log: Log::default(),
             now: Duration::ZERO,
             ticks: 0,
+            sessions: rng.u64(..),
             rng,
             outbox: Vec::new(),
             spare_payloads: Vec::new(),
-            sessions: 0,
             open_blocks: Vec::new(),
             doomed: Vec::new(),
             flushing: BTreeSet::new(),

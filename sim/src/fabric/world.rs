@@ -211,11 +211,13 @@ impl World {
 
     /// Takes a packet over its sender's link and its receiver's, as far as they are in this fabric.
     fn carry(&mut self, sender: Option<usize>, mut packet: Packet) {
-        if let Some(capture) = &mut self.capture {
+        // One that has come back through a socket was captured as it left.
+        if let Some(capture) = &mut self.capture
+            && (sender.is_some() || !self.slots.contains_key(&packet.route.from))
+        {
             capture.record(self.now, &packet);
         }
-        let receiver =
-            self.slots.get(&packet.route.to).copied().filter(|&slot| Some(slot) != sender);
+        let receiver = self.receiver(sender, &packet).filter(|&slot| Some(slot) != sender);
         let mut fate = Fate::default();
         for slot in [sender, receiver].into_iter().flatten() {
             if let Some(station) = &mut self.stations[slot] {
@@ -236,15 +238,23 @@ impl World {
         }
     }
 
+    fn socket(&self, slot: Option<usize>) -> Option<&Socket> {
+        self.stations[slot?].as_ref()?.socket.as_ref()
+    }
+
+    /// The function of this fabric that is handed a packet. Two with sockets talk through those.
+    fn receiver(&self, sender: Option<usize>, packet: &Packet) -> Option<usize> {
+        let slot = self.slots.get(&packet.route.to).copied();
+        slot.filter(|_| slot == sender || self.socket(sender).and(self.socket(slot)).is_none())
+    }
+
     fn hand_over(&mut self, sender: Option<usize>, packet: Packet) {
-        if let Some(&slot) = self.slots.get(&packet.route.to) {
+        if let Some(slot) = self.receiver(sender, &packet) {
             self.engine(slot).map(|engine| engine.deliver(packet));
             if !self.addressed.contains(&slot) {
                 self.addressed.push(slot);
             }
-        } else if let Some(Some(Station { socket: Some(socket), .. })) =
-            sender.map(|slot| &self.stations[slot])
-        {
+        } else if let Some(socket) = self.socket(sender) {
             socket.send(&packet);
         }
     }

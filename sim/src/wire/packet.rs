@@ -136,8 +136,9 @@ impl Route {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Session {
     pub(crate) access_key: u64,
-    /// Rises with every connection that a function makes.
-    pub(crate) number: u32,
+    /// Rises with every connection that a function makes. The start is random, so that a function
+    /// is not taken for an earlier one that had its address.
+    pub(crate) number: u64,
     pub(crate) first_psn: Psn,
 }
 

@@ -188,8 +188,8 @@ pub(crate) fn encode(packet: &Packet, from: SocketAddrV4, to: SocketAddrV4) -> V
             transport::UD
         }
         (Service::Dynamic(session), _) => {
-            out.extend(session.access_key.to_be_bytes());
-            let words = [session.number, session.first_psn.value(), packet.source_qp];
+            out.extend([session.access_key, session.number].map(u64::to_be_bytes).as_flattened());
+            let words = [session.first_psn.value(), packet.source_qp];
             out.extend(words.map(u32::to_be_bytes).as_flattened());
             transport::VENDOR_DC
         }
@@ -301,7 +301,7 @@ pub(crate) fn decode(datagram: &[u8], from: SocketAddrV4, to: SocketAddrV4) -> O
         transport::UD => (Service::Datagram { qkey: reader.u32()? }, reader.u32()?),
         transport::VENDOR_DC => {
             let (access_key, number, first_psn) =
-                (reader.u64()?, reader.u32()?, Psn::new(reader.u32()?));
+                (reader.u64()?, reader.u64()?, Psn::new(reader.u32()?));
             (Service::Dynamic(Session { access_key, number, first_psn }), reader.u32()?)
         }
         _ => return None,

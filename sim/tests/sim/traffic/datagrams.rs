@@ -9,7 +9,7 @@ use crate::scene::ROCE_GID;
 
 const GRH: u32 = 40;
 
-fn datagram(a: &End, vector: WqeAv, len: u32) -> Wqe {
+pub(super) fn datagram(a: &End, vector: WqeAv, len: u32) -> Wqe {
     Wqe::new(WqeOpcode::SEND).with(vector).with(a.local(0, len))
 }
 

@@ -10,7 +10,7 @@ use crate::end::{DC, MTU, Wqe};
 
 const ACCESS_KEY: u64 = 0x1234_5678_9abc;
 
-fn target(end: &End) -> WqeAv {
+pub(super) fn target(end: &End) -> WqeAv {
     end.vector().with_dqp_dct(end.create_dct(ACCESS_KEY)).with_dc_key(ACCESS_KEY)
 }
 

@@ -1,5 +1,6 @@
 //! The data path, where a correct driver cannot take it.
 
+mod capture;
 mod completions;
 mod datagrams;
 mod doorbells;
@@ -10,6 +11,7 @@ mod ordering;
 mod receives;
 mod requests;
 mod retries;
+mod udp;
 
 use mlx5_prm::CqeSyndrome;
 
