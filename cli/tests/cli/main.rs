@@ -6,6 +6,7 @@ mod decode;
 mod devices;
 mod perf;
 mod prm;
+mod udp;
 
 use std::io::Write;
 use std::path::Path;
