@@ -131,9 +131,14 @@ impl Deref for End {
 /// Objects.
 impl End {
     pub(crate) fn connect(&self, peer: &Self) {
+        self.connect_to(peer.qpn, peer.path());
+    }
+
+    pub(crate) fn connect_to(&self, qpn: u24, path: Ads) {
         let edit = |qpc: &Qpc| (self.setup.qp)(qpc.with_q_key(QKEY));
         let (init, rts) = (self.to_init(self.qpn), self.to_rts(self.qpn));
-        let rtr = self.to_rtr(self.qpn, peer, peer.qpn);
+        let mut rtr = self.to_rtr(self.qpn, self, qpn);
+        rtr.qpc_mut().set_primary_address_path(path);
         self.run(&init.with_qpc(edit(init.qpc()))).unwrap();
         self.run(&rtr.with_qpc(edit(rtr.qpc()))).unwrap();
         self.run(&rts.with_qpc(edit(rts.qpc()))).unwrap();
@@ -231,6 +236,29 @@ impl End {
     pub(crate) fn increment(&self, peer: &Self, word: u64, result: u64) -> Wqe {
         let wqe = Wqe::new(WqeOpcode::ATOMIC_FA).with(peer.remote(word));
         wqe.with(WqeAtomicSeg::new().with_swap_add(1)).with(self.local(result, 8))
+    }
+
+    /// A free key with room for four entries.
+    pub(crate) fn blank_key(&self, edit: fn(Mkc) -> Mkc) -> u32 {
+        self.create_key(|mkc| {
+            let mkc = mkc.with_access_mode(AccessMode::KLM).with_translations_octword_size(4);
+            edit(mkc.with_umr_en(true).with_free(true).with_en_rinval(true))
+        })
+    }
+
+    /// Makes `key` stand, from address 0, for the first 8 bytes of `child`'s data.
+    pub(crate) fn bind(&self, key: u32, child: u32, octowords: u16) -> Wqe {
+        let mask = UmrMkeyMask::new().with_free(true).with_len(true).with_start_addr(true);
+        let control = (WqeUmrCtrlSeg::new().with_inline(true).with_mkey_mask(mask))
+            .with_check_free(UmrFreeCheck::FAIL_IF_IN_USE)
+            .with_klm_octowords(octowords);
+        let address = if child == key { 0 } else { self.address(0) };
+        let entry =
+            Klm::new().with_byte_count(Bytes::new(8)).with_mkey(child).with_address(address);
+        let wqe = Wqe::new(WqeOpcode::UMR).with(control).with(Mkc::new().with_len(8)).with(entry);
+        (1..octowords)
+            .fold(wqe, |wqe, _| wqe.with(Klm::new()))
+            .edit(|control| control.with_imm(key))
     }
 }
 

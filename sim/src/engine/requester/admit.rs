@@ -2,8 +2,8 @@
 
 use std::fmt::Display;
 
-use mlx5_prm::wqe::{Address, Operation, SendWqe, Transport};
-use mlx5_prm::{FenceMode, ServiceType, WqeAv, WqeBaseAv, WqeCtrlSeg};
+use mlx5_prm::wqe::{Address, Data, Operation, SendWqe, Transport};
+use mlx5_prm::{FenceMode, Mkey, ServiceType, WqeAv, WqeBaseAv, WqeCtrlSeg, u24};
 use zerocopy::IntoBytes;
 
 use super::ring::{self, WqeBytes};
@@ -53,6 +53,7 @@ impl Requester {
             return false;
         }
         trace(core);
+        self.check_fence(core, &wqe);
 
         let longest = if transport == Transport::Ud { self.config.mtu } else { u32::MAX }
             .min(self.config.max_message);
@@ -142,6 +143,26 @@ impl Requester {
             _ => {
                 matches!(kind, Kind::Read | Kind::Atomic) && self.replies >= self.config.max_replies
             }
+        }
+    }
+
+    /// Linux and libmlx5 put a small fence after a UMR, so a card may start the next WQE before the
+    /// key has changed. One that was posted after the UMR had run is safe.
+    fn check_fence(&mut self, core: &mut Core, wqe: &SendWqe<'_>) {
+        let (index, name) = (self.ring.fetched, |key| Mkey::new().with_key(key).index());
+        let fenced = !matches!(wqe.control().fm(), FenceMode::NONE | FenceMode::FENCE);
+        self.unfenced.retain(|&(_, later)| !fenced && index.wrapping_sub(later).cast_signed() < 0);
+        let races = |&(key, _): &(u24, u16)| {
+            wqe.data().any(|piece| matches!(piece, Data::Pointer(to) if name(to.lkey()) == key))
+        };
+        if self.unfenced.iter().any(races) {
+            core.log.violation(format_args!(
+                "WQE {index:#x} of QP {:#x} uses a key with no small fence after its UMR",
+                self.config.user.qpn
+            ));
+        }
+        if let Operation::Umr { mkey, .. } = wqe.operation() {
+            self.unfenced.push((name(mkey), self.ring.producer));
         }
     }
 

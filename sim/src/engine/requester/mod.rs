@@ -153,6 +153,8 @@ pub(super) struct Requester {
     cursor: usize,
     /// The reads and atomics among the requests.
     replies: usize,
+    /// Keys that UMRs have changed since the last fence, each with the producer index at the time.
+    unfenced: Vec<(u24, u16)>,
     /// The first packet that is not acknowledged.
     acknowledged: u64,
     /// The next packet to send.
@@ -183,6 +185,7 @@ impl Requester {
             requests: VecDeque::new(),
             cursor: 0,
             replies: 0,
+            unfenced: Vec::new(),
             acknowledged: 0,
             sending: 0,
             sent: 0,
@@ -303,9 +306,9 @@ impl Requester {
                 return Err(Failed);
             }
             if request.is_signalled() {
-                let cqe = self
-                    .cqe(&request.control, request.index)
-                    .with_byte_cnt(Bytes::new(request.len));
+                // A card counts the bytes that arrived, and so none for a send or write.
+                let arrived = Bytes::new(if request.has_reply() { request.len } else { 0 });
+                let cqe = self.cqe(&request.control, request.index).with_byte_cnt(arrived);
                 let format = if request.scattered.is_empty() {
                     CqeFormat::PLAIN
                 } else {

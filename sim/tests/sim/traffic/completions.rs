@@ -48,6 +48,16 @@ fn entries_are_free_only_once_the_consumer_index_says_so() {
 }
 
 #[test]
+fn a_request_completes_with_a_length_only_if_bytes_came_back() {
+    let (_, mut a, mut b) = RC.pair();
+    b.receive(b.local(0, 100));
+    for wqe in [a.send(0, 100), a.put(&b, 0, 100), a.get(&b, 0, 100), a.increment(&b, 0, 0)] {
+        a.post(wqe);
+    }
+    assert_eq!(Vec::from_iter(a.poll().iter().map(|cqe| cqe.byte_cnt().get())), [0, 0, 100, 8]);
+}
+
+#[test]
 fn a_cq_that_ignores_overruns_overwrites() {
     let (_, mut a, _b) = Setup { cq: |cqc| cqc.with_oi(true), ..RC }.pair();
     nops(&mut a, ENTRIES + 1);

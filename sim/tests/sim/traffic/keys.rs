@@ -114,26 +114,6 @@ fn a_good_key_does_not_reach_unmapped_memory() {
     assert_eq!(a.outcomes(), [(0, PROTECTION)]);
 }
 
-/// A free key with room for four entries.
-fn blank_key(end: &End, edit: fn(Mkc) -> Mkc) -> u32 {
-    end.create_key(|mkc| {
-        let mkc = mkc.with_access_mode(AccessMode::KLM).with_translations_octword_size(4);
-        edit(mkc.with_umr_en(true).with_free(true).with_en_rinval(true))
-    })
-}
-
-/// Makes `key` stand, from address 0, for the first 8 bytes of `child`'s data.
-fn bind(end: &End, key: u32, child: u32, octowords: u16) -> Wqe {
-    let mask = UmrMkeyMask::new().with_free(true).with_len(true).with_start_addr(true);
-    let control = (WqeUmrCtrlSeg::new().with_inline(true).with_mkey_mask(mask))
-        .with_check_free(UmrFreeCheck::FAIL_IF_IN_USE)
-        .with_klm_octowords(octowords);
-    let address = if child == key { 0 } else { end.address(0) };
-    let entry = Klm::new().with_byte_count(Bytes::new(8)).with_mkey(child).with_address(address);
-    let wqe = Wqe::new(WqeOpcode::UMR).with(control).with(Mkc::new().with_len(8)).with(entry);
-    (1..octowords).fold(wqe, |wqe, _| wqe.with(Klm::new())).edit(|control| control.with_imm(key))
-}
-
 fn through(a: &End, key: u32) -> Wqe {
     request(WqeOpcode::RDMA_WRITE, a.local(0, 8), WqeRaddrSeg::new().with_rkey(key))
 }
@@ -141,8 +121,8 @@ fn through(a: &End, key: u32) -> Wqe {
 #[test]
 fn a_key_works_from_its_umr_until_the_peer_invalidates_it() {
     let (_, mut a, mut b) = RC.pair();
-    let (sent, key) = (a.fill(0, 8), blank_key(&b, |mkc| mkc));
-    b.post(bind(&b, key, b.key, 4));
+    let (sent, key) = (a.fill(0, 8), b.blank_key(|mkc| mkc));
+    b.post(b.bind(key, b.key, 4));
     assert_eq!(b.outcomes(), [(0, OK)]);
     b.receive(b.local(8, 8));
     a.post(through(&a, key));
@@ -152,6 +132,28 @@ fn a_key_works_from_its_umr_until_the_peer_invalidates_it() {
     let cqe = b.poll()[0];
     assert_eq!((cqe.opcode(), cqe.imm_inval_pkey()), (CqeOpcode::RESP_SEND_INV, key));
     assert_eq!(b.bytes(0, 8), sent);
+}
+
+#[test]
+fn a_wqe_that_could_race_with_its_keys_umr_needs_a_small_fence() {
+    for (fence, waits, races) in [
+        (FenceMode::NONE, false, true),
+        (FenceMode::FENCE, false, true),
+        (FenceMode::INITIATOR_SMALL, false, false),
+        (FenceMode::NONE, true, false),
+    ] {
+        let (fabric, mut a, b) = RC.pair();
+        let key = a.blank_key(|mkc| mkc);
+        a.post(a.bind(key, a.key, 4));
+        if waits {
+            fabric.run_until_idle();
+        }
+        let source = a.local(0, 8).with_lkey(key).with_addr(0);
+        let write = request(WqeOpcode::RDMA_WRITE, source, b.remote(0));
+        a.post(write.edit(|control| control.with_fm(fence)));
+        assert_eq!(a.outcomes(), [(0, OK), (3, OK)]);
+        if races { violated(&a, "no small fence") } else { blameless(&a) }
+    }
 }
 
 #[test]
@@ -173,7 +175,7 @@ fn a_bad_umr_has_the_syndromes_of_real_cards() {
     ];
     for (edit, octowords, syndromes) in cases {
         let (_, mut a, _b) = RC.pair();
-        a.post(bind(&a, blank_key(&a, edit), a.key, octowords));
+        a.post(a.bind(a.blank_key(edit), a.key, octowords));
         assert_eq!(a.poll()[0].as_bytes()[52..56], syndromes);
     }
 }
@@ -181,8 +183,8 @@ fn a_bad_umr_has_the_syndromes_of_real_cards() {
 #[test]
 fn a_key_that_leads_to_itself_leads_nowhere() {
     let (_, mut a, mut b) = RC.pair();
-    let key = blank_key(&b, |mkc| mkc);
-    b.post(bind(&b, key, key, 4));
+    let key = b.blank_key(|mkc| mkc);
+    b.post(b.bind(key, key, 4));
     assert_eq!(b.outcomes(), [(0, OK)]);
     a.post(through(&a, key));
     assert_eq!(a.outcomes(), [(0, REMOTE_ACCESS)]);
