@@ -6,7 +6,7 @@ mod decode;
 mod devices;
 mod perf;
 mod prm;
-mod udp;
+mod wire;
 
 use std::io::Write;
 use std::path::Path;

@@ -11,6 +11,8 @@ use crate::{Node, Result, common, connect};
 const SIZES: [usize; 2] = [1_000, 10_000];
 const SEND_DEPTH: u32 = 16;
 const ATTEMPTS: usize = 9;
+/// The completions whose instructions are counted, each from another QP or from the SRQ.
+const COUNTED: usize = 1_000;
 /// Each with the factor that gives its unit.
 const ROWS: [(&str, f64); 7] = [
     ("create and connect, µs a QP", 1e6),
@@ -58,9 +60,9 @@ impl Crowd {
         Ok(())
     }
 
-    fn poll(&mut self) {
+    fn poll(&mut self, count: usize) {
         let polled = self.node.cq.poll().map(|completion| black_box(completion.unwrap().cookie()));
-        assert_eq!(polled.count(), 2 * self.qps.len());
+        assert_eq!(polled.take(count).count(), count);
     }
 }
 
@@ -71,23 +73,24 @@ fn measure(size: usize, memory: f64, count: bool) -> Result<[f64; ROWS.len()]> {
     // The first round touches the rings' pages.
     crowd.send(false)?;
     let mut instructions = f64::INFINITY;
-    match count {
-        true => instructions = common::count(&mut || crowd.poll()).instructions as f64,
-        false => crowd.poll(),
+    if count {
+        instructions = common::count(&mut || crowd.poll(COUNTED)).instructions as f64;
     }
+    crowd.poll(2 * size - if count { COUNTED } else { 0 });
     let together = timed(|| crowd.send(false))?;
     let poll = timed(|| {
-        crowd.poll();
+        crowd.poll(2 * size);
         Ok(())
     })?;
     let singly = timed(|| crowd.send(true))?;
-    crowd.poll();
+    crowd.poll(2 * size);
     let destroy = timed(|| {
         crowd.qps.clear();
         Ok(())
     })?;
     assert_eq!(crowd.node.function.take_violations(), []);
-    Ok([create, destroy, memory, instructions / 2.0, poll / 2.0, together, singly])
+    let instructions = instructions * size as f64 / COUNTED as f64;
+    Ok([create, destroy, memory, instructions, poll / 2.0, together, singly])
 }
 
 /// The KiB that the QPs of each size of crowd take, once they have been used.
@@ -98,7 +101,7 @@ fn memory() -> Result<Vec<f64>> {
         let (mut crowd, before) = (Crowd::new(size)?, resident()?);
         crowd.populate(size)?;
         crowd.send(false)?;
-        crowd.poll();
+        crowd.poll(2 * size);
         crowds.push(crowd);
         Ok((resident()? - before) as f64)
     };

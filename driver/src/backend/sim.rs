@@ -101,9 +101,13 @@ impl Bus for SimBus {
 
 /// Makes the function that a name describes, given what follows its `sim`.
 pub(crate) fn function(description: &str) -> Result<Function, String> {
-    let (mut card, mut link_layer, mut udp) = (description, None, None);
+    let (mut card, mut link_layer, mut udp, mut pcap) = (description, None, None, None);
     // From the end, as a file's name may have commas too.
     while let Some((rest, option)) = card.rsplit_once(',') {
+        if let Some(path) = option.trim().strip_prefix("pcap=") {
+            (card, pcap) = (rest, pcap.or(Some(path)));
+            continue;
+        }
         let wanted = match option.trim() {
             "ib" => LinkLayer::InfiniBand,
             "roce" => LinkLayer::Ethernet,
@@ -122,12 +126,17 @@ pub(crate) fn function(description: &str) -> Result<Function, String> {
     if let Some(link_layer) = link_layer {
         profile = profile.with_link_layer(link_layer);
     }
-    match udp {
-        None => Ok(fabric().add(profile)),
+    let function = match udp {
+        None => fabric().add(profile),
         Some(udp) => fabric()
             .add_udp(profile, udp)
-            .map_err(|error| format!("cannot bind its UDP socket: {error}")),
+            .map_err(|error| format!("cannot bind its UDP socket: {error}"))?,
+    };
+    if let Some(path) = pcap {
+        let started = File::create(path).and_then(|file| fabric().start_capture(file));
+        started.map_err(|error| format!("cannot capture to {path}: {error}"))?;
     }
+    Ok(function)
 }
 
 /// The fabric on which the devices that a process opens by name reach each other.
@@ -154,7 +163,7 @@ fn profile(card: &str) -> Result<Profile, String> {
     card.parse::<Profile>().or_else(|unknown| {
         File::open(card).and_then(Profile::read).map_err(|error| match error.kind() {
             ErrorKind::NotFound if card.contains(',') => {
-                "there is no such file, and a model's options are ib, roce, udp and udp=ADDRESS[:PORT]".into()
+                "there is no such file, and a model's options are ib, roce, udp, udp=ADDRESS[:PORT] and pcap=FILE".into()
             }
             ErrorKind::NotFound => format!("{unknown}, and no file has that name"),
             _ => format!("cannot read {card}: {error}"),

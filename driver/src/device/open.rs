@@ -124,6 +124,7 @@ impl Device {
     /// | `ib`, `roce` | Chooses the link layer. |
     /// | `udp` | Reaches models in other processes, from a free loopback address. Implies `roce`. |
     /// | `udp=ADDRESS[:PORT]` | The same, from this IPv4 address. Peers must use the same port. |
+    /// | `pcap=FILE` | Writes the packets of all models that the process opens by name to a file. |
     pub fn open(name: &str) -> Result<Self> {
         OpenOptions::new().open(name)
     }

@@ -92,6 +92,8 @@ impl World {
     pub(crate) fn remove(&mut self, slot: usize) -> Option<Station> {
         self.empty_outbox(slot);
         self.exchange();
+        // The process may be about to end, before the fabric is next idle.
+        self.capture.iter_mut().for_each(Capture::flush);
         self.slots.retain(|_, &mut other| other != slot);
         self.late.retain(|_, (sender, _)| *sender != Some(slot));
         self.stations[slot].take()
