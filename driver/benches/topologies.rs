@@ -79,7 +79,10 @@ fn main() -> mlx5::Result<()> {
         (Topology::PerPacket(striding(4096, 16)), 4096 * 16),
         (Topology::MessageBased(striding(256, 1024)), 256 * 1024),
     ];
-    println!("{:<18}{:>8}{:>8}{:>14}{:>12}", "topology", "bytes", "CQEs", "instructions", "buffer use");
+    println!(
+        "{:<18}{:>8}{:>8}{:>14}{:>12}",
+        "topology", "bytes", "CQEs", "instructions", "buffer use"
+    );
     for (topology, buffer) in topologies {
         for size in SIZES {
             let Figures { cqes, instructions, buffer_use } = measure(topology, buffer, size)?;

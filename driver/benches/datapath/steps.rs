@@ -106,7 +106,7 @@ pub(crate) fn write_batch32(b: &mut Bench) -> Result<(), PostError> {
 pub(crate) fn put32(b: &mut Bench) -> Result<(), PostError> {
     let (local, remote) = (b.local, b.remote);
     for first in (0..OPS / BATCH).map(|n| n * BATCH) {
-        let element = |n| transfer(local, remote, first + u64::from(n)).unwrap();
+        let element = move |n| transfer(local, remote, first + u64::from(n)).unwrap();
         b.qp.put((0..BATCH as u32).map(element), first + BATCH - 1)?;
     }
     Ok(())
@@ -172,7 +172,10 @@ pub(crate) fn poll<const RECEIVES: bool, const LFENCE: bool>(
     let (mut sum, mut polled) = (0, POLL_BATCH);
     while polled == POLL_BATCH {
         polled = 0;
-        for completion in b.cq.poll().take(POLL_BATCH) {
+        let mut completions = b.cq.poll();
+        while polled < POLL_BATCH
+            && let Some(completion) = completions.next()
+        {
             #[cfg(target_arch = "x86_64")]
             #[allow(unsafe_code)]
             if LFENCE {

@@ -1,15 +1,22 @@
 //! Turning CQEs into completions.
 
+#![allow(unsafe_code)]
+
 use mlx5_prm::{Cqe64, CqeFormat, CqeOpcode, WqeOpcode};
 
 use super::completion::Extra;
+use super::routes::{Route, tag_of, tag_word};
 use super::{Completion, CompletionError, Cq, Outcome};
-use crate::raw::Ready;
+use crate::raw::{Cursor, Ready};
 
 /// The completions that are ready; see [`Cq::poll`]. Dropping it gives their entries back.
 #[derive(Debug)]
 #[must_use = "completions are taken only as the iterator is advanced"]
-pub struct Poll<'a>(&'a mut Cq);
+pub struct Poll<'a> {
+    cq: &'a mut Cq,
+    /// Always the ring's present one.
+    cursor: Cursor,
+}
 
 impl<'a> Poll<'a> {
     #[inline(always)]
@@ -17,14 +24,14 @@ impl<'a> Poll<'a> {
         if cq.handle.0.routes.has_changed() {
             cq.update_routes();
         }
-        Self(cq)
+        Self { cursor: cq.ring.cursor(), cq }
     }
 }
 
 impl Drop for Poll<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.0.ring.publish();
+        self.cq.ring.publish();
     }
 }
 
@@ -33,29 +40,41 @@ impl Iterator for Poll<'_> {
 
     #[inline(always)]
     fn next(&mut self) -> Option<Self::Item> {
-        let cq = &mut *self.0;
+        let Self { cq, cursor } = self;
         // Each arm does its own lookup, so that the compiler keeps the two paths apart.
         macro_rules! complete {
             ($cqe:ident, $side:ident) => {{
-                let tag = $cqe.user_index().value();
-                let route = cq.routes.at(tag);
-                if route.tag == tag
-                    && let Some(cookie) = route.$side.complete($cqe.wqe_counter())
+                let word = tag_word(&$cqe);
+                let route =
+                    cq.routes.borrow().at_offset(word as usize / (256 / size_of::<Route>()));
+                if route.word == word
+                    && let Some(cookie) = route.$side.complete_in_order($cqe.wqe_counter())
                 {
-                    cq.ring.step();
+                    // SAFETY: nothing has moved the ring since the glance.
+                    unsafe { cq.ring.step(cursor) };
                     return Some(Ok(Completion { cookie, cqe: $cqe, extra: Extra::None }));
                 }
             }};
         }
-        match cq.ring.glance() {
-            (Ready::No, _) => return None,
-            (Ready::Sent, cqe) => complete!(cqe, send),
-            (Ready::Received, cqe) => complete!(cqe, recv),
-            (Ready::Unknown, _) => {}
+        loop {
+            // SAFETY: the cursor is taken anew after all that moves the ring.
+            match unsafe { cq.ring.glance(*cursor) } {
+                (Ready::No, _) => return None,
+                (Ready::Sent, cqe) => complete!(cqe, send),
+                (Ready::Received, cqe) => complete!(cqe, posted),
+                (Ready::Unknown, _) => {}
+            }
+            std::hint::cold_path();
+            if !cq.ring.next_window() {
+                break;
+            }
+            *cursor = cq.ring.cursor();
         }
+        let next = cq.next_in_general();
+        *cursor = cq.ring.cursor();
         // Taken apart and put together again, or the call's result would share its place in
         // memory with the fast path's, and keep that out of registers.
-        match cq.next_in_general()? {
+        match next? {
             Ok(Completion { cookie, cqe, extra }) => Some(Ok(Completion { cookie, cqe, extra })),
             Err(error) => Some(Err(error)),
         }
@@ -68,8 +87,8 @@ impl Cq {
         self.handle.0.routes.update(&mut self.routes, self.ring.index());
     }
 
-    /// Does all that the fast path does not: errors, inboxes, data in the CQE, compression, the
-    /// driver's own requests, and the start of a window.
+    /// Does all that the fast path does not: errors, inboxes, data in the CQE, compression,
+    /// receives out of order and the driver's own requests.
     #[inline(never)]
     fn next_in_general(&mut self) -> Option<Result<Completion, CompletionError>> {
         loop {
@@ -86,13 +105,13 @@ impl Cq {
 
     #[inline(always)]
     fn take(&mut self, cqe: &Cqe64) -> Outcome<Completion> {
-        let tag = cqe.user_index().value();
-        if self.routes.at(tag).tag != tag {
+        let tag = tag_of(cqe);
+        if !self.routes.at(tag).is_for(tag) {
             // The queue may have been created since this poll began.
             self.update_routes();
         }
         let route = self.routes.at(tag);
-        if route.tag != tag {
+        if !route.is_for(tag) {
             return Outcome::corrupt(cqe, "it names no queue of this CQ");
         }
         let done = |cookie, extra| Completion { cookie, cqe: *cqe, extra };

@@ -12,30 +12,66 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
-use mlx5_prm::u24;
+use mlx5_prm::{Cqe64, u24};
+use zerocopy::IntoBytes;
 
 use super::CqHandle;
 use crate::backend::lock;
 use crate::qp::SendProgress;
 use crate::raw::{CqView, Table};
-use crate::recv::RecvRoute;
+use crate::recv::{RecvRoute, Tracker};
 use crate::{Error, Result};
 
 /// Tags lie below this, the `user_index` of a queue that has none.
 const TAGS: u32 = 0xff_ffff;
 
-/// The sides of one queue pair that complete on one CQ.
-#[derive(Debug, Clone)]
-pub(super) struct Route {
-    pub(super) tag: u32,
-    pub(super) send: SendProgress,
-    pub(super) recv: RecvRoute,
+/// A tag's bytes go into the big-endian `user_index` in reverse, so that reading it swaps nothing.
+fn user_index(tag: u32) -> u24 {
+    u24::new(tag.swap_bytes() >> 8)
 }
 
-/// Matches no CQE.
+pub(super) fn tag_of(cqe: &Cqe64) -> u32 {
+    cqe.user_index().value().swap_bytes() >> 8
+}
+
+/// The tag above the CQE's reserved byte before it, which one load gives.
+#[inline(always)]
+pub(super) fn tag_word(cqe: &Cqe64) -> u32 {
+    const START: usize = Cqe64::USER_INDEX.byte_offset() - 1;
+    u32::from_le_bytes(std::array::from_fn(|byte| cqe.as_bytes()[START + byte]))
+}
+
+/// The sides of one queue pair that complete on one CQ.
+#[derive(Debug, Clone)]
+#[repr(align(64))]
+pub(super) struct Route {
+    /// The [`tag_word`] of its CQEs, if their reserved byte is 0.
+    pub(super) word: u32,
+    pub(super) send: SendProgress,
+    pub(super) recv: RecvRoute,
+    /// Of `recv`.
+    pub(super) posted: Arc<Tracker>,
+}
+
+impl Route {
+    fn new(tag: u32, send: SendProgress, recv: RecvRoute) -> Self {
+        Self { word: tag << 8, send, posted: recv.posted().clone(), recv }
+    }
+
+    /// [`TAGS`] if it is vacant.
+    fn tag(&self) -> u32 {
+        self.word >> 8
+    }
+
+    pub(super) fn is_for(&self, tag: u32) -> bool {
+        self.tag() == tag && tag != TAGS
+    }
+}
+
+/// Completes no CQE.
 impl Default for Route {
     fn default() -> Self {
-        Self { tag: u32::MAX, send: SendProgress::default(), recv: RecvRoute::None }
+        Self::new(TAGS, SendProgress::default(), RecvRoute::None)
     }
 }
 
@@ -99,11 +135,11 @@ pub(crate) fn attach(first: Claim, second: Option<Claim>) -> Result<(u24, Vec<At
     let attachments = states.iter_mut().zip(&claims).map(|(state, claim)| {
         state.reserved += claim.entries;
         let send = claim.send.clone().unwrap_or_default();
-        state.add(Route { tag, send, recv: claim.recv.clone() });
+        state.add(Route::new(tag, send, claim.recv.clone()));
         claim.cq.0.routes.changed.store(true, Relaxed);
         Attachment { cq: claim.cq.clone(), entries: claim.entries, tag: Some(tag) }
     });
-    Ok((u24::new(tag), attachments.collect()))
+    Ok((user_index(tag), attachments.collect()))
 }
 
 /// The routes as the control path keeps them. The poller has a copy of its own.
@@ -173,8 +209,8 @@ impl Routes {
         if table.len() < state.tags.len() {
             let nothing = Route::default();
             let old = std::mem::replace(table, Table::new(state.tags.len(), |_| nothing.clone()));
-            for route in old.iter().filter(|route| route.tag != nothing.tag) {
-                *table.at_mut(route.tag) = route.clone();
+            for route in old.iter().filter(|route| route.tag() != TAGS) {
+                *table.at_mut(route.tag()) = route.clone();
             }
         }
         for (tag, route) in std::mem::take(&mut state.added) {
@@ -216,11 +252,11 @@ impl State {
     }
 
     fn add(&mut self, route: Route) {
-        let place = self.place(route.tag);
-        self.tags[place] = Some(route.tag);
+        let place = self.place(route.tag());
+        self.tags[place] = Some(route.tag());
         self.tags_taken += 1;
-        self.next_tag = route.tag + 1;
-        self.added.insert(route.tag, route);
+        self.next_tag = route.tag() + 1;
+        self.added.insert(route.tag(), route);
     }
 
     fn reap_if_drained(&mut self, view: &CqView) {

@@ -137,7 +137,8 @@ pub(super) fn create<T: Transport, R: Tracking>(
             context.set_cqn_rcv(cq.id());
             context.set_log_rq_size(log2(rings.recv_wqes));
             context.set_log_rq_stride(log2((rings.recv_stride / SEGMENT_BYTES) as u32));
-            let recv = RecvRoute::Posted(tracker.insert(Tracker::cyclic(rings.recv_wqes)).clone());
+            let own = Arc::new(Tracker::cyclic(rings.recv_wqes, rings.recv_stride));
+            let recv = RecvRoute::Posted(tracker.insert(own).clone());
             Some(Claim { cq: cq.clone(), entries: options.recv_depth.into(), send: None, recv })
         }
         Receives::Shared(shared) => {

@@ -160,7 +160,7 @@ impl Sender {
         }
         if let Some(cookie) = cookie {
             self.signalled = self.posted;
-            let last = self.progress.entries.at(first + written - 1);
+            let last = self.progress.entries.at(first + u32::from(written) - 1);
             last.set(last.mark().0 & !Mark::PART, cookie);
         }
         // SAFETY: `stage` wrote that many WQEs of one block, for which there was room.
@@ -179,17 +179,21 @@ impl Sender {
     fn stage<O: Operation>(
         &mut self,
         requests: impl Iterator<Item = Request<O, LocalSlice>>,
-    ) -> Result<u32, PostError> {
-        let first = u32::from(self.ring.index());
+    ) -> Result<u16, PostError> {
+        let first = self.ring.index();
         let (mut index, mut mark) = (first, self.posted | Mark::PART);
         for request in requests {
             self.check(None, &request)?;
             mark += Mark::STEP;
-            self.progress.entries.at(index).set_mark(mark);
-            // SAFETY: the block is free, and a read or write of one slice needs no more.
-            unsafe { self.ring.stage(index, &request) };
-            index += 1;
+            let place = self.ring.place_of(index);
+            // SAFETY: there is an entry for each block. This one is free, and a read or write of one
+            // slice needs no more.
+            unsafe {
+                self.progress.entries.at_offset_unchecked(place.scaled).set_mark(mark);
+                self.ring.stage(place, &request);
+            }
+            index = index.wrapping_add(1);
         }
-        Ok(index - first)
+        Ok(index.wrapping_sub(first))
     }
 }

@@ -14,7 +14,7 @@ use mlx5_prm::wqe::SendWqe;
 use super::TransportKind;
 use crate::backend::lock;
 use crate::cq::{Completion, CompletionError, Outcome};
-use crate::raw::{SendView, Table};
+use crate::raw::{Place, SendView, Table};
 
 /// A request's number in steps of [`Mark::STEP`], with flags around it. It never wraps.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -45,6 +45,8 @@ pub(crate) struct Entry {
     cookie: AtomicU64,
     mark: AtomicU64,
 }
+
+const _: () = assert!(size_of::<Entry>() == Place::SCALE);
 
 impl Entry {
     #[inline(always)]
@@ -150,7 +152,7 @@ impl SendProgress {
 
     /// Completes the user's request at `index` and gives its cookie, or does nothing.
     #[inline(always)]
-    pub(crate) fn complete(&self, index: u16) -> Option<u64> {
+    pub(crate) fn complete_in_order(&self, index: u16) -> Option<u64> {
         let entry = self.entries.at(index.into());
         let mark = entry.mark().0;
         if mark.cast_signed() <= self.published.completed.load(Relaxed).cast_signed() {
@@ -164,7 +166,7 @@ impl SendProgress {
     /// Takes any successful CQE.
     pub(crate) fn succeed(&self, cqe: &Cqe64) -> Outcome<u64> {
         let index = cqe.wqe_counter();
-        if let Some(cookie) = self.complete(index) {
+        if let Some(cookie) = self.complete_in_order(index) {
             return Outcome::Done(cookie);
         }
         let mark = self.entries.at(index.into()).mark();

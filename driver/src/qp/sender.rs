@@ -1,14 +1,14 @@
 //! The checks and the bookkeeping that make a send ring safe.
 //!
 //! A request takes the fast path when it is not the last that fits and no fence is due. Everything
-//! else happens in [`Sender::admit`], which a pending fence forces by closing `limit`.
+//! else happens in [`Sender::post_in_general`], which a pending fence forces by closing `limit`.
 
 #![allow(unsafe_code)]
 
 use mlx5_prm::{FenceMode, WqeAv};
 
 use super::progress::{Mark, SendProgress};
-use crate::raw::{BLOCK_SEGMENTS, SendRing};
+use crate::raw::{BLOCK_SEGMENTS, Place, SendRing};
 use crate::request::op::{Class, Nop, Operation};
 use crate::{MAX_MESSAGE, Payload, PostError, Request};
 
@@ -62,6 +62,7 @@ impl Sender {
         may_reorder: bool,
     ) -> Self {
         assert!(max_segments >= BLOCK_SEGMENTS && max_segments <= SendRing::MAX_SEGMENTS);
+        assert_eq!(progress.entries.len(), ring.memory().blocks as usize);
         assert!(depth as usize * max_segments.div_ceil(BLOCK_SEGMENTS) <= progress.entries.len());
         Self {
             ring,
@@ -104,56 +105,80 @@ impl Sender {
     pub(super) fn post<O: Operation, P: Payload>(
         &mut self,
         to: Option<&WqeAv>,
-        mut request: Request<O, P>,
+        request: Request<O, P>,
         flags: u64,
         ring: Ring,
     ) -> Result<(), PostError> {
-        self.check(to, &request)?;
-        let class = request.op.class();
-        let number = self.posted + Mark::STEP;
-        let mut mark = number | flags;
-        if number >= self.limit {
-            let admission =
-                self.admit(class, request.signalled, request.fence).ok_or(PostError::Full)?;
-            request.fence = admission.fence;
-            if admission.after_fence {
-                mark |= Mark::FENCED;
-                request.op = request.op.after_fence();
-            }
+        let (number, segments) = (self.posted + Mark::STEP, SendRing::segments(to, &request));
+        let place = self.ring.place();
+        if number >= self.limit || !request.payload.is_ordinary() || place.wraps(segments) {
+            // A copy made here, or the fast path too would keep the request in memory.
+            let Request { op, payload, cookie, signalled, solicited, fence } = request;
+            let request =
+                Request { op, payload: payload.rebuilt(), cookie, signalled, solicited, fence };
+            return self.post_in_general(to, request, flags, ring);
         }
+        self.check(to, &request)?;
+        self.commit(to, request, place, number, flags, ring);
+        Ok(())
+    }
 
+    /// Finds room for the request and takes the fence that is due, or changes nothing.
+    #[cold]
+    #[inline(never)]
+    fn post_in_general<O: Operation, P: Payload>(
+        &mut self,
+        to: Option<&WqeAv>,
+        mut request: Request<O, P>,
+        mut flags: u64,
+        ring: Ring,
+    ) -> Result<(), PostError> {
+        self.check(to, &request)?;
+        self.reserve(1, request.signalled)?;
+        let admission = self.admission(request.op.class(), request.fence);
+        self.take_fence(request.op.class());
+        request.fence = admission.fence;
+        if admission.after_fence {
+            flags |= Mark::FENCED;
+            request.op = request.op.after_fence();
+        }
+        self.commit(to, request, self.ring.place(), self.posted + Mark::STEP, flags, ring);
+        Ok(())
+    }
+
+    /// Posts a request that has been checked and has room, as the next `number` at the next `place`.
+    #[inline(always)]
+    fn commit<O: Operation, P: Payload>(
+        &mut self,
+        to: Option<&WqeAv>,
+        request: Request<O, P>,
+        place: Place,
+        number: u64,
+        flags: u64,
+        ring: Ring,
+    ) {
         self.posted = number;
         if request.signalled {
             self.signalled = number;
         }
-        match class {
+        match request.op.class() {
             Class::Fetch => self.fetched = number,
             Class::Key => (self.key_changed, self.limit) = (true, 0),
             Class::Send | Class::Write | Class::Nop => {}
         }
-        self.progress.entries.at(self.ring.index().into()).set(mark, request.cookie);
-        // SAFETY: at most `depth` requests are outstanding with this one, and `check` bounds the
-        // size of each, so the ring has room. Safe code can make slices only of memory that it
-        // reaches by copying.
+        // SAFETY: there is an entry for each block. At most `depth` requests are outstanding with
+        // this one, and `check` bounds the size of each, so the ring has room. Safe code can make
+        // slices only of memory that it reaches by copying.
         unsafe {
+            self.progress
+                .entries
+                .at_offset_unchecked(place.scaled)
+                .set(number | flags, request.cookie);
             match ring {
-                Ring::Now => self.ring.post(to, request),
-                Ring::Later => self.ring.push(to, request),
+                Ring::Now => self.ring.post_at(place, to, request),
+                Ring::Later => self.ring.push_at(place, to, request),
             }
         }
-        Ok(())
-    }
-
-    /// Finds room for one request and takes the fence that is due, or changes nothing.
-    #[cold]
-    fn admit(&mut self, class: Class, signalled: bool, asked: FenceMode) -> Option<Admission> {
-        if !self.has_room(1, signalled) {
-            self.prepare_room(1);
-            return None;
-        }
-        let admission = self.admission(class, asked);
-        self.take_fence(class);
-        Some(admission)
     }
 
     /// The cheapest fence mode that keeps every promise made to a request of this class.

@@ -169,19 +169,30 @@ struct Expansion {
     done: u8,
 }
 
+/// A copy of where a [`CqRing`] is, which a loop keeps in a register.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Cursor(*const Cqe64);
+
+// SAFETY: only its ring reads through it.
+unsafe impl Send for Cursor {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Cursor {}
+
 /// The poller's end of a completion ring.
 ///
 /// It walks a pointer through one window at a time, within which the ring does not wrap and the
 /// owner bit does not change. A compressed ring has empty windows, so it is never glanced at.
 #[derive(Debug)]
 pub(crate) struct CqRing {
-    at: NonNull<Cqe64>,
-    window_end: NonNull<Cqe64>,
+    at: *const Cqe64,
+    window_end: *const Cqe64,
     entry_bytes: usize,
+    /// Of `entry_bytes`.
+    shift: u32,
+    /// What turns an address in this window, shifted, into its index.
+    bias: u32,
     /// The owner bit of a written entry in this window.
     owner: u8,
-    /// The index of the entry at `window_end`.
-    end_index: u32,
     consumer_word: NonNull<u32>,
     expansion: Expansion,
     view: Arc<CqView>,
@@ -197,16 +208,17 @@ impl CqRing {
     /// There must be only one for a view.
     pub(crate) fn new(view: Arc<CqView>) -> Self {
         let mut ring = Self {
-            at: view.cqe(0),
-            window_end: view.cqe(0),
+            at: std::ptr::null(),
+            window_end: std::ptr::null(),
             entry_bytes: view.entry_bytes,
+            shift: view.entry_bytes.trailing_zeros(),
+            bias: 0,
             owner: 0,
-            end_index: 0,
             consumer_word: view.consumer_word(),
             expansion: Expansion::default(),
             view,
         };
-        ring.open_window();
+        ring.move_to(0);
         ring
     }
 
@@ -217,8 +229,7 @@ impl CqRing {
     /// The index of the first entry that is not done with.
     #[inline(always)]
     pub(crate) fn index(&self) -> u32 {
-        let bytes_left = self.window_end.addr().get() - self.at.addr().get();
-        self.end_index.wrapping_sub((bytes_left >> self.entry_bytes.trailing_zeros()) as u32)
+        self.bias.wrapping_add((self.at.addr() >> self.shift) as u32)
     }
 
     /// Gives the entries before the cursor back to the device.
@@ -253,37 +264,49 @@ impl CqRing {
         barrier::flush_stores();
     }
 
+    #[inline(always)]
+    pub(crate) fn cursor(&self) -> Cursor {
+        Cursor(self.at)
+    }
+
     /// Looks at the entry at the cursor and, if it is `Sent` or `Received`, copies it. Follow
     /// those two with [`CqRing::step`] or [`CqRing::current`].
+    ///
+    /// # Safety
+    ///
+    /// `cursor` must be this ring's present one.
     #[inline(always)]
-    pub(crate) fn glance(&self) -> (Ready, Cqe64) {
+    pub(crate) unsafe fn glance(&self, Cursor(at): Cursor) -> (Ready, Cqe64) {
         const SENT: u8 = Cqe64::new().with_opcode(CqeOpcode::REQ).op_own();
+        // The four opcodes of a receive follow each other, so they differ from the first in two bits.
         const FIRST: u8 = Cqe64::new().with_opcode(CqeOpcode::RESP_WR_IMM).op_own();
         const LAST: u8 = Cqe64::new().with_opcode(CqeOpcode::RESP_SEND_INV).with_se(true).op_own();
-        const FORMAT: u8 = Cqe64::new().with_format(CqeFormat::COMPRESSED).op_own();
 
-        if self.at == self.window_end {
+        if at >= self.window_end {
             return (Ready::Unknown, Cqe64::new());
         }
         // SAFETY: `at` is an entry of the ring.
-        let op_own =
-            unsafe { self.at.cast::<u8>().add(Cqe64::OP_OWN.byte_offset()).read_volatile() };
+        let op_own = unsafe { at.cast::<u8>().add(Cqe64::OP_OWN.byte_offset()).read_volatile() };
         let ready = match op_own ^ self.owner {
             SENT => Ready::Sent,
-            byte @ FIRST..=LAST if byte & (FORMAT | OWNER) == 0 => Ready::Received,
+            byte if byte.wrapping_sub(FIRST) & !(LAST - FIRST) == 0 => Ready::Received,
             byte if byte & OWNER != 0 => return (Ready::No, Cqe64::new()),
             _ => return (Ready::Unknown, Cqe64::new()),
         };
         barrier::from_device();
         // SAFETY: the entry is ours until the consumer index passes it.
-        (ready, unsafe { self.at.read() })
+        (ready, unsafe { at.read() })
     }
 
     /// Moves past the entry that [`CqRing::glance`] copied.
+    ///
+    /// # Safety
+    ///
+    /// `cursor` must be the one that it was given.
     #[inline(always)]
-    pub(crate) fn step(&mut self) {
-        debug_assert!(self.at < self.window_end);
-        self.at = self.at.map_addr(|at| at.saturating_add(self.entry_bytes));
+    pub(crate) unsafe fn step(&mut self, cursor: &mut Cursor) {
+        cursor.0 = cursor.0.wrapping_byte_add(self.entry_bytes);
+        self.at = cursor.0;
     }
 
     /// The next completion, whatever its form. [`CqRing::advance`] moves past it.
@@ -292,9 +315,7 @@ impl CqRing {
         if self.expansion.done > 0 {
             return Some(self.expanded());
         }
-        if self.at == self.window_end {
-            self.open_window();
-        }
+        self.next_window();
         if !self.view.is_written(self.index(), u8::MAX) {
             return None;
         }
@@ -318,7 +339,7 @@ impl CqRing {
             }
             CqeFormat::SCATTER_64 if self.entry_bytes > Cqe64::BYTES && len <= Cqe64::BYTES => {
                 // SAFETY: a 128-byte entry starts that far before its CQE.
-                unsafe { copy(self.at.sub(1).as_ptr().cast(), data.as_mut_ptr(), len) };
+                unsafe { copy(self.at.sub(1).cast(), data.as_mut_ptr(), len) };
             }
             _ => return None,
         }
@@ -329,8 +350,10 @@ impl CqRing {
     #[inline]
     pub(crate) fn advance(&mut self, cqe: &Cqe64) {
         if !self.view.compressed {
-            return self.step();
+            self.at = self.at.wrapping_byte_add(self.entry_bytes);
+            return;
         }
+        let index = self.index();
         let Expansion { title, block, done } = &mut self.expansion;
         *title = *cqe;
         let mut entries = 1;
@@ -343,7 +366,7 @@ impl CqRing {
         }
         // A block stands for entries that the device skips. Left alone for 256 laps, one of them
         // would pass for written.
-        for skipped in (1..entries).map(|i| self.end_index.wrapping_add(i)) {
+        for skipped in (1..entries).map(|i| index.wrapping_add(i)) {
             let field = Cqe64::VALIDITY_ITERATION_COUNT.byte_offset();
             // SAFETY: within an entry that is ours until the consumer index passes it.
             unsafe {
@@ -354,7 +377,7 @@ impl CqRing {
                     .write_volatile(self.view.lap(skipped))
             };
         }
-        self.end_index = self.end_index.wrapping_add(entries);
+        self.move_to(index.wrapping_add(entries));
     }
 
     fn block_len(block: &CompressedCqe) -> u8 {
@@ -375,14 +398,24 @@ impl CqRing {
         }
     }
 
-    /// Publishes the consumer index and starts the window at `end_index`, where the cursor is.
-    fn open_window(&mut self) {
-        self.publish();
-        let index = self.end_index;
-        let len = if self.view.compressed { 0 } else { WINDOW };
-        self.at = self.view.cqe(index);
-        self.window_end = self.at.map_addr(|at| at.saturating_add(len as usize * self.entry_bytes));
+    /// If the cursor has come to the end of a window, starts the next and says so.
+    #[inline]
+    pub(crate) fn next_window(&mut self) -> bool {
+        let ended = self.at == self.window_end && !self.view.compressed;
+        if ended {
+            self.move_to(self.index());
+        }
+        ended
+    }
+
+    /// Starts a window at `index`, and publishes that as the consumer index.
+    #[inline]
+    fn move_to(&mut self, index: u32) {
+        let len = if self.view.compressed { 0 } else { WINDOW as usize };
+        self.at = self.view.cqe(index).as_ptr();
+        self.window_end = self.at.wrapping_byte_add(len * self.entry_bytes);
+        self.bias = index.wrapping_sub((self.at.addr() >> self.shift) as u32);
         self.owner = self.view.lap(index) & OWNER;
-        self.end_index = index.wrapping_add(len);
+        self.publish();
     }
 }

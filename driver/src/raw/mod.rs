@@ -39,12 +39,12 @@ pub use command::{
     AsObject, Object, Uar, Umem, completion_eqn, execute, execute_bytes, modify, query,
 };
 pub use cq::CqMemory;
-pub(crate) use cq::{CqRing, CqView, Ready};
-pub(crate) use recv::{RecvCursor, RecvLinks};
+pub(crate) use cq::{CqRing, CqView, Cursor, Ready};
+pub(crate) use recv::{RecvLinks, RecvWriter};
 pub use recv::{RecvMemory, RecvRing};
-pub(crate) use send::BLOCK_SEGMENTS;
+pub(crate) use send::{BLOCK_SEGMENTS, Place};
 pub use send::{SendMemory, SendRing};
-pub(crate) use table::Table;
+pub(crate) use table::{Table, TableRef};
 pub(crate) use view::{SendView, address_in};
 
 pub use crate::qp::Path;

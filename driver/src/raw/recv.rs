@@ -37,31 +37,66 @@ impl RecvMemory {
     }
 }
 
-/// A receive ring's position. A batch works on a copy, which stays in registers.
-#[derive(Debug, Clone, Copy, Default)]
-pub(crate) struct RecvCursor {
-    pub(crate) posted: u64,
-    /// For a shared queue: the WQE to fill next. Below the ring's size.
-    next: u32,
+/// Fills the WQEs of a receive ring, in an order that its user keeps.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct RecvWriter {
+    memory: RecvMemory,
+    /// The first WQE's first data segment.
+    segments: NonNull<Segment>,
+    /// The data segments of one WQE.
+    capacity: usize,
+}
+
+// SAFETY: the ring's memory is written only by whoever holds its queue mutably.
+unsafe impl Send for RecvWriter {}
+// SAFETY: no method of `&self` touches shared memory.
+unsafe impl Sync for RecvWriter {}
+
+impl RecvWriter {
+    pub(crate) fn memory(&self) -> RecvMemory {
+        self.memory
+    }
+
+    #[inline(always)]
+    pub(crate) fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// # Safety
+    ///
+    /// As for [`RecvRing::push`]; `offset` must be that of a WQE in the ring.
+    #[inline(always)]
+    pub(crate) unsafe fn write(&mut self, offset: usize, buffers: impl Buffers) {
+        let count = buffers.segments();
+        // SAFETY: the WQE is ours, and holds `capacity` segments after its header.
+        unsafe {
+            let segments = self.segments.byte_add(offset);
+            if count < self.capacity {
+                segments.add(count).write(END_OF_LIST.to_array());
+            }
+            buffers.write(slice::from_raw_parts_mut(segments.as_ptr(), count));
+        }
+    }
+
+    /// Tells the device how many WQEs have been posted in all.
+    #[inline(always)]
+    pub(crate) fn publish(&mut self, posted: u16) {
+        let counter = transmute!(DoorbellCounter::new().with_counter(posted));
+        barrier::to_device();
+        // SAFETY: the record is mapped and aligned.
+        unsafe { self.memory.record.cast::<u32>().write_volatile(counter) };
+    }
 }
 
 /// Writes WQEs into a QP's receive ring or, if `SHARED`, into a shared receive queue, where each
 /// WQE names the one to fill after it.
 #[derive(Debug)]
 pub struct RecvRing<const SHARED: bool> {
-    ring: NonNull<u8>,
-    mask: u32,
-    stride: usize,
-    /// The data segments of one WQE.
-    capacity: usize,
-    record: NonNull<u32>,
-    cursor: RecvCursor,
+    writer: RecvWriter,
+    posted: u16,
+    /// For a shared queue: the WQE to fill next.
+    next: u16,
 }
-
-// SAFETY: the ring's memory is written only by whoever holds `&mut self`.
-unsafe impl<const SHARED: bool> Send for RecvRing<SHARED> {}
-// SAFETY: no safe method of `&self` touches shared memory.
-unsafe impl<const SHARED: bool> Sync for RecvRing<SHARED> {}
 
 impl<const SHARED: bool> RecvRing<SHARED> {
     const HEADER_SEGMENTS: usize = if SHARED { WqeSrqNextSeg::BYTES / SEGMENT_BYTES } else { 0 };
@@ -84,38 +119,36 @@ impl<const SHARED: bool> RecvRing<SHARED> {
     pub unsafe fn new(memory: RecvMemory) -> Self {
         assert!(memory.wqes.is_power_of_two() && memory.wqes <= 1 << 16, "not a ring's size");
         assert!(memory.stride.is_power_of_two() && memory.stride >= Self::stride_for(1));
-        let mut ring = Self {
-            ring: memory.ring,
-            mask: memory.wqes - 1,
-            stride: memory.stride,
-            capacity: memory.stride / SEGMENT_BYTES - Self::HEADER_SEGMENTS,
-            record: memory.record.cast(),
-            cursor: RecvCursor::default(),
-        };
+        // SAFETY: within the first WQE.
+        let segments = unsafe { memory.ring.cast::<Segment>().add(Self::HEADER_SEGMENTS) };
+        let capacity = memory.stride / SEGMENT_BYTES - Self::HEADER_SEGMENTS;
+        let mut ring =
+            Self { writer: RecvWriter { memory, segments, capacity }, posted: 0, next: 0 };
         for slot in (0..memory.wqes).filter(|_| SHARED) {
-            let link = WqeSrqNextSeg::new().with_next_wqe_index(((slot + 1) & ring.mask) as u16);
+            let link = WqeSrqNextSeg::new().with_next_wqe_index(((slot + 1) % memory.wqes) as u16);
             // SAFETY: the WQE is in the ring, and not posted.
-            unsafe { ring.wqe(slot).cast().write(link) };
+            unsafe { memory.ring.add(slot as usize * memory.stride).cast().write(link) };
         }
-        ring.seek(0, 0);
+        ring.publish();
         ring
     }
 
     /// Where it is.
     pub fn memory(&self) -> RecvMemory {
-        RecvMemory::new(self.ring, self.mask + 1, self.stride, self.record.cast())
+        self.writer.memory
     }
 
     /// How many buffers one WQE holds.
     #[inline(always)]
     pub fn capacity(&self) -> usize {
-        self.capacity
+        self.writer.capacity
     }
 
     /// Sets the count of WQEs posted so far, in the doorbell record too, and for a shared queue
     /// the WQE to fill next.
     pub fn seek(&mut self, posted: u16, next: u16) {
-        self.publish_at(RecvCursor { posted: posted.into(), next: u32::from(next) & self.mask });
+        (self.posted, self.next) = (posted, next);
+        self.publish();
     }
 
     /// Writes a WQE, for a later [`RecvRing::publish`], and returns its place in the ring.
@@ -124,63 +157,29 @@ impl<const SHARED: bool> RecvRing<SHARED> {
     ///
     /// The device must be done with that WQE, and the buffers must be at most
     /// [`RecvRing::capacity`], each under 2 GiB.
+    #[inline]
     pub unsafe fn push(&mut self, buffers: impl Buffers) -> u32 {
-        let mut cursor = self.cursor;
+        let RecvMemory { ring, wqes, stride, .. } = self.writer.memory;
+        let slot = u32::from(if SHARED { self.next } else { self.posted }) & (wqes - 1);
+        let offset = slot as usize * stride;
+        if SHARED {
+            // SAFETY: the WQE is in the ring. Its link is final, as it is not the last free one.
+            self.next = unsafe { ring.add(offset).cast::<WqeSrqNextSeg>().read() }.next_wqe_index();
+        }
         // SAFETY: the caller's promise.
-        let slot = unsafe { self.push_at(&mut cursor, buffers) };
-        self.cursor = cursor;
+        unsafe { self.writer.write(offset, buffers) };
+        self.posted = self.posted.wrapping_add(1);
         slot
     }
 
     /// Makes the WQEs pushed so far the device's.
+    #[inline]
     pub fn publish(&mut self) {
-        self.publish_at(self.cursor);
+        self.writer.publish(self.posted);
     }
 
-    #[inline(always)]
-    pub(crate) fn cursor(&self) -> RecvCursor {
-        self.cursor
-    }
-
-    /// # Safety
-    ///
-    /// As for [`RecvRing::push`]; `cursor` must come from this ring.
-    #[inline(always)]
-    pub(crate) unsafe fn push_at(&mut self, cursor: &mut RecvCursor, buffers: impl Buffers) -> u32 {
-        let slot = if SHARED { cursor.next } else { cursor.posted as u32 & self.mask };
-        let wqe = self.wqe(slot);
-        if SHARED {
-            // SAFETY: the WQE is in the ring. Its link is final, as it is not the last free one.
-            let link = unsafe { wqe.cast::<WqeSrqNextSeg>().as_ref() };
-            cursor.next = u32::from(link.next_wqe_index()) & self.mask;
-        }
-        let count = buffers.segments();
-        // SAFETY: the WQE is ours, and holds `capacity` segments after its header.
-        unsafe {
-            let segments = wqe.cast::<Segment>().add(Self::HEADER_SEGMENTS);
-            if count < self.capacity {
-                segments.add(count).write(END_OF_LIST.to_array());
-            }
-            buffers.write(slice::from_raw_parts_mut(segments.as_ptr(), count));
-        }
-        cursor.posted += 1;
-        slot
-    }
-
-    #[inline(always)]
-    pub(crate) fn publish_at(&mut self, cursor: RecvCursor) {
-        self.cursor = cursor;
-        let counter = transmute!(DoorbellCounter::new().with_counter(cursor.posted as u16));
-        barrier::to_device();
-        // SAFETY: the record is mapped and aligned.
-        unsafe { self.record.write_volatile(counter) };
-    }
-
-    /// `slot` must be below the ring's size.
-    #[inline(always)]
-    fn wqe(&self, slot: u32) -> NonNull<u8> {
-        // SAFETY: every caller passes a masked index.
-        unsafe { self.ring.add(slot as usize * self.stride) }
+    pub(crate) fn into_writer(self) -> RecvWriter {
+        self.writer
     }
 }
 
@@ -213,10 +212,10 @@ impl RecvLinks {
 
     /// Makes `next` follow `last`, which must be the end of the list.
     #[inline(always)]
-    pub(crate) fn link(&self, last: u32, next: u16) {
+    pub(crate) fn link(&self, last: u16, next: u16) {
         // SAFETY: the masked index is within the ring, and the field is aligned.
         unsafe {
-            let field = self.first.add((last & self.mask) as usize * self.stride);
+            let field = self.first.add((u32::from(last) & self.mask) as usize * self.stride);
             field.cast::<u16>().write_volatile(next.to_be());
         }
     }

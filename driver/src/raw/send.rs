@@ -55,16 +55,39 @@ impl SendMemory {
     }
 }
 
+/// Where the next WQE goes. Read once and handed on, so that no store makes the compiler read it again.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Place {
+    index: u16,
+    /// Its block in the ring, times [`Place::SCALE`].
+    pub(crate) scaled: usize,
+    last: usize,
+}
+
+impl Place {
+    /// The size of a request's record, so that one number addresses both the records and the ring.
+    pub(crate) const SCALE: usize = 16;
+
+    /// Whether a WQE of this size would cross the end of the ring.
+    #[inline(always)]
+    pub(crate) fn wraps(self, segments: usize) -> bool {
+        segments > BLOCK_SEGMENTS
+            && self.scaled + (segments - 1) / BLOCK_SEGMENTS * Self::SCALE > self.last
+    }
+}
+
 /// Writes WQEs into a send ring, and rings its doorbell.
 #[derive(Debug)]
 pub struct SendRing {
     ring: NonNull<Block>,
-    mask: u32,
-    /// The next free block. Only its low 16 bits matter.
-    head: u32,
+    /// The last block, times [`Place::SCALE`].
+    last: usize,
+    /// The index of the next WQE.
+    head: u16,
     qpn: u24,
-    /// The first 8 bytes of a control segment that holds only the QP's number.
-    addressed: u64,
+    /// The first 8 bytes of a control segment that holds only the QP's number and, by position,
+    /// one of the common sizes.
+    addressed: [u64; 2 * BLOCK_SEGMENTS],
     /// The first 8 bytes of the last WQE that was pushed.
     last_pushed: u64,
     record: NonNull<u32>,
@@ -106,10 +129,12 @@ impl SendRing {
         let qpn = u24::new(memory.qpn);
         let mut ring = Self {
             ring: memory.ring.cast(),
-            mask: memory.blocks - 1,
+            last: (memory.blocks as usize - 1) * Place::SCALE,
             head: 0,
             qpn,
-            addressed: first_word(WqeCtrlSeg::new().with_qpn(qpn)),
+            addressed: std::array::from_fn(|ds| {
+                first_word(WqeCtrlSeg::new().with_qpn(qpn).with_ds(u6::new(ds as u8)))
+            }),
             last_pushed: 0,
             record: memory.record.cast(),
             register: memory.register.as_ptr(),
@@ -126,7 +151,7 @@ impl SendRing {
         SendMemory {
             qpn: self.qpn.value(),
             ring: self.ring.cast(),
-            blocks: self.mask + 1,
+            blocks: (self.last / Place::SCALE) as u32 + 1,
             record: self.record.cast(),
             register: NonNull::new(register).expect("a register is not at address 0"),
             blueflame_bytes: self.blueflame_bytes,
@@ -136,13 +161,14 @@ impl SendRing {
     /// The index of the next WQE.
     #[inline(always)]
     pub fn index(&self) -> u16 {
-        self.head as u16
+        self.head
     }
 
     /// Sets the index of the next WQE, and the doorbell record to match.
     pub fn seek(&mut self, index: u16) {
-        self.head = index.into();
-        self.write_record();
+        self.head = index;
+        // SAFETY: the record is mapped and aligned.
+        unsafe { self.record.write_volatile(self.counter()) };
     }
 
     /// The size of the WQE for a request, in 16-byte segments.
@@ -166,21 +192,79 @@ impl SendRing {
         to: Option<&WqeAv>,
         request: Request<O, P>,
     ) {
-        let segments = Self::segments(to, &request);
         // SAFETY: the caller's promise.
-        let (wqe, first) = unsafe { self.write(to, &request) };
-        self.publish();
-        // A lone control segment gains nothing from BlueFlame.
-        if segments > 1 && segments * SEGMENT_BYTES <= self.blueflame_bytes {
-            let (from, to) = (wqe.cast::<Vector>(), self.register.cast::<Vector>());
-            for i in 0..segments.next_multiple_of(BLOCK_SEGMENTS) {
-                // SAFETY: the WQE's blocks are adjacent at `wqe`, and fit in the register's half.
-                unsafe { to.add(i).write_volatile(from.add(i).read()) };
+        unsafe { self.post_at(self.place(), to, request) };
+    }
+
+    /// # Safety
+    ///
+    /// As for [`SendRing::push`]; `place` must be the present one.
+    #[inline(always)]
+    pub(crate) unsafe fn post_at<O: Operation, P: Payload>(
+        &mut self,
+        place: Place,
+        to: Option<&WqeAv>,
+        request: Request<O, P>,
+    ) {
+        let segments = Self::segments(to, &request);
+        // SAFETY: the caller's promise; and each size is one that its method takes.
+        unsafe {
+            if segments <= BLOCK_SEGMENTS {
+                self.post_short::<BLOCK_SEGMENTS, _, _>(place, to, request);
+            } else if segments <= 2 * BLOCK_SEGMENTS && !place.wraps(segments) {
+                self.post_short::<{ 2 * BLOCK_SEGMENTS }, _, _>(place, to, request);
+            } else {
+                let (blocks, first_word) = self.write(place, to, &request);
+                let wqe = blocks.cast::<Vector>();
+                self.announce(first_word, segments, |i| wqe.add(i).read());
             }
-            self.leave_register();
-        } else {
-            self.knock(first);
         }
+    }
+
+    /// Builds the WQE aside, where the compiler can keep it in vector registers for both the ring
+    /// and BlueFlame. Loading it back from the ring would stall the CPU at each segment.
+    ///
+    /// # Safety
+    ///
+    /// As for [`SendRing::post_at`]; the WQE's blocks must be `N` segments, and not wrap.
+    #[inline(always)]
+    unsafe fn post_short<const N: usize, O: Operation, P: Payload>(
+        &mut self,
+        place: Place,
+        to: Option<&WqeAv>,
+        request: Request<O, P>,
+    ) {
+        let (segments, mut wqe) = (Self::segments(to, &request), [Segment::default(); N]);
+        let first_word = self.start(&mut wqe[..segments], control_of(&request), place.index);
+        fill(&mut wqe[1..segments], to, &request, self.qpn);
+        let (wqe, out) =
+            (wqe.map(|segment| transmute!(segment)), self.block(place).cast::<Vector>());
+        for (i, segment) in wqe.into_iter().enumerate() {
+            if i < segments {
+                // SAFETY: the blocks are free. Volatile, or the compiler would store it in pieces.
+                unsafe { out.add(i).write_volatile(segment) };
+            }
+        }
+        self.head = place.index.wrapping_add((N / BLOCK_SEGMENTS) as u16);
+        self.announce(first_word, if segments == 1 { 1 } else { N }, |i| wqe[i]);
+    }
+
+    /// Rings for the one WQE before the head, whose blocks `segment` gives.
+    #[inline(always)]
+    fn announce(&mut self, first_word: u64, segments: usize, segment: impl Fn(usize) -> Vector) {
+        self.publish();
+        let half = self.blueflame_bytes;
+        // A lone control segment gains nothing from BlueFlame.
+        if segments == 1 || segments * SEGMENT_BYTES > half {
+            std::hint::cold_path();
+            return self.knock(first_word);
+        }
+        let register = self.register.cast::<Vector>();
+        for i in 0..segments.next_multiple_of(BLOCK_SEGMENTS) {
+            // SAFETY: the blocks fit in the register's half.
+            unsafe { register.add(i).write_volatile(segment(i)) };
+        }
+        self.leave_register(half);
     }
 
     /// Writes a request, for a later [`SendRing::ring`].
@@ -196,7 +280,31 @@ impl SendRing {
         request: Request<O, P>,
     ) {
         // SAFETY: the caller's promise.
-        self.last_pushed = unsafe { self.write(to, &request) }.1;
+        unsafe { self.push_at(self.place(), to, request) };
+    }
+
+    /// # Safety
+    ///
+    /// As for [`SendRing::push`]; `place` must be the present one.
+    #[inline(always)]
+    pub(crate) unsafe fn push_at<O: Operation, P: Payload>(
+        &mut self,
+        place: Place,
+        to: Option<&WqeAv>,
+        request: Request<O, P>,
+    ) {
+        // SAFETY: the caller's promise.
+        self.last_pushed = unsafe { self.write(place, to, &request) }.1;
+    }
+
+    #[inline(always)]
+    pub(crate) fn place(&self) -> Place {
+        self.place_of(self.head)
+    }
+
+    #[inline(always)]
+    pub(crate) fn place_of(&self, index: u16) -> Place {
+        Place { index, scaled: (usize::from(index) * Place::SCALE) & self.last, last: self.last }
     }
 
     /// Writes a WQE built by hand, for a later [`SendRing::ring`]. Fills in the index, the QP
@@ -208,8 +316,9 @@ impl SendRing {
     pub unsafe fn push_segments(&mut self, control: WqeCtrlSeg, rest: &[[u8; 16]]) {
         let control = control.with_qpn(u24::new(0));
         // SAFETY: the caller's promise.
-        let written =
-            unsafe { self.place(control, 1 + rest.len(), |out| out.copy_from_slice(rest)) };
+        let written = unsafe {
+            self.compose(self.place(), control, 1 + rest.len(), |out| out.copy_from_slice(rest))
+        };
         self.last_pushed = written.1;
     }
 
@@ -223,7 +332,7 @@ impl SendRing {
         }
     }
 
-    /// Writes a request of one block at `index`, which is at or past the head, and leaves the head.
+    /// Writes a request of one block at `place`, which is at or past the head, and leaves the head.
     ///
     /// # Safety
     ///
@@ -231,13 +340,13 @@ impl SendRing {
     #[inline(always)]
     pub(crate) unsafe fn stage<O: Operation, P: Payload>(
         &self,
-        index: u32,
+        place: Place,
         request: &Request<O, P>,
     ) {
         let segments = Self::segments(None, request);
         // SAFETY: the block is free, by the caller's promise.
-        let out = &mut unsafe { self.block(index).as_mut() }.0[..segments];
-        self.start(out, control_of(request), index);
+        let out = &mut unsafe { self.block(place).as_mut() }.0[..segments];
+        self.start(out, control_of(request), place.index);
         fill(&mut out[1..], None, request, self.qpn);
     }
 
@@ -247,9 +356,10 @@ impl SendRing {
     ///
     /// `count` WQEs, at least one, must have been staged from the head on.
     #[inline(always)]
-    pub(crate) unsafe fn push_staged(&mut self, count: u32, fence: FenceMode, signalled: bool) {
+    pub(crate) unsafe fn push_staged(&mut self, count: u16, fence: FenceMode, signalled: bool) {
         // SAFETY: the blocks are still ours, and each starts with a control segment.
-        let control = |index| unsafe { self.block(index).cast::<WqeCtrlSeg>().as_mut() };
+        let control =
+            |index| unsafe { self.block(self.place_of(index)).cast::<WqeCtrlSeg>().as_mut() };
         control(self.head).set_fm(fence);
         let last = control(self.head.wrapping_add(count - 1));
         last.set_ce(completion_mode(signalled));
@@ -258,9 +368,9 @@ impl SendRing {
     }
 
     #[inline(always)]
-    fn block(&self, index: u32) -> NonNull<Block> {
-        // SAFETY: the masked index is within the ring.
-        unsafe { self.ring.add((index & self.mask) as usize) }
+    fn block(&self, place: Place) -> NonNull<Block> {
+        // SAFETY: a place is within the ring.
+        unsafe { self.ring.byte_add(place.scaled * (BLOCK_BYTES / Place::SCALE)) }
     }
 
     /// # Safety
@@ -269,13 +379,15 @@ impl SendRing {
     #[inline(always)]
     unsafe fn write<O: Operation, P: Payload>(
         &mut self,
+        place: Place,
         to: Option<&WqeAv>,
         request: &Request<O, P>,
     ) -> (NonNull<Block>, u64) {
         let (qpn, segments) = (self.qpn, Self::segments(to, request));
         // SAFETY: the caller's promise.
         unsafe {
-            self.place(
+            self.compose(
+                place,
                 control_of(request),
                 segments,
                 #[inline(always)]
@@ -289,36 +401,43 @@ impl SendRing {
     ///
     /// # Safety
     ///
-    /// As for [`SendRing::push`].
+    /// As for [`SendRing::push`]; `place` must be the present one.
     #[inline(always)]
-    unsafe fn place(
+    unsafe fn compose(
         &mut self,
+        place: Place,
         control: WqeCtrlSeg,
         segments: usize,
         rest: impl FnOnce(&mut [Segment]),
     ) -> (NonNull<Block>, u64) {
-        let (head, blocks) = (self.head, segments.div_ceil(BLOCK_SEGMENTS) as u32);
-        let wraps = blocks > 1 && (head & self.mask) + (blocks - 1) > self.mask;
-        let wqe = if wraps { NonNull::from(&mut *self.scratch).cast() } else { self.block(head) };
+        let wraps = place.wraps(segments);
         // SAFETY: the segments are in the scratch space, or in free blocks before the ring's end.
-        let out = unsafe { slice::from_raw_parts_mut(wqe.cast::<Segment>().as_ptr(), segments) };
-        let first = self.start(out, control, head);
-        rest(&mut out[1..]);
-        if wraps {
-            // SAFETY: `wqe` is the scratch space, and the caller vouches for the room.
-            unsafe { self.copy_around(wqe, segments) };
+        unsafe {
+            let blocks = match wraps {
+                true => NonNull::from(&mut *self.scratch).cast(),
+                false => self.block(place),
+            };
+            let out = slice::from_raw_parts_mut(blocks.cast::<Segment>().as_ptr(), segments);
+            let first_word = self.start(out, control, place.index);
+            rest(&mut out[1..]);
+            if wraps {
+                self.copy_around(blocks, segments);
+            }
+            self.head = place.index.wrapping_add(segments.div_ceil(BLOCK_SEGMENTS) as u16);
+            (blocks, first_word)
         }
-        self.head = head.wrapping_add(blocks);
-        (wqe, first)
     }
 
     /// Completes the control segment of the WQE that fills `out`. Returns its first 8 bytes.
     #[inline(always)]
-    fn start(&self, out: &mut [Segment], control: WqeCtrlSeg, index: u32) -> u64 {
-        let size = u6::extract_u8(out.len() as u8, 0);
-        let control = control.with_wqe_index(index as u16).with_ds(size);
+    fn start(&self, out: &mut [Segment], control: WqeCtrlSeg, index: u16) -> u64 {
+        let (addressed, size) = match self.addressed.get(out.len()) {
+            Some(&sized) => (sized, 0),
+            None => (self.addressed[0], out.len() as u8),
+        };
+        let control = control.with_wqe_index(index).with_ds(u6::extract_u8(size, 0));
         let [first, second]: [u64; 2] = transmute!(control);
-        let first = first | self.addressed;
+        let first = first | addressed;
         put(out, [first, second]);
         first
     }
@@ -329,7 +448,7 @@ impl SendRing {
     #[cold]
     unsafe fn copy_around(&self, from: NonNull<Block>, segments: usize) {
         for (i, done) in (0..segments).step_by(BLOCK_SEGMENTS).enumerate() {
-            let to = self.block(self.head.wrapping_add(i as u32)).cast::<Segment>();
+            let to = self.block(self.place_of(self.head.wrapping_add(i as u16))).cast::<Segment>();
             let count = (segments - done).min(BLOCK_SEGMENTS);
             // SAFETY: the caller's promise.
             unsafe { to.copy_from_nonoverlapping(from.add(i).cast(), count) };
@@ -339,12 +458,6 @@ impl SendRing {
     #[inline(always)]
     fn counter(&self) -> u32 {
         transmute!(DoorbellCounter::new().with_counter(self.index()))
-    }
-
-    #[inline(always)]
-    fn write_record(&mut self) {
-        // SAFETY: the record is mapped and aligned.
-        unsafe { self.record.write_volatile(self.counter()) };
     }
 
     /// Makes the WQEs up to the head the device's, ahead of a write to the register.
@@ -361,12 +474,12 @@ impl SendRing {
     fn knock(&mut self, first_word: u64) {
         // SAFETY: the register is mapped and aligned; one 8-byte store is safe on a shared one.
         unsafe { self.register.cast::<u64>().write_volatile(first_word) };
-        self.leave_register();
+        self.leave_register(self.blueflame_bytes);
     }
 
     #[inline(always)]
-    fn leave_register(&mut self) {
-        self.register = self.register.map_addr(|half| half ^ self.blueflame_bytes);
+    fn leave_register(&mut self, half: usize) {
+        self.register = self.register.map_addr(|address| address ^ half);
         barrier::flush_stores();
     }
 }

@@ -1,45 +1,48 @@
 //! Arrays indexed by ring position, without a bounds check.
 
+use std::marker::PhantomData;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 /// A shared array whose length is a power of two, and whose index wraps.
 #[derive(Debug)]
 pub(crate) struct Table<T> {
     items: Arc<[T]>,
-    /// The length less one.
-    mask: usize,
+    /// The offset of the last item, in bytes.
+    last: usize,
 }
 
 impl<T> Table<T> {
     /// Holds at least `len` items.
     pub(crate) fn new(len: usize, item: impl FnMut(usize) -> T) -> Self {
+        const { assert!(size_of::<T>().is_power_of_two()) };
         let len = len.next_power_of_two();
-        Self { items: (0..len).map(item).collect(), mask: len - 1 }
-    }
-
-    #[inline(always)]
-    pub(crate) fn mask(&self) -> usize {
-        self.mask
+        Self { items: (0..len).map(item).collect(), last: (len - 1) * size_of::<T>() }
     }
 
     #[inline(always)]
     pub(crate) fn len(&self) -> usize {
-        self.mask + 1
+        self.items.len()
+    }
+
+    #[inline(always)]
+    pub(crate) fn borrow(&self) -> TableRef<'_, T> {
+        let first = NonNull::from(&*self.items).cast();
+        TableRef { first, last: self.last, items: PhantomData }
     }
 
     #[inline(always)]
     pub(crate) fn at(&self, index: u32) -> &T {
-        // SAFETY: the masked index is at most `mask`, which is below the length.
-        unsafe { self.items.get_unchecked(index as usize & self.mask) }
+        self.borrow().at_offset(index as usize * size_of::<T>())
     }
 
     /// # Safety
     ///
-    /// `index` must be below the length.
+    /// `offset` must be that of an item, in bytes.
     #[inline(always)]
-    pub(crate) unsafe fn at_unchecked(&self, index: u32) -> &T {
+    pub(crate) unsafe fn at_offset_unchecked(&self, offset: usize) -> &T {
         // SAFETY: the caller's promise.
-        unsafe { self.items.get_unchecked(index as usize) }
+        unsafe { &*self.items.as_ptr().byte_add(offset) }
     }
 
     /// # Panics
@@ -47,7 +50,7 @@ impl<T> Table<T> {
     /// If the table has been cloned.
     pub(crate) fn at_mut(&mut self, index: u32) -> &mut T {
         let items = Arc::get_mut(&mut self.items).expect("a table that changes is not shared");
-        &mut items[index as usize & self.mask]
+        &mut items[index as usize & (items.len() - 1)]
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {
@@ -63,6 +66,32 @@ impl<T: Default> Table<T> {
 
 impl<T> Clone for Table<T> {
     fn clone(&self) -> Self {
-        Self { items: self.items.clone(), mask: self.mask }
+        Self { items: self.items.clone(), last: self.last }
+    }
+}
+
+/// A borrowed [`Table`], which a loop keeps in registers.
+#[derive(Debug)]
+pub(crate) struct TableRef<'a, T> {
+    first: NonNull<T>,
+    last: usize,
+    items: PhantomData<&'a [T]>,
+}
+
+// SAFETY: it stands for a `&[T]`.
+unsafe impl<T: Sync> Send for TableRef<'_, T> {}
+// SAFETY: as for `Send`.
+unsafe impl<T: Sync> Sync for TableRef<'_, T> {}
+
+impl<'a, T> TableRef<'a, T> {
+    /// The item that holds byte `offset` of the table, repeated without end.
+    #[inline(always)]
+    pub(crate) fn at_offset(&self, offset: usize) -> &'a T {
+        // SAFETY: the table's length and an item's size are powers of two, so the masked offset is
+        // that of an item.
+        unsafe {
+            std::hint::assert_unchecked(self.last.is_multiple_of(size_of::<T>()));
+            self.first.byte_add(offset & self.last).as_ref()
+        }
     }
 }

@@ -147,7 +147,7 @@ impl SrqBuilder {
         topology: Topology,
         slices: usize,
         message_limit: Option<Strides<u16>>,
-        route: impl FnOnce(Tracker) -> Result<(RecvRoute, T)>,
+        route: impl FnOnce(Arc<Tracker>) -> Result<(RecvRoute, T)>,
     ) -> Result<(Srq, T)> {
         let Self { ref pd, ref cq, depth, .. } = *self;
         let (device, caps) = (pd.device(), pd.device().caps().general());
@@ -167,12 +167,13 @@ impl SrqBuilder {
         let record = Record::new(device)?;
         let counter = address_in(record.page(), record.offset(), DoorbellCounter::BYTES);
         // SAFETY: the object keeps the buffer and the record, and the `Srq` keeps the object.
-        let ring =
-            unsafe { RecvRing::new(RecvMemory::new(buffer.as_ptr(), wqes, stride, counter)) };
-        let tracker = match topology.relinks() {
-            true => Tracker::list(wqes, RecvLinks::new(buffer.clone(), wqes, stride)),
-            false => Tracker::cyclic(wqes),
+        let ring = unsafe {
+            RecvRing::<true>::new(RecvMemory::new(buffer.as_ptr(), wqes, stride, counter))
         };
+        let tracker = Arc::new(match topology.relinks() {
+            true => Tracker::list(wqes, stride, RecvLinks::new(buffer.clone(), wqes, stride)),
+            false => Tracker::cyclic(wqes, stride),
+        });
         let (route, extra) = route(tracker.clone())?;
 
         let queue = Wq::new()

@@ -78,7 +78,7 @@ struct Return {
 
 #[derive(Debug)]
 pub(crate) struct Lender {
-    tracker: Tracker,
+    tracker: Arc<Tracker>,
     memory: Arc<DmaBuffer>,
     /// The device address of `memory`, which no other inbox of this process ever has.
     pub(super) identity: u64,
@@ -92,7 +92,7 @@ pub(crate) struct Lender {
 
 impl Lender {
     pub(super) fn new(
-        tracker: Tracker,
+        tracker: Arc<Tracker>,
         region: &Region,
         geometry: Geometry,
         buffers: u32,

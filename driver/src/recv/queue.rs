@@ -5,47 +5,47 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::tracker::{Slot, Tracker};
+use super::tracker::{Tracker, Turn};
 use crate::qp::Core;
-use crate::raw::{RecvCursor, RecvMemory, RecvRing, Table};
+use crate::raw::{RecvMemory, RecvRing, RecvWriter, TableRef};
 use crate::{Buffers, MAX_MESSAGE, PostError};
 
 /// The checks and the bookkeeping that make a receive ring safe.
 #[derive(Debug)]
-pub(super) struct Poster<const SHARED: bool> {
-    ring: RecvRing<SHARED>,
-    slots: Table<Slot>,
-    tracker: Tracker,
-    /// How many WQEs may be outstanding.
+pub(super) struct Poster {
+    writer: RecvWriter,
+    tracker: Arc<Tracker>,
+    /// How many WQEs may be outstanding, in [steps](Turn::STEP).
     depth: u64,
 }
 
-impl<const SHARED: bool> Poster<SHARED> {
+impl Poster {
     /// # Panics
     ///
     /// If the ring cannot hold `depth` WQEs; a shared ring always keeps one back.
-    pub(super) fn new(ring: RecvRing<SHARED>, tracker: Tracker, depth: u32) -> Self {
-        let (slots, wqes) = (tracker.slots().table.clone(), ring.memory().wqes);
-        assert!(depth <= wqes - u32::from(SHARED) && slots.len() == wqes as usize);
-        Self { ring, slots, tracker, depth: depth.into() }
+    pub(super) fn new<const SHARED: bool>(
+        ring: RecvRing<SHARED>,
+        tracker: Arc<Tracker>,
+        depth: u32,
+    ) -> Self {
+        let RecvMemory { wqes, stride, .. } = ring.memory();
+        assert!(depth <= wqes - u32::from(SHARED) && tracker.is_for(wqes, stride));
+        Self { writer: ring.into_writer(), tracker, depth: u64::from(depth) * Turn::STEP }
     }
 
     #[inline(always)]
-    pub(super) fn batch(&mut self) -> RecvBatch<'_, SHARED> {
-        RecvBatch { cursor: self.ring.cursor(), limit: self.limit(), poster: self }
+    pub(super) fn batch(&mut self) -> RecvBatch<'_> {
+        let (writer, tracker) = (self.writer, &*self.tracker);
+        let limit = tracker.freed() + self.depth;
+        RecvBatch { writer, tracker, turns: tracker.turns(), next: tracker.posted(), limit }
     }
 
     pub(super) fn memory(&self) -> RecvMemory {
-        self.ring.memory()
+        self.writer.memory()
     }
 
     pub(super) fn outstanding(&self) -> u32 {
-        (self.ring.cursor().posted - self.tracker.slots().freed()) as u32
-    }
-
-    #[inline(always)]
-    fn limit(&self) -> u64 {
-        self.tracker.slots().freed() + self.depth
+        ((self.tracker.posted() - self.tracker.freed()) / Turn::STEP) as u32
     }
 }
 
@@ -53,13 +53,16 @@ impl<const SHARED: bool> Poster<SHARED> {
 /// the queue had when it was made.
 #[derive(Debug)]
 #[must_use]
-pub struct RecvBatch<'a, const SHARED: bool> {
-    poster: &'a mut Poster<SHARED>,
-    cursor: RecvCursor,
+pub struct RecvBatch<'a> {
+    // Copies, so that a loop keeps them in registers.
+    writer: RecvWriter,
+    tracker: &'a Tracker,
+    turns: TableRef<'a, Turn>,
+    next: u64,
     limit: u64,
 }
 
-impl<const SHARED: bool> RecvBatch<'_, SHARED> {
+impl RecvBatch<'_> {
     /// Adds a receive into `buffers`, which need [`Access::LOCAL_WRITE`](crate::Access). One with
     /// no buffer, `()`, serves a write with immediate or an empty send.
     #[inline(always)]
@@ -69,25 +72,27 @@ impl<const SHARED: bool> RecvBatch<'_, SHARED> {
             return Err(PostError::TooLong);
         }
         // The first test lets the compiler drop the second for a single slice.
-        if segments > 1 && segments > self.poster.ring.capacity() {
+        if segments > 1 && segments > self.writer.capacity() {
             return Err(PostError::TooLarge);
         }
-        if self.cursor.posted >= self.limit {
+        if self.next >= self.limit {
             return Err(PostError::Full);
         }
-        // SAFETY: the poller has freed this turn's WQE, and the buffers fit it.
-        let slot = unsafe { self.poster.ring.push_at(&mut self.cursor, buffers) };
-        // SAFETY: the table is as long as the ring.
-        unsafe { self.poster.slots.at_unchecked(slot) }.cookie.store(cookie, Relaxed);
+        let turn = self.turns.at_offset(self.next as usize);
+        // SAFETY: the tracker is this ring's, the poller has freed this turn's WQE, and the buffers
+        // fit it.
+        unsafe { self.writer.write(turn.offset.load(Relaxed) as usize, buffers) };
+        turn.cookie.store(cookie, Relaxed);
+        self.next += Turn::STEP;
         Ok(())
     }
 }
 
-impl<const SHARED: bool> Drop for RecvBatch<'_, SHARED> {
+impl Drop for RecvBatch<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.poster.tracker.slots().set_posted(self.cursor.posted);
-        self.poster.ring.publish_at(self.cursor);
+        self.tracker.set_posted(self.next);
+        self.writer.publish((self.next / Turn::STEP) as u16);
     }
 }
 
@@ -104,7 +109,7 @@ impl<const SHARED: bool> Drop for RecvBatch<'_, SHARED> {
 /// ```
 #[derive(Debug)]
 pub struct RecvQueue {
-    poster: Poster<false>,
+    poster: Poster,
     pub(crate) core: Arc<Core>,
 }
 
@@ -112,7 +117,7 @@ impl RecvQueue {
     /// `core` keeps the ring's memory.
     pub(crate) fn new(
         ring: RecvRing<false>,
-        tracker: Tracker,
+        tracker: Arc<Tracker>,
         depth: u32,
         core: Arc<Core>,
     ) -> Self {
@@ -127,7 +132,7 @@ impl RecvQueue {
 
     /// Starts posting several receives together.
     #[inline(always)]
-    pub fn batch(&mut self) -> RecvBatch<'_, false> {
+    pub fn batch(&mut self) -> RecvBatch<'_> {
         self.poster.batch()
     }
 
@@ -143,7 +148,7 @@ impl RecvQueue {
 
     /// Starts over after the device has reset the drained queue.
     pub(crate) fn restart(&mut self) {
-        self.poster.tracker.slots().restart();
-        self.poster.ring.seek(0, 0);
+        self.poster.tracker.restart();
+        self.poster.writer.publish(0);
     }
 }

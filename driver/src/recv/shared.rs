@@ -16,7 +16,7 @@ use crate::{Buffers, CqHandle, Device, EntrySize, Error, PostError, Result, Tran
 /// user. [`SrqBuilder`](crate::SrqBuilder) makes one.
 #[derive(Debug)]
 pub struct Srq {
-    pub(super) poster: Poster<true>,
+    pub(super) poster: Poster,
     pub(super) handle: SrqHandle,
 }
 
@@ -29,7 +29,7 @@ impl Srq {
 
     /// Starts posting several receives together.
     #[inline(always)]
-    pub fn batch(&mut self) -> RecvBatch<'_, true> {
+    pub fn batch(&mut self) -> RecvBatch<'_> {
         self.poster.batch()
     }
 

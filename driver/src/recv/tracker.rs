@@ -1,40 +1,103 @@
 //! What a receive ring's poster and the poller of its CQ tell each other.
 //!
-//! WQEs are posted in turns, counted from 0. Each slot of the ring holds the turn at which it is
-//! next filled, or was filled if it is outstanding. The poller moves that turn on when the WQE
-//! completes, so it can tell a CQE that names an idle slot, at no cost to the poster.
+//! WQEs are posted in turns, and a table as long as the ring says which WQE each turn fills. The
+//! turns from `freed` up to `posted` are outstanding. While WQEs complete in the order of their
+//! turns the table never changes, and neither do the links of a list: completing one is a
+//! comparison and an increment. One that completes early marks the turns that then need more.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use mlx5_prm::{Cqe64, CqeFormat};
-
-use super::lending::Lender;
-use crate::cq::{Completion, CompletionError, Extra, Outcome};
-use crate::raw::{CqRing, RecvLinks, Table};
+use crate::raw::{RecvLinks, Table, TableRef};
 
 #[derive(Debug)]
-pub(super) struct Slot {
-    /// Written by the poster.
+pub(super) struct Turn {
+    /// Written by the poster; and by the poller, while the turn is outstanding.
     pub(super) cookie: AtomicU64,
-    /// Written by the poller.
-    turn: AtomicU64,
+    /// Of its WQE in the ring, in bytes. Written by the poller.
+    pub(super) offset: AtomicU32,
+    /// The index of its WQE, and the flags below. For the poller alone.
+    wqe: AtomicU32,
+}
+
+impl Turn {
+    /// Turns are counted in these steps, so that a count is also an offset into the table.
+    pub(super) const STEP: u64 = size_of::<Self>() as u64;
+    /// Freeing it takes more than an increment.
+    const DETOUR: u32 = 1 << 16;
+    /// On a cyclic ring: complete, and waiting for the turns before it.
+    const DONE: u32 = 1 << 17;
+
+    fn index(&self) -> u16 {
+        self.wqe.load(Relaxed) as u16
+    }
+
+    fn has(&self, flag: u32) -> bool {
+        self.wqe.load(Relaxed) & flag != 0
+    }
+
+    fn mark(&self, flag: u32) {
+        self.wqe.store(self.wqe.load(Relaxed) | flag, Relaxed);
+    }
+}
+
+/// What becomes of a WQE that completes early. Written by the poller.
+#[derive(Debug)]
+enum Disorder {
+    /// It changes places with the oldest, and is free at once.
+    List { links: RecvLinks, places: Table<AtomicU32> },
+    /// It waits for those before it.
+    Cyclic { waiting: AtomicU32 },
 }
 
 #[derive(Debug)]
-pub(crate) struct Slots {
-    pub(super) table: Table<Slot>,
+pub(crate) struct Tracker {
+    turns: Table<Turn>,
+    /// The bits of a CQE's counter that are the WQE's index.
+    mask: u32,
+    stride: u32,
     /// Written by the poster, ahead of the doorbell record.
     posted: AtomicU64,
-    /// How many WQEs may be filled again. Written by the poller.
+    /// Written by the poller.
     freed: AtomicU64,
+    disorder: Disorder,
 }
 
-impl Slots {
-    fn new(wqes: u32) -> Self {
-        let slot = |turn| Slot { cookie: AtomicU64::new(0), turn: AtomicU64::new(turn as u64) };
-        Self { table: Table::new(wqes as usize, slot), posted: 0.into(), freed: 0.into() }
+impl Tracker {
+    pub(super) fn list(wqes: u32, stride: usize, links: RecvLinks) -> Self {
+        let places = Table::new(wqes as usize, |index| AtomicU32::new(index as u32));
+        Self { disorder: Disorder::List { links, places }, ..Self::cyclic(wqes, stride) }
+    }
+
+    pub(crate) fn cyclic(wqes: u32, stride: usize) -> Self {
+        let turn = |index| Turn {
+            cookie: 0.into(),
+            offset: AtomicU32::new((index * stride) as u32),
+            wqe: AtomicU32::new(index as u32),
+        };
+        Self {
+            turns: Table::new(wqes as usize, turn),
+            mask: wqes - 1,
+            stride: stride as u32,
+            posted: 0.into(),
+            freed: 0.into(),
+            disorder: Disorder::Cyclic { waiting: 0.into() },
+        }
+    }
+
+    /// Whether every turn's offset is that of a WQE in a ring of this shape, now and later.
+    pub(super) fn is_for(&self, wqes: u32, stride: usize) -> bool {
+        (self.turns.len(), self.stride as usize) == (wqes as usize, stride)
+    }
+
+    #[inline(always)]
+    pub(super) fn turns(&self) -> TableRef<'_, Turn> {
+        self.turns.borrow()
+    }
+
+    #[inline(always)]
+    pub(super) fn posted(&self) -> u64 {
+        self.posted.load(Acquire)
     }
 
     #[inline(always)]
@@ -42,154 +105,100 @@ impl Slots {
         self.posted.store(posted, Release);
     }
 
+    #[inline(always)]
     pub(super) fn freed(&self) -> u64 {
         self.freed.load(Acquire)
     }
 
-    /// The slot that a CQE's counter names, if its WQE is outstanding.
-    #[inline(always)]
-    fn outstanding(&self, counter: u16) -> Option<&Slot> {
-        let slot = self.table.at(counter.into());
-        (slot.turn.load(Relaxed) < self.posted.load(Acquire)).then_some(slot)
-    }
-
-    /// Starts over, for a ring that has no CQE to come.
+    /// Starts over, for a cyclic ring that has nothing outstanding.
     pub(super) fn restart(&self) {
-        (0..).zip(self.table.iter()).for_each(|(turn, slot)| slot.turn.store(turn, Relaxed));
-        self.freed.store(0, Relaxed);
         self.set_posted(0);
+        self.freed.store(0, Release);
     }
-}
 
-/// A ring whose finished WQEs go to the end of a list, in any order.
-#[derive(Debug)]
-#[repr(C)]
-pub(crate) struct List {
-    slots: Slots,
-    links: RecvLinks,
-    /// The end of the list, which is never posted. Written by the poller.
-    last: AtomicU32,
-}
-
-impl List {
+    /// Frees the WQE that a CQE's counter names and gives its cookie, if that is simple.
     #[inline(always)]
-    fn complete(&self, counter: u16) -> Option<u64> {
-        let slot = self.slots.outstanding(counter)?;
-        let cookie = slot.cookie.load(Relaxed);
-        let index = counter & self.slots.table.mask() as u16;
-        self.links.link(self.last.load(Relaxed), index);
-        self.last.store(index.into(), Relaxed);
-        let freed = self.slots.freed.load(Relaxed) + 1;
-        slot.turn.store(freed + self.slots.table.mask() as u64, Relaxed);
-        self.slots.freed.store(freed, Release);
+    pub(crate) fn complete_in_order(&self, counter: u16) -> Option<u64> {
+        let oldest = self.freed.load(Relaxed);
+        let turn = self.turn(oldest);
+        if oldest >= self.posted() || turn.wqe.load(Relaxed) != u32::from(counter) & self.mask {
+            return None;
+        }
+        let cookie = turn.cookie.load(Relaxed);
+        self.freed.store(oldest + Turn::STEP, Release);
         Some(cookie)
     }
-}
 
-/// A ring that is filled in order, so a WQE that finishes early waits for those before it.
-#[derive(Debug)]
-#[repr(C)]
-pub(crate) struct Cyclic {
-    slots: Slots,
-}
-
-impl Cyclic {
-    #[inline(always)]
-    fn complete(&self, counter: u16) -> Option<u64> {
-        let Slots { table, freed, .. } = &self.slots;
-        let slot = self.slots.outstanding(counter)?;
-        let cookie = slot.cookie.load(Relaxed);
-        slot.turn.store(slot.turn.load(Relaxed) + table.len() as u64, Relaxed);
-        let mut oldest = freed.load(Relaxed);
-        while table.at(oldest as u32).turn.load(Relaxed) != oldest {
-            oldest += 1;
-        }
-        freed.store(oldest, Release);
-        Some(cookie)
-    }
-}
-
-/// Both sides' handle.
-#[derive(Debug, Clone)]
-pub(crate) enum Tracker {
-    List(Arc<List>),
-    Cyclic(Arc<Cyclic>),
-}
-
-impl Tracker {
-    pub(super) fn list(wqes: u32, links: RecvLinks) -> Self {
-        Self::List(Arc::new(List { slots: Slots::new(wqes), links, last: (wqes - 1).into() }))
-    }
-
-    pub(crate) fn cyclic(wqes: u32) -> Self {
-        Self::Cyclic(Arc::new(Cyclic { slots: Slots::new(wqes) }))
-    }
-
-    #[inline(always)]
-    pub(super) fn slots(&self) -> &Slots {
-        match self {
-            Self::List(list) => &list.slots,
-            Self::Cyclic(cyclic) => &cyclic.slots,
-        }
-    }
-
-    /// The cookie of the WQE that `counter` names, if it is outstanding.
-    #[inline(always)]
-    pub(super) fn cookie(&self, counter: u16) -> Option<u64> {
-        self.slots().outstanding(counter).map(|slot| slot.cookie.load(Relaxed))
-    }
-
-    /// As [`Tracker::cookie`], and frees the WQE.
+    /// Frees the WQE that a CQE's counter names and gives its cookie, if it is outstanding.
     #[inline(always)]
     pub(super) fn complete(&self, counter: u16) -> Option<u64> {
-        match self {
-            Self::List(list) => list.complete(counter),
-            Self::Cyclic(cyclic) => cyclic.complete(counter),
-        }
+        self.complete_in_order(counter).or_else(|| self.complete_in_general(counter))
     }
-}
 
-/// Where a queue's receive CQEs go.
-#[derive(Debug, Clone)]
-pub(crate) enum RecvRoute {
-    None,
-    /// To buffers that the user posted.
-    Posted(Tracker),
-    /// To buffers that the queue owns.
-    Lent(Arc<Lender>),
-}
+    /// As [`Tracker::complete`], but leaves the WQE outstanding.
+    #[inline]
+    pub(super) fn cookie(&self, counter: u16) -> Option<u64> {
+        self.find(counter).map(|at| self.turn(at).cookie.load(Relaxed))
+    }
 
-impl RecvRoute {
-    /// Completes a receive that the user posted and gives its cookie, or does nothing.
     #[inline(always)]
-    pub(crate) fn complete(&self, counter: u16) -> Option<u64> {
-        match self {
-            Self::Posted(tracker) => tracker.complete(counter),
-            Self::None | Self::Lent(_) => None,
-        }
+    fn turn(&self, at: u64) -> &Turn {
+        self.turns().at_offset(at as usize)
     }
 
-    /// Takes any successful CQE, which is the current one of `ring`.
-    #[inline(always)]
-    pub(crate) fn succeed(&self, cqe: &Cqe64, ring: &CqRing) -> Outcome<Completion> {
-        if let Self::Lent(lender) = self {
-            return lender.succeed(cqe, ring);
-        }
-        if cqe.format() != CqeFormat::PLAIN {
-            return Outcome::corrupt(cqe, "it holds data, which its queue did not ask for");
-        }
-        let done = |cookie| Outcome::Done(Completion { cookie, cqe: *cqe, extra: Extra::None });
-        self.complete(cqe.wqe_counter()).map_or_else(|| Outcome::stray(cqe), done)
-    }
-
-    /// Takes an error CQE.
-    #[cold]
-    pub(crate) fn fail(&self, cqe: &Cqe64) -> Outcome<Completion> {
-        let cookie = match self {
-            Self::Lent(lender) => lender.fail(cqe),
-            _ => self.complete(cqe.wqe_counter()),
+    /// The turn of the WQE that a CQE's counter names, if it is outstanding.
+    #[inline]
+    fn find(&self, counter: u16) -> Option<u64> {
+        let place = match &self.disorder {
+            Disorder::List { places, .. } => places.at(counter.into()).load(Relaxed),
+            Disorder::Cyclic { .. } => counter.into(),
         };
-        let failed = |cookie| Outcome::Failed(CompletionError::of_receive(cqe).with_cookie(cookie));
-        cookie.map_or_else(|| Outcome::stray(cqe), failed)
+        let oldest = self.freed.load(Relaxed);
+        let ahead = u64::from(place).wrapping_sub(oldest / Turn::STEP) & u64::from(self.mask);
+        let at = oldest + ahead * Turn::STEP;
+        (at < self.posted() && !self.turn(at).has(Turn::DONE)).then_some(at)
+    }
+
+    fn complete_in_general(&self, counter: u16) -> Option<u64> {
+        let (at, mut oldest) = (self.find(counter)?, self.freed.load(Relaxed));
+        let cookie = self.turn(at).cookie.load(Relaxed);
+        match &self.disorder {
+            Disorder::List { links, places } => {
+                let index = counter & self.mask as u16;
+                let assign = |at: u64, index: u16| {
+                    self.turn(at).wqe.store(index.into(), Relaxed);
+                    self.turn(at).offset.store(u32::from(index) * self.stride, Relaxed);
+                    places.at(index.into()).store((at / Turn::STEP) as u32, Relaxed);
+                };
+                if at != oldest {
+                    assign(at, self.turn(oldest).index());
+                    self.turn(at).cookie.store(self.turn(oldest).cookie.load(Relaxed), Relaxed);
+                    // The links to these turns' WQEs are now wrong. Each is mended when the turn is
+                    // freed, as the device may until then be reading the WQE that holds it.
+                    for stale in [oldest + Turn::STEP, at, at + Turn::STEP] {
+                        self.turn(stale).mark(Turn::DETOUR);
+                    }
+                }
+                assign(oldest, index);
+                links.link(self.turn(oldest.wrapping_sub(Turn::STEP)).index(), index);
+                oldest += Turn::STEP;
+            }
+            Disorder::Cyclic { waiting } => {
+                self.turn(at).mark(Turn::DONE);
+                let mut count = waiting.load(Relaxed) + 1;
+                while let turn = self.turn(oldest)
+                    && turn.has(Turn::DONE)
+                {
+                    turn.wqe.store(turn.index().into(), Relaxed);
+                    (oldest, count) = (oldest + Turn::STEP, count - 1);
+                }
+                if count > 0 {
+                    self.turn(oldest).mark(Turn::DETOUR);
+                }
+                waiting.store(count, Relaxed);
+            }
+        }
+        self.freed.store(oldest, Release);
+        Some(cookie)
     }
 }

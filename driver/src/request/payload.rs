@@ -29,6 +29,16 @@ pub trait WritePayload: Copy {
     /// Saturates.
     fn bytes(&self) -> u64;
     fn segments(&self) -> usize;
+    /// Whether it may take the fast path. For one slice, a single test rules out two rare cases.
+    #[inline(always)]
+    fn is_ordinary(&self) -> bool {
+        true
+    }
+    /// A copy made field by field, for which the compiler need not keep the padding.
+    #[inline(always)]
+    fn rebuilt(self) -> Self {
+        self
+    }
     /// Fills exactly [`WritePayload::segments`] segments. No length may be 2 GiB or more.
     fn write(&self, out: &mut [Segment]);
 }
@@ -54,6 +64,16 @@ impl WritePayload for LocalSlice {
     #[inline(always)]
     fn segments(&self) -> usize {
         usize::from(!self.is_empty())
+    }
+
+    #[inline(always)]
+    fn is_ordinary(&self) -> bool {
+        (1..=crate::MAX_MESSAGE).contains(&self.len)
+    }
+
+    #[inline(always)]
+    fn rebuilt(self) -> Self {
+        Self { address: self.address, len: self.len, key: self.key }
     }
 
     #[inline(always)]

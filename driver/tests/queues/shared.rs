@@ -42,7 +42,8 @@ fn exchange(
     b.cq = cq(CqBuilder::new(b.pd.device(), 4000)).create().unwrap();
     let mut inbox =
         srq(&b, 8, topology).cookie(77).create_inbox(Bytes::new(LONGEST as u32)).unwrap();
-    let placed = |qp: QpBuilder| policy.into_iter().fold(qp, |qp, to| qp.placement(to)).send_depth(64);
+    let placed =
+        |qp: QpBuilder| policy.into_iter().fold(qp, |qp, to| qp.placement(to)).send_depth(64);
     let pair = |_| {
         connect(
             placed(a.rc()).create_send_only().unwrap(),
