@@ -44,11 +44,12 @@ impl fmt::Display for Value<'_> {
                 .step_by(8)
                 .try_for_each(|start| write!(f, "{:02x}", byte(start)));
         };
-        let variant = |name| self.schema.enumeration(name)?.variant(value);
+        if let Kind::Enum(name) = &self.field.kind
+            && let Some(variant) = self.schema.enumeration(name).and_then(|e| e.variant(value))
+        {
+            return write!(f, "{} ({value:#x})", variant.name.to_ascii_uppercase());
+        }
         match &self.field.kind {
-            Kind::Enum(name) if let Some(variant) = variant(name) => {
-                write!(f, "{} ({value:#x})", variant.name.to_ascii_uppercase())
-            }
             Kind::Unit(Unit::Log2) if (1..64).contains(&value) => {
                 write!(f, "{value} ({})", 1_u64 << value)
             }
