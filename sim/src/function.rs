@@ -94,7 +94,17 @@ impl Function {
     }
 
     /// Writes BAR0. Commands run inside the write to their doorbell.
-    pub fn bar_write(&self, offset: u64, bytes: &[u8]) {
+    ///
+    /// # Safety
+    ///
+    /// A command can direct the function at any [mapped](Self::map) byte. So the write must keep
+    /// the promises of whoever made the mappings, which for another's driver means not writing.
+    ///
+    /// ```compile_fail,E0133
+    /// mlx5_sim::Fabric::stepped(0).add(mlx5_sim::Profile::cx8()).bar_write(0x18, &[0; 4]);
+    /// ```
+    #[allow(unsafe_code)]
+    pub unsafe fn bar_write(&self, offset: u64, bytes: &[u8]) {
         self.drive(|Device { firmware, engine }| firmware.bar_write(engine, offset, bytes));
     }
 
@@ -146,7 +156,7 @@ impl Function {
     }
 
     /// Shows `tracer` every command, send WQE, CQE and violation from now on. It must not call
-    /// into the fabric or its functions.
+    /// into the fabric or its functions. If it panics, that becomes a violation.
     pub fn set_trace(&self, tracer: impl FnMut(Record<'_>) + Send + 'static) {
         self.with(|device| device.engine.log().tracer.replace(Box::new(tracer)));
     }
@@ -196,7 +206,17 @@ impl Function {
 
     /// Writes a CQ's next entry as a faulty device might, setting only its ownership, signature
     /// and timestamp. Returns whether there is such a CQ.
-    pub fn forge_cqe(&self, cqn: u32, cqe: Cqe64) -> bool {
+    ///
+    /// # Safety
+    ///
+    /// A driver believes a plausible CQE. It must not then lend out, or free, a buffer that the
+    /// function goes on to write.
+    ///
+    /// ```compile_fail,E0133
+    /// mlx5_sim::Fabric::stepped(0).add(mlx5_sim::Profile::cx8()).forge_cqe(0, Default::default());
+    /// ```
+    #[allow(unsafe_code)]
+    pub unsafe fn forge_cqe(&self, cqn: u32, cqe: Cqe64) -> bool {
         self.drive(|device| device.engine.forge_cqe(cqn, cqe))
     }
 }

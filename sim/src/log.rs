@@ -1,6 +1,7 @@
 //! What a function tells its observer: broken rules, and a trace of its work.
 
 use std::fmt::{self, Display, Formatter};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use mlx5_prm::cqe::Cqe;
 use mlx5_prm::reflect::{self, LayoutInfo};
@@ -92,6 +93,13 @@ pub(crate) fn header<T: Layout>(bytes: &[u8]) -> T {
     <T as FromBytes>::read_from_bytes(&padded).unwrap_or_default()
 }
 
+/// Calls the user's code, and gives `None` if it panics. Unwinding would leave the model halfway
+/// through a step, and would have a driver free memory that is still mapped.
+pub(crate) fn contain<T>(callback: impl FnOnce() -> T) -> Option<T> {
+    // Dropping the payload could panic again.
+    catch_unwind(AssertUnwindSafe(callback)).map_err(std::mem::forget).ok()
+}
+
 pub(crate) type Tracer = Box<dyn FnMut(Record<'_>) + Send>;
 
 #[derive(Default)]
@@ -102,8 +110,10 @@ pub(crate) struct Log {
 
 impl Log {
     pub(crate) fn trace(&mut self, record: Record<'_>) {
-        if let Some(tracer) = &mut self.tracer {
-            tracer(record);
+        if let Some(tracer) = &mut self.tracer
+            && contain(|| tracer(record)).is_none()
+        {
+            self.keep(Violation("the tracer panicked".into()));
         }
     }
 
@@ -111,6 +121,10 @@ impl Log {
     pub(crate) fn violation(&mut self, what: impl Display) {
         let violation = Violation(what.to_string());
         self.trace(Record::Violation(&violation));
+        self.keep(violation);
+    }
+
+    fn keep(&mut self, violation: Violation) {
         if self.violations.len() < MAX_VIOLATIONS {
             self.violations.push(violation);
         }

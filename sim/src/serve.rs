@@ -154,7 +154,8 @@ impl ServerBackend for Client<'_> {
         check_access(region, offset, data.len())?;
         match region {
             VFIO_PCI_CONFIG_REGION_INDEX => self.function.config_write(offset, data),
-            _ => self.function.bar_write(offset, data),
+            // SAFETY: all that is mapped is the guest's memory, which no reference here covers.
+            _ => unsafe { self.function.bar_write(offset, data) },
         }
         Ok(())
     }

@@ -50,7 +50,8 @@ impl Bus for SimBus {
     }
 
     fn write(&self, offset: usize, value: u32) {
-        self.0.bar_write(offset as u64, &value.to_be_bytes());
+        // SAFETY: this is the function's only driver, which made every mapping.
+        unsafe { self.0.bar_write(offset as u64, &value.to_be_bytes()) };
     }
 
     fn read_config(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {

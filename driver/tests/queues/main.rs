@@ -4,9 +4,11 @@
 
 mod connection;
 mod datagram;
+mod fences;
 mod garbage;
 mod lifetimes;
 mod lists;
 mod ordering;
 mod rig;
 mod shared;
+mod soundness;

@@ -53,7 +53,7 @@ impl Events {
             _ => return,
         }
         if let Some(handler) = self.handlers.get_mut(&eq.context.intr().value().into()) {
-            handler();
+            crate::log::contain(handler);
         }
     }
 }

@@ -6,10 +6,28 @@ use std::time::Duration;
 
 use super::packet::Packet;
 use super::roce;
+use crate::log::contain;
+
+/// The user's writer, whose panic is an error.
+struct Output(Box<dyn Write + Send>);
+
+impl Write for Output {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        contain(|| self.0.write(bytes).map(|count| count.min(bytes.len()))).ok_or_else(panicked)?
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        contain(|| self.0.flush()).ok_or_else(panicked)?
+    }
+}
+
+fn panicked() -> io::Error {
+    io::Error::other("the capture's writer panicked")
+}
 
 /// Writes each packet as a RoCE v2 frame over IPv4, whatever the link layer of its function.
 pub(crate) struct Capture {
-    out: BufWriter<Box<dyn Write + Send>>,
+    out: BufWriter<Output>,
     /// The first failure, which ends the capture.
     result: io::Result<()>,
 }
@@ -19,7 +37,7 @@ impl Capture {
         const NANOSECOND_MAGIC: u32 = 0xa1b2_3c4d;
         const VERSION_2_4: u32 = 4 << 16 | 2;
         const ETHERNET: u32 = 1;
-        let mut out = BufWriter::new(out);
+        let mut out = BufWriter::new(Output(out));
         let header = [NANOSECOND_MAGIC, VERSION_2_4, 0, 0, u16::MAX.into(), ETHERNET];
         let result = out.write_all(header.map(u32::to_le_bytes).as_flattened());
         Self { out, result }

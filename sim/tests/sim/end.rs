@@ -294,7 +294,7 @@ impl End {
     }
 
     pub(crate) fn write_uar(&self, offset: usize, bytes: &[u8]) {
-        self.function.bar_write(u64::from(self.uar) * PAGE + offset as u64, bytes);
+        crate::host::bar_write(&self.function, u64::from(self.uar) * PAGE + offset as u64, bytes);
     }
 
     pub(crate) fn ring(&self, control: WqeCtrlSeg) {

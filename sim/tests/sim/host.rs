@@ -129,7 +129,7 @@ impl Host {
 
     /// Writes the whole dword that holds a field of the initialization segment.
     pub(crate) fn set_register(&self, field: Field, dword: u32) {
-        self.function.bar_write(field.dword_offset() as u64, &dword.to_be_bytes());
+        bar_write(&self.function, field.dword_offset() as u64, &dword.to_be_bytes());
     }
 
     /// Links the mailboxes of a message at `first`, and gives the address after them.
@@ -207,4 +207,9 @@ impl Host {
 /// Addresses, as the list that follows a command.
 pub(crate) fn list(addresses: &[u64]) -> Vec<u8> {
     addresses.iter().flat_map(|address| address.to_be_bytes()).collect()
+}
+
+pub(crate) fn bar_write(function: &Function, offset: u64, bytes: &[u8]) {
+    // SAFETY: the tests reach the memory that they map only by copying.
+    unsafe { function.bar_write(offset, bytes) }
 }

@@ -77,7 +77,7 @@ fn any_width_and_any_offset_can_be_read() {
     assert_eq!(byte, [0x56]);
     for offset in [InitialSeg::BYTES as u64 - 3, 1 << 25, u64::MAX] {
         let (mut from_bar, mut from_config) = ([0xff; 8], [0xff; 8]);
-        function.bar_write(offset, &from_bar);
+        crate::host::bar_write(&function, offset, &from_bar);
         function.config_write(offset, &from_config);
         function.bar_read(offset, &mut from_bar);
         function.config_read(offset, &mut from_config);
@@ -88,7 +88,7 @@ fn any_width_and_any_offset_can_be_read() {
 #[test]
 fn the_queue_address_may_come_low_half_first() {
     let host = attached();
-    host.function.bar_write(0x10, &[0xf0; 8]);
+    crate::host::bar_write(&host.function, 0x10, &[0xf0; 8]);
     host.set_register(InitialSeg::CMDQ_PHY_ADDR_31_12, QUEUE as u32);
     host.set_register(InitialSeg::CMDQ_PHY_ADDR_63_32, (QUEUE >> 32) as u32);
     assert!(host.run(&NopIn::new()).is_ok());
@@ -180,7 +180,7 @@ fn commands_complete_by_event_once_an_eq_asks() {
     assert_eq!(scene.events(ring), []);
 
     let arm = u64::from(scene.uar) * PAGE + UarPage::EQ_ARM.byte_offset() as u64;
-    scene.function.bar_write(arm, EqDoorbell::new().with_eqn(eq).as_bytes());
+    crate::host::bar_write(&scene.function, arm, EqDoorbell::new().with_eqn(eq).as_bytes());
     let entry = scene.prepare(NopIn::new().as_bytes(), 16);
     for slot in [3, 31] {
         scene.write(QUEUE + slot * CmdQueueEntry::BYTES as u64, entry.as_bytes());
