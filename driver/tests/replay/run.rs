@@ -116,6 +116,9 @@ pub(crate) fn run(ops: &[Op], script: &Script, tally: &mut Tally) -> Outcome {
     let first = rail(None, script.relaxed[0]);
     let second = rail(Some(&first), script.relaxed[1]);
     let rails = [first, second];
+    for card in rails.iter().flat_map(|rail| [&rail.near, &rail.far]) {
+        card.watch.0.set_scrambled_messages(script.seed % 4 == 3);
+    }
     let memories = [&rails[0].near.memory, &rails[0].far.memory];
     memories.iter().zip(&*CONTENTS).for_each(|(memory, bytes)| memory.write(0, bytes).unwrap());
 

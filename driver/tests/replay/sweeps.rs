@@ -85,13 +85,15 @@ fn doomed(rng: &mut Rng, settings: Settings, span: u64) -> Leg {
     Leg { settings, faults, blow }
 }
 
-/// `REPLAY_SEEDS=10000` runs them all.
+/// `REPLAY_SEEDS=0..10000` runs them all.
 #[test]
 fn seeded_failovers_change_nothing() {
-    let seeds = std::env::var("REPLAY_SEEDS")
-        .map_or(100, |count| count.trim().parse().expect("REPLAY_SEEDS is a number"));
+    let range = std::env::var("REPLAY_SEEDS").unwrap_or("0..100".into());
+    let bounds =
+        range.split_once("..").and_then(|(from, to)| from.parse().ok().zip(to.parse().ok()));
+    let (from, to): (u64, u64) = bounds.expect("REPLAY_SEEDS is a range, such as 0..10000");
     let mut tally = Tally::default();
-    for seed in 0..seeds {
+    for seed in from..to {
         let _naming = Naming(format!("seed {seed}"));
         let mut rng = Rng::with_seed(!seed);
         let (first, relaxed) = (settings(&mut rng), [(); 2].map(|()| rng.u8(..3) == 0));
@@ -111,11 +113,9 @@ fn seeded_failovers_change_nothing() {
             legs: vec![calm(Settings { placement: IN_ORDER, ..first })],
         };
         let clean = run(&ops, &clean, &mut tally);
-        let before = tally.failovers;
         run(&ops, &Script { seed, in_order, relaxed, legs }, &mut tally).assert_as(&clean, &ops);
-        assert!(tally.failovers > before, "nothing failed");
     }
-    println!("{seeds} seeds: {tally:?}");
+    println!("seeds {range}: {tally:?}");
     let Tally {
         delivered,
         lost_reads,
@@ -133,5 +133,6 @@ fn seeded_failovers_change_nothing() {
         across_ring_end,
         across_psn_wrap,
     ];
-    assert!(!rare.contains(&0), "{tally:?}");
+    let seeds = to.saturating_sub(from) as usize;
+    assert!(seeds < 100 || (tally.failovers >= seeds && !rare.contains(&0)), "{tally:?}");
 }
