@@ -53,7 +53,7 @@ fn load_over(base: &Schema, path: &Path) -> Result<Schema> {
     }
     let header = header(&source, path)?;
     warn(header.unread());
-    Ok(header.into_schema())
+    Ok(header.schema().clone())
 }
 
 pub(crate) fn read(path: &Path) -> Result<Source> {

@@ -46,7 +46,8 @@ impl Build {
         self
     }
 
-    /// The files that will be compiled, in order.
+    /// The files that will be compiled, in order. For the build script of `mlx5-prm`.
+    #[doc(hidden)]
     pub fn paths(&self) -> Result<Vec<PathBuf>, Error> {
         let mut paths = self.files.clone();
         for directory in &self.directories {

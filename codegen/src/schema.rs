@@ -5,6 +5,17 @@ use std::collections::{HashMap, HashSet};
 use crate::{Error, Location, Source, check, syntax};
 
 /// A namespace of layouts, enums and commands.
+///
+/// ```
+/// use mlx5_codegen::{Schema, Source};
+///
+/// let text = "layout doorbell: 0x20 { 0x00 _: u16; 0x10 counter: u16; }";
+/// let schema = Schema::parse(&[Source::new("doorbell.prm", text)])?;
+/// let counter = schema.layout("doorbell").unwrap().field("counter").unwrap();
+/// assert_eq!((counter.offset, counter.width), (0x10, 16));
+/// assert_eq!(counter.location.to_string(), "doorbell.prm:1");
+/// # Ok::<(), mlx5_codegen::Error>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct Schema {
     layouts: Vec<Layout>,

@@ -6,6 +6,19 @@ use std::ops::Range;
 use crate::{Count, Error, Field, Kind, Layout, Role, Schema, Unit, limits};
 
 /// The value of one field that holds no other.
+///
+/// ```
+/// use mlx5_codegen::{Schema, Source};
+///
+/// let text = "layout queue: 0x20 { 0x00 _: u24; 0x18 log_size: u8 as log2; }";
+/// let schema = Schema::parse(&[Source::new("queue.prm", text)])?;
+/// let (layout, bytes) = (schema.layout("queue").unwrap(), [0x80, 0, 0, 10]);
+///
+/// let value = &schema.values(layout, &bytes)?[0];
+/// assert_eq!(format!("{} = {value}", value.path), "log_size = 10 (1024)");
+/// assert_eq!(schema.unnamed_bits(layout, &bytes)?, [0]);
+/// # Ok::<(), mlx5_codegen::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Value<'a> {

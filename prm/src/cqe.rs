@@ -135,6 +135,22 @@ impl<'a> Block<'a> {
 }
 
 /// The memory of a completion queue.
+///
+/// ```
+/// use mlx5_prm::cqe::{CompletionRing, Cqe};
+/// use mlx5_prm::{Cqe64, CqeOpcode, CqeSize};
+///
+/// let written = Cqe64::new().with_opcode(CqeOpcode::REQ);
+/// let unused = Cqe64::new().with_opcode(CqeOpcode::INVALID);
+/// let memory = [written.to_array(), unused.to_array()].concat();
+///
+/// let ring = CompletionRing::new(&memory, CqeSize::BYTES_64)?;
+/// assert_eq!(ring.get(0)?, Some(Cqe::Success { cqe: &written, scattered: None }));
+/// assert_eq!(ring.get(1)?, None);
+/// // On the second lap, the first entry has the wrong owner bit.
+/// assert_eq!(ring.get(2)?, None);
+/// # Ok::<(), mlx5_prm::cqe::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct CompletionRing<'a> {
     bytes: &'a [u8],

@@ -16,6 +16,17 @@
 //!
 //! Layouts and fields keep the names they have in Linux's `mlx5_ifc.h`. Offsets are in bits, most
 //! significant first.
+//!
+//! | For | See |
+//! |---|---|
+//! | Reading a WQE, or walking a send ring | [`wqe`] |
+//! | Reading a CQE, compressed or not | [`cqe`] |
+//! | What a syndrome or status means | [`explain`] |
+//! | Layouts, enums and commands as data | [`reflect`], [`Field`] |
+//! | Code that is generic over them | [`Layout`], [`Enum`], [`Command`] |
+//! | Layouts of your own | the crate `mlx5-codegen` |
+//!
+//! The feature `arbitrary` implements `Arbitrary` for every layout, enum and unit.
 
 #![no_std]
 #![forbid(unsafe_code)]

@@ -1,6 +1,6 @@
 //! Layouts, enums and commands as data.
 //!
-//! [`LAYOUTS`], [`ENUMS`](crate::ENUMS) and [`COMMANDS`] list the built-in ones.
+//! [`LAYOUTS`] and [`COMMANDS`] list the built-in ones.
 //!
 //! ```
 //! use mlx5_prm::reflect;
@@ -46,7 +46,6 @@ pub enum Kind {
 #[derive(Debug)]
 pub struct LayoutInfo {
     pub(crate) name: &'static str,
-    pub(crate) doc: &'static str,
     pub(crate) bits: usize,
     pub(crate) fields: &'static [Field],
 }
@@ -55,11 +54,6 @@ impl LayoutInfo {
     /// The name, as in the `.prm` file.
     pub const fn name(&self) -> &'static str {
         self.name
-    }
-
-    /// The doc comment.
-    pub const fn doc(&self) -> &'static str {
-        self.doc
     }
 
     /// The size in bits, without any flexible tail.
@@ -82,7 +76,6 @@ impl LayoutInfo {
 #[derive(Debug)]
 pub struct EnumInfo {
     pub(crate) name: &'static str,
-    pub(crate) doc: &'static str,
     pub(crate) width: usize,
     pub(crate) variants: &'static [Variant],
 }
@@ -91,11 +84,6 @@ impl EnumInfo {
     /// The name, as in the `.prm` file.
     pub const fn name(&self) -> &'static str {
         self.name
-    }
-
-    /// The doc comment.
-    pub const fn doc(&self) -> &'static str {
-        self.doc
     }
 
     /// Bits in a field of this type.

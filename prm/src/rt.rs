@@ -77,22 +77,12 @@ pub const fn field(
     Field { name, offset, width, count, kind, is_alias }
 }
 
-pub const fn layout_info(
-    name: &'static str,
-    doc: &'static str,
-    bits: usize,
-    fields: &'static [Field],
-) -> LayoutInfo {
-    LayoutInfo { name, doc, bits, fields }
+pub const fn layout_info(name: &'static str, bits: usize, fields: &'static [Field]) -> LayoutInfo {
+    LayoutInfo { name, bits, fields }
 }
 
-pub const fn enum_info(
-    name: &'static str,
-    doc: &'static str,
-    width: usize,
-    variants: &'static [Variant],
-) -> EnumInfo {
-    EnumInfo { name, doc, width, variants }
+pub const fn enum_info(name: &'static str, width: usize, variants: &'static [Variant]) -> EnumInfo {
+    EnumInfo { name, width, variants }
 }
 
 pub const fn variant(name: &'static str, doc: &'static str, value: u64) -> Variant {

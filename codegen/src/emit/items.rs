@@ -39,9 +39,8 @@ impl Emitter<'_> {
         emit!(self, "{ALLOW}\nimpl {PRM}::Enum for {ty} {{");
         emit!(
             self,
-            "    const INFO: &'static {PRM}::reflect::EnumInfo = &{PRM}::rt::enum_info({:?}, {:?}, {}, &[",
+            "    const INFO: &'static {PRM}::reflect::EnumInfo = &{PRM}::rt::enum_info({:?}, {}, &[",
             item.name,
-            item.doc,
             item.width
         );
         for variant in &item.variants {
@@ -118,9 +117,8 @@ impl Emitter<'_> {
         emit!(self, "impl {PRM}::Layout for {ty} {{");
         emit!(
             self,
-            "    const INFO: &'static {PRM}::reflect::LayoutInfo = &{PRM}::rt::layout_info({:?}, {:?}, {:#x}, &[{}]);\n}}",
+            "    const INFO: &'static {PRM}::reflect::LayoutInfo = &{PRM}::rt::layout_info({:?}, {:#x}, &[{}]);\n}}",
             layout.name,
-            layout.doc,
             layout.bits,
             places.join(", ")
         );
@@ -192,13 +190,6 @@ impl Emitter<'_> {
         );
         for layout in schema.layouts() {
             emit!(self, "    {},", self.info(&layout.name));
-        }
-        emit!(
-            self,
-            "];\n/// Every enum.\n{ALLOW}\npub static ENUMS: &[&{PRM}::reflect::EnumInfo] = &["
-        );
-        for item in schema.enums() {
-            emit!(self, "    <{} as {PRM}::Enum>::INFO,", self.path(&item.name));
         }
         emit!(
             self,

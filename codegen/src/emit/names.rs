@@ -21,7 +21,7 @@ pub(crate) fn type_name(name: &str) -> String {
         camel += &word[..1].to_ascii_uppercase();
         camel += &word[1..];
     }
-    let is_taken = ["Self", "LAYOUTS", "ENUMS", "COMMANDS"].contains(&&*camel);
+    let is_taken = ["Self", "LAYOUTS", "COMMANDS"].contains(&&*camel);
     if is_taken || !camel.starts_with(|c: char| c.is_ascii_alphabetic()) {
         camel.insert_str(0, "Prm");
     }

@@ -60,11 +60,6 @@ impl Header {
         &self.schema
     }
 
-    /// Like [`schema`](Self::schema), by value.
-    pub fn into_schema(self) -> Schema {
-        self.schema
-    }
-
     /// The layouts and union arms that could not be read, such as for a missing type, with the reasons.
     pub fn unread(&self) -> &[Finding] {
         &self.unread

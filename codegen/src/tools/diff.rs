@@ -35,6 +35,16 @@ impl fmt::Display for ChangeKind {
 }
 
 /// One difference between two schemas.
+///
+/// ```
+/// use mlx5_codegen::{ChangeKind, Schema, Source};
+///
+/// let old = Schema::parse(&[Source::new("old.prm", "layout a: 32 { 0 size: u32; }")])?;
+/// let new = Schema::parse(&[Source::new("new.prm", "layout a: 32 { 0 length: u32; }")])?;
+/// let change = old.diff(&new)[0];
+/// assert_eq!((change.kind, change.field()), (ChangeKind::Renamed, Some("length")));
+/// # Ok::<(), mlx5_codegen::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Change<'a> {

@@ -9,6 +9,15 @@ use crate::syntax::is_name;
 use crate::{Count, Error, Field, Header, Kind, Layout, Role};
 
 /// The result of [`Header::import`].
+///
+/// ```
+/// use mlx5_codegen::{Header, Source};
+///
+/// let text = "struct mlx5_ifc_pkey_bits { u8 reserved_at_0[0x10]; u8 pkey[0x10]; };";
+/// let import = Header::parse(&Source::new("mlx5_ifc.h", text), None)?.import(&["pkey"])?;
+/// assert!(import.text.contains("0x10 pkey: u16;") && import.omissions.is_empty());
+/// # Ok::<(), mlx5_codegen::Error>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Import {

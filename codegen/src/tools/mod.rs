@@ -12,6 +12,15 @@ pub use import::Import;
 use crate::{Field, Location};
 
 /// Something wrong with a layout or one of its fields.
+///
+/// ```
+/// use mlx5_codegen::{Header, Source};
+///
+/// let text = "struct mlx5_ifc_a_bits { u8 x[0x8]; u8 reserved_at_7[0x18]; };";
+/// let findings = Header::parse(&Source::new("mlx5_ifc.h", text), None)?.lint();
+/// assert!(findings[0].to_string().starts_with("mlx5_ifc.h:1: `a.reserved_at_7` is at 0x8"));
+/// # Ok::<(), mlx5_codegen::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Finding {

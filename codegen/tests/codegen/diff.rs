@@ -45,7 +45,8 @@ fn types_padding_and_second_views_are_no_difference() {
 fn a_new_arm_of_a_nameless_union_is_a_difference() {
     let with = |arms| {
         header(&format!("struct mlx5_ifc_a_bits {{ union {{ u8 x[32]; {arms} }}; }};"))
-            .into_schema()
+            .schema()
+            .clone()
     };
     let (old, new) = (with(""), with("u8 y[16];"));
     assert_eq!(old.diff(&new).iter().map(|change| change.field()).collect::<Vec<_>>(), [Some("y")]);

@@ -43,7 +43,8 @@ fn a_header_replaces_a_layout_but_keeps_its_types() {
     let mut schema = schema(LAYOUTS);
     schema.extend(
         header("struct mlx5_ifc_a_bits { u8 colour[4]; u8 reserved_at_4[4]; u8 fresh[0x18]; };")
-            .into_schema(),
+            .schema()
+            .clone(),
     );
     assert_eq!(read(&schema, &[0x10, 0, 0, 5]), ["colour=RED (0x1)", "depth=0", "fresh=5"]);
 }

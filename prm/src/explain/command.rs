@@ -16,6 +16,15 @@ const REPORTED: &[(u32, &str)] = &[
 ];
 
 /// The firmware's refusal of a command.
+///
+/// ```
+/// use mlx5_prm::explain::CommandFailure;
+/// use mlx5_prm::{CommandOpcode, CommandStatus};
+///
+/// let status = CommandStatus::BAD_RESOURCE_STATE;
+/// let failure = CommandFailure::new(CommandOpcode::DESTROY_CQ, 0, status, 0x1234);
+/// assert_eq!(failure.hints().next(), Some("destroy the queues and keys that use the object first"));
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CommandFailure {

@@ -16,6 +16,19 @@ pub enum ReceiveQueue {
 }
 
 /// A receive WQE, borrowed from its bytes.
+///
+/// ```
+/// use mlx5_prm::wqe::{ReceiveQueue, ReceiveWqe, TERMINATOR_LKEY};
+/// use mlx5_prm::{Bytes, WqeDataSeg};
+///
+/// let buffer = WqeDataSeg::new().with_byte_count(Bytes::new(4096)).with_lkey(5);
+/// let end = WqeDataSeg::new().with_lkey(TERMINATOR_LKEY);
+/// let bytes = [buffer.to_array(), end.to_array()].concat();
+///
+/// let wqe = ReceiveWqe::parse(&bytes, ReceiveQueue::Own)?;
+/// assert_eq!((wqe.buffers(), wqe.capacity()), (&[buffer][..], 4096));
+/// # Ok::<(), mlx5_prm::wqe::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ReceiveWqe<'a> {
     header: Option<&'a WqeSrqNextSeg>,

@@ -12,6 +12,23 @@ pub(super) fn slot(ring: &[u8], entry: usize, index: u16) -> Result<usize, Error
 }
 
 /// The memory of a send queue.
+///
+/// ```
+/// use mlx5_prm::wqe::{BLOCK_BYTES, SendRing, Transport};
+/// use mlx5_prm::{WqeCtrlSeg, WqeOpcode, u6};
+///
+/// let mut memory = [0; 4 * BLOCK_BYTES];
+/// for block in memory.chunks_mut(BLOCK_BYTES) {
+///     let nop = WqeCtrlSeg::new().with_opcode(WqeOpcode::NOP).with_ds(u6::new(1));
+///     block[..WqeCtrlSeg::BYTES].copy_from_slice(&nop.to_array());
+/// }
+///
+/// // Indices wrap at 16 bits, and a WQE may cross the end of the memory.
+/// let ring = SendRing::new(&memory, Transport::Rc)?;
+/// let wqes = ring.walk(0xffff, 2).collect::<Result<Vec<_>, _>>()?;
+/// assert!(wqes.iter().map(|(index, _)| *index).eq([0xffff, 0, 1]));
+/// # Ok::<(), mlx5_prm::wqe::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct SendRing<'a> {
     bytes: &'a [u8],

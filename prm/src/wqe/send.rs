@@ -128,6 +128,23 @@ pub enum Translations<'a> {
 }
 
 /// A well-formed send WQE, borrowed from its bytes.
+///
+/// ```
+/// use mlx5_prm::wqe::{Data, Error, SendWqe, Transport};
+/// use mlx5_prm::{Bytes, WqeCtrlSeg, WqeDataSeg, WqeOpcode, u6};
+///
+/// let control = WqeCtrlSeg::new().with_opcode(WqeOpcode::SEND).with_ds(u6::new(2));
+/// let buffer = WqeDataSeg::new().with_byte_count(Bytes::new(64)).with_lkey(5);
+/// let bytes = [control.to_array(), buffer.to_array()].concat();
+///
+/// let wqe = SendWqe::parse(&bytes, Transport::Rc)?;
+/// assert!(wqe.data().eq([Data::Pointer(&buffer)]));
+/// assert_eq!(
+///     SendWqe::parse(&bytes[..16], Transport::Rc),
+///     Err(Error::Truncated { needed: 32, available: 16 })
+/// );
+/// # Ok::<(), mlx5_prm::wqe::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SendWqe<'a> {
     control: &'a WqeCtrlSeg,
