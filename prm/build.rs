@@ -1,11 +1,14 @@
-//! Compiles `layouts/*.prm`, and embeds their text for the tools.
+//! Compiles `layouts/`, and embeds its text for the tools.
 
 use std::error::Error;
 use std::path::Path;
 use std::{env, fs};
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let build = mlx5_codegen::Build::new().directory("layouts");
+    let mut build = mlx5_codegen::Build::new().directory("layouts");
+    if cfg!(feature = "stock") {
+        build = build.directory("layouts/stock");
+    }
     build.compile("layouts.rs");
 
     let mut sources = String::new();

@@ -26,7 +26,9 @@
 //! | Code that is generic over them | [`Layout`], [`Enum`], [`Command`] |
 //! | Layouts of your own | the crate `mlx5-codegen` |
 //!
-//! The feature `arbitrary` implements `Arbitrary` for every layout, enum and unit.
+//! The feature `arbitrary` implements `Arbitrary` for every layout, enum and unit. The feature
+//! `stock` adds the layouts that only Linux's own drivers need: Ethernet, flow steering, XRC and
+//! management.
 
 #![no_std]
 #![forbid(unsafe_code)]
