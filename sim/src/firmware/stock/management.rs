@@ -2,7 +2,7 @@
 
 use mlx5_prm::{
     AllocQCounterIn, AllocQCounterOut, DeallocQCounterIn, DeallocQCounterOut, MadAttribute,
-    MadClass, MadIfcIn, MadIfcOut, MadMethod, MadStatus, NodeDescReg, PortType, PvlcReg,
+    MadClass, MadIfcIn, MadIfcOut, MadMethod, MadStatus, NodeDescReg, PpcntReg, PvlcReg,
     QueryLagIn, QueryLagOut, QueryQCounterIn, QueryQCounterOut, QueryVportCounterIn,
     QueryVportCounterOut, u4,
 };
@@ -23,6 +23,11 @@ pub(super) fn query_vport_counter(
 ) -> Result<QueryVportCounterOut> {
     require(!call.other_vport(), "the function manages no `other_vport`")?;
     Ok(QueryVportCounterOut::new())
+}
+
+pub(super) fn port_counters(given: PpcntReg) -> Result<PpcntReg> {
+    check_port_number(given.local_port())?;
+    Ok(PpcntReg::new().with_local_port(given.local_port()).with_grp(given.grp()))
 }
 
 pub(super) fn virtual_lanes(write: bool, given: PvlcReg) -> Result<PvlcReg> {
@@ -48,9 +53,9 @@ impl Firmware {
         })
     }
 
-    /// The only agent is a performance agent with no optional capability.
+    /// The only agent is a performance agent with no optional capability. Linux asks for it on
+    /// Ethernet ports too.
     pub(super) fn mad_ifc(&self, call: Call<'_, MadIfcIn>) -> Result<MadIfcOut> {
-        require(self.caps.general().port_type() == PortType::IB, "a MAD needs an InfiniBand port")?;
         require(call.port() == 1, "the function has one `port`")?;
         let mad = call.mad();
         let known = (mad.mgmt_class(), mad.method(), mad.attr_id())

@@ -38,6 +38,7 @@ impl Firmware {
         let write = access.write;
         match id {
             RegisterId::NODE_DESC => access.run(|given| Ok(self.node_description(write, given))),
+            RegisterId::PPCNT => access.run(management::port_counters),
             RegisterId::PVLC if !engine.port().ethernet => {
                 access.run(|given| management::virtual_lanes(write, given))
             }
