@@ -1,6 +1,6 @@
 //! What the comparison must cover, and the differences that it may find.
 
-use crate::Difference::{self, Ours, Theirs, Unmatched};
+use crate::Difference;
 
 /// Purposes, and who must be seen to send them on both link layers.
 pub(crate) const REQUIRED: &[(&str, &[&str])] = &[];

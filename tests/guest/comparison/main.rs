@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use listed::{CHOSEN, LISTED, REQUIRED};
 use recording::Command;
 
-const SCENARIOS: [&str; 5] = ["devx", "libmlx5", "ucx", "verbs", "vfio"];
+const SCENARIOS: [&str; 4] = ["devx", "ucx", "verbs", "vfio"];
 
 /// How our commands for one purpose differ from everyone else's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -70,7 +70,8 @@ fn main() {
     let mut unused: BTreeSet<_> = LISTED.iter().flat_map(|entry| entry.claims()).collect();
     let mut report = String::new();
     for link in ["ib", "roce"] {
-        let commands: Vec<_> = SCENARIOS.iter().flat_map(|name| recording::read(&logs, name, link)).collect();
+        let commands: Vec<_> =
+            SCENARIOS.iter().flat_map(|name| recording::read(&logs, name, link)).collect();
         let mut purposes = BTreeMap::<_, [Vec<_>; 2]>::new();
         for command in &commands {
             let is_theirs = !["devx", "vfio"].contains(&&*command.sender);

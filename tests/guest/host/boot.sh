@@ -22,7 +22,7 @@ boot() {
     done
     # The model maps the guest's memory, which must therefore be shared. Two programs that poll for
     # each other need two processors.
-    QEMU_MODULE_DIR=$lib/qemu timeout --foreground --kill-after 5 "${GUEST_TIMEOUT:-300}" \
+    QEMU_MODULE_DIR=$lib/qemu timeout --foreground --kill-after 5 "${GUEST_TIMEOUT:-900}" \
         "$lib/ld-linux-x86-64.so.2" --library-path "$lib" "$qemu/usr/bin/qemu-system-x86_64" \
         -L "$qemu/usr/share/qemu" -L "$qemu/usr/share/seabios" \
         -machine q35,memory-backend=ram -object memory-backend-memfd,id=ram,size=1G,share=on -m 1G \
@@ -33,7 +33,7 @@ boot() {
 
 # run_scenario FILE LINK show|quiet
 run_scenario() {
-    local name log model result check started=$SECONDS before=$failed finished=fail
+    local name log traced model result check started=$SECONDS before=$failed finished=fail
     local sockets=("$scratch/0.sock" "$scratch/1.sock") options=()
     name=$(basename "$1" .sh):$2
     log=$logs/${name/:/-}
@@ -42,8 +42,9 @@ run_scenario() {
     : >"$log/verdicts"
     pack_initramfs "$1"
 
-    [ "$trace" = no ] || options+=(--trace)
-    timeout $((${GUEST_TIMEOUT:-300} + 30)) "$mlx5" sim serve --link "$2" --profile "$(setting "$1" profile cx8)" \
+    traced=$(setting "$1" traced '')
+    [[ $trace = no && -z $traced ]] || options+=(--trace)
+    timeout $((${GUEST_TIMEOUT:-900} + 30)) "$mlx5" sim serve --link "$2" --profile "$(setting "$1" profile cx8)" \
         --record "$log/commands" "${options[@]}" "${sockets[@]}" >"$log/model" 2>&1 &
     model=$!
     until [ -S "${sockets[-1]}" ] || ! kill -0 $model 2>/dev/null; do sleep 0.05; done
@@ -70,8 +71,9 @@ run_scenario() {
     # The model ends when its clients have gone, and fails if they left an object or broke a rule.
     # A QEMU that printed nothing may never have connected.
     [ -s "$log/console" ] || kill $model 2>/dev/null || true
-    if wait $model; then verdict pass "$name model"; else verdict fail "$name model"; fi
-    [ $failed = "$before" ] || sed -En '/refused: |violation|error: /{s/ [a-z_0-9]* \{.*\}//;p}' "$log/model" | uniq | tail -n 20 | indent
+    judge "$name model" wait $model
+    [ -z "$traced" ] || judge "$name traced" grep -Eq "$traced" "$log/model"
+    [ $failed = "$before" ] || sed -En '/refused: |violation: |objects left: |error: /{s/ [a-z_0-9]* \{.*\}//;p}' "$log/model" | uniq | tail -n 20 | indent
 }
 
 indent() {

@@ -35,7 +35,7 @@ pack_stock() {
     (
         shopt -s nullglob
         cd "$userland"
-        cp {usr/,}bin/{busybo[x],i[p],ibv_*,ib_*_bw,ib_*_lat,rpin[g],ucx_inf[o],ucx_perftes[t]} "$root/usr/bin"
+        cp {usr/,}bin/{busybo[x],i[p],ibv_*,ib_*_bw,ib_*_lat,ucx_inf[o],ucx_perftes[t]} "$root/usr/bin"
         cp -L {usr/,}"${libraries#usr/}"/{libgcc_s,libm,libmlx5}.so.? "$root/$libraries"
         cp -L --parents etc/libibverbs.d/mlx5.driver "$libraries"/{libibverbs/libmlx5-*.so,ucx/libuct_ib*.so.?} "$root"
     )
@@ -46,7 +46,7 @@ pack_stock() {
         [[ $file = */ucx/* ]] || cp -L "$file" "$root/$libraries"
     done <"$1/needed"
 
-    for module in mlx5_ib ib_uverbs rdma_ucm vfio_pci vfio_iommu_type1; do
+    for module in mlx5_ib ib_uverbs vfio_pci vfio_iommu_type1; do
         add_module $module "$root/usr/lib/modules/$release"
     done
     "$busybox" depmod -b "$root" "$release"
@@ -57,7 +57,7 @@ pack_stock() {
 # Builds what the guest runs of ours into $scratch/ours, and sets `mlx5` to the program.
 build_programs() {
     local profile=${GUEST_PROFILE:-dev} bin=$scratch/ours/usr/bin
-    local built=$target/${profile/#dev/debug} examples=(embedder rc_pingpong) example
+    local built=$target/${profile/#dev/debug} examples=(embedder multi_lane rc_pingpong transfer_engine) example
     cargo build --quiet --manifest-path "$repo/Cargo.toml" --profile "$profile" --workspace --bin mlx5 \
         "${examples[@]/#/--example=}" --example=command_comparison
     mkdir -p "$bin"
@@ -75,7 +75,7 @@ build_programs() {
 pack_initramfs() {
     local stock
     fetch_userland "$(setting "$1" suite "${GUEST_SUITE:-trixie}")" \
-        "$(setting "$1" packages "perftest rdmacm-utils ucx-utils")"
+        "$(setting "$1" packages "perftest ucx-utils")"
     busybox=$(find "$userland" -type f -path '*/bin/busybox')
     stock=image-$({ declare -f pack_stock && cat "$kernel/versions" "$userland/versions"; } | digest)
     cached "$stock" pack_stock

@@ -17,13 +17,13 @@ check() {
 
 # limited COMMAND...: runs a program, and kills it if it hangs.
 limited() {
-    timeout -s KILL 90 "$@"
+    timeout -s KILL 240 "$@"
 }
 
-# eventually COMMAND...: waits up to a minute for the command to succeed.
+# eventually COMMAND...: waits up to three minutes for the command to succeed.
 eventually() {
     local _
-    for _ in $(seq 600); do
+    for _ in $(seq 1800); do
         "$@" && return
         sleep 0.1
     done

@@ -11,6 +11,11 @@ common="-n 20 -s 20000 ${gid:+-g $gid}"
 check our_client between "ibv_rc_pingpong -c $common -d mlx5_0" "rc_pingpong $common -d mlx5_1 127.0.0.1"
 check our_server between "rc_pingpong $common -d mlx5_0" "ibv_rc_pingpong -c $common -d mlx5_1 127.0.0.1"
 
+check transfer_engine between "transfer_engine source --devices mlx5_0 mlx5_1 --fail-after 7" \
+    "transfer_engine sink --devices mlx5_1 mlx5_0 --sequences 16"
+check transfer_engine_failed_over grep -q 'go over the other rail' /tmp/server
+check multi_lane prints 'all intact' limited multi_lane mlx5_0
+
 for case in adopt own_memory huge_pages dma_buf events fork killed; do
     check $case limited embedder $case mlx5_0 mlx5_1
 done

@@ -1,0 +1,4 @@
+# The drivers with no module option, so that registration takes its keys from mlx5_ib's cache.
+
+check load load_drivers prof_sel=2
+check verify_rc limited verify rc

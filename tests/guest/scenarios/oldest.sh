@@ -1,0 +1,11 @@
+# The oldest card and the oldest rdma-core that the driver supports: ConnectX-5, and version 44.
+# links: roce
+# profile: cx5
+# suite: bookworm
+# packages: libgcc-s1
+
+check load load_drivers
+check selftest prints '^srq_message_based +skipped .*capability' mlx5 selftest --device mlx5_0 --peer mlx5_1
+for case in adopt dma_buf events; do
+    check $case limited embedder $case mlx5_0 mlx5_1
+done
