@@ -5,8 +5,6 @@ use std::net::SocketAddrV4;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use mlx5_prm::Cqe64;
-
 use crate::engine::Engine;
 use crate::fabric::Station;
 use crate::firmware::Firmware;
@@ -33,6 +31,17 @@ impl Drop for Plug {
 }
 
 /// A ConnectX PCI function with one port. Clones are handles to the same function.
+///
+/// A test needs only its faults and reports. A driver starts at configuration space:
+///
+/// ```
+/// use mlx5_sim::{Fabric, Profile};
+///
+/// let function = Fabric::threaded().add(Profile::cx7());
+/// let mut ids = [0; 4];
+/// function.config_read(0, &mut ids);
+/// assert_eq!(u32::from_le_bytes(ids), 0x1021_15b3);
+/// ```
 #[derive(Clone)]
 pub struct Function(Arc<Plug>);
 
@@ -202,21 +211,5 @@ impl Function {
     /// the standard allows, and not only on those that enable out-of-order placement.
     pub fn set_scrambled_messages(&self, on: bool) {
         self.with(|device| device.engine.conditions_mut().scrambled_messages = on);
-    }
-
-    /// Writes a CQ's next entry as a faulty device might, setting only its ownership, signature
-    /// and timestamp. Returns whether there is such a CQ.
-    ///
-    /// # Safety
-    ///
-    /// A driver believes a plausible CQE. It must not then lend out, or free, a buffer that the
-    /// function goes on to write.
-    ///
-    /// ```compile_fail,E0133
-    /// mlx5_sim::Fabric::stepped(0).add(mlx5_sim::Profile::cx8()).forge_cqe(0, Default::default());
-    /// ```
-    #[allow(unsafe_code)]
-    pub unsafe fn forge_cqe(&self, cqn: u32, cqe: Cqe64) -> bool {
-        self.drive(|device| device.engine.forge_cqe(cqn, cqe))
     }
 }

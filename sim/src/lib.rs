@@ -1,4 +1,27 @@
-//! A strict ConnectX PCI function in software.
+//! A strict ConnectX PCI function in software. It has not been compared with a physical card.
+//!
+//! A driver reaches it as it would a card: through configuration space, BAR0, DMA and interrupts.
+//! The crate `mlx5` does so with its `sim` feature, and offers this crate as `mlx5::sim`.
+//!
+//! | Start with | For |
+//! |---|---|
+//! | [`Fabric`] | A network of functions, in real time or stepped from a seed |
+//! | [`Profile`] | The card that a function imitates |
+//! | [`Function`] | Its PCI doors, and what a test may ask of it |
+//! | [`LinkFault`], [`CommandFault`] | Making things go wrong |
+//! | [`Violation`], [`Refusal`], [`Record`] | Learning what a driver did wrong |
+//! | [`Udp`] | Reaching other processes |
+//!
+//! ```
+//! use mlx5_sim::{Fabric, LinkFault, Profile};
+//!
+//! let fabric = Fabric::stepped(42);
+//! let function = fabric.add(Profile::cx8());
+//! function.add_link_fault(LinkFault::drop().one_in(100));
+//! // Give it to a driver, as with `mlx5::Device::on_sim(&function)`, and post requests. Then:
+//! while fabric.skip_to_timer() {}
+//! assert_eq!(function.take_violations(), []);
+//! ```
 
 mod engine;
 mod fabric;

@@ -15,11 +15,32 @@ use crate::Refusal;
 const MAX_VIOLATIONS: usize = 1024;
 
 /// A rule of the hardware interface that the driver broke, where a card might give no sign.
+///
+/// ```
+/// use mlx5_sim::{Fabric, Profile};
+///
+/// let function = Fabric::stepped(1).add(Profile::cx8());
+/// function.config_write(4, &[0b110]); // Memory space and bus mastering.
+/// function.bar_write(0x10_800, &[1; 8]);
+/// let violations = function.take_violations();
+/// assert_eq!(violations[0].to_string(), "a write to UAR 0x10, which is not allocated");
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct Violation(String);
 
 /// One line of a function's trace. `Display` decodes it.
+///
+/// ```
+/// use mlx5_sim::{Fabric, Profile, Record};
+///
+/// let function = Fabric::threaded().add(Profile::cx8());
+/// function.set_trace(|record| {
+///     if !matches!(record, Record::Command { refusal: None, .. }) {
+///         eprintln!("{record}");
+///     }
+/// });
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Record<'a> {

@@ -1,6 +1,8 @@
 //! What a QP costs among 1,000 and among 10,000, all connected and on one CQ and one SRQ.
 
+use std::env;
 use std::hint::black_box;
+use std::process::Command;
 
 use mlx5::sim::Fabric;
 use mlx5::{Qp, Request, Srq, SrqBuilder};
@@ -13,6 +15,8 @@ const SEND_DEPTH: u32 = 16;
 const ATTEMPTS: usize = 9;
 /// The completions whose instructions are counted, each from another QP or from the SRQ.
 const COUNTED: usize = 1_000;
+/// Tells a child process its size and attempt.
+const TASK: &str = "MLX5_BENCH_SCALE";
 /// Each with the factor that gives its unit.
 const ROWS: [(&str, f64); 7] = [
     ("create and connect, µs a QP", 1e6),
@@ -44,6 +48,8 @@ impl Crowd {
         for _ in 0..size / 2 {
             self.qps.extend(connect(builder.create_on(&self.srq)?, builder.create_on(&self.srq)?)?);
         }
+        // The poller learns of new queues when it next starts.
+        self.poll(0);
         Ok(())
     }
 
@@ -66,54 +72,51 @@ impl Crowd {
     }
 }
 
-/// The rows' figures, for the whole crowd. Memory is measured apart.
-fn measure(size: usize, memory: f64, count: bool) -> Result<[f64; ROWS.len()]> {
-    let mut crowd = Crowd::new(size)?;
+/// Prints the rows' figures for one size. Counting instructions is slow, so it is done on request.
+fn measure(size: usize, count: bool) -> Result {
+    let (mut crowd, empty) = (Crowd::new(size)?, resident()?);
     let create = timed(|| crowd.populate(size))?;
     // The first round touches the rings' pages.
     crowd.send(false)?;
-    let mut instructions = f64::INFINITY;
-    if count {
-        instructions = common::count(&mut || crowd.poll(COUNTED)).instructions as f64;
-    }
-    crowd.poll(2 * size - if count { COUNTED } else { 0 });
+    crowd.poll(2 * size);
+    let memory = (resident()? - empty) as f64;
     let together = timed(|| crowd.send(false))?;
     let poll = timed(|| {
         crowd.poll(2 * size);
         Ok(())
     })?;
     let singly = timed(|| crowd.send(true))?;
-    crowd.poll(2 * size);
+    let instructions = match count {
+        true => common::count(&mut || crowd.poll(COUNTED)).instructions as f64 / COUNTED as f64,
+        false => f64::INFINITY,
+    };
+    crowd.node.cq.poll().for_each(drop);
     let destroy = timed(|| {
         crowd.qps.clear();
         Ok(())
     })?;
     assert_eq!(crowd.node.function.take_violations(), []);
-    let instructions = instructions * size as f64 / COUNTED as f64;
-    Ok([create, destroy, memory, instructions, poll / 2.0, together, singly])
+    let size = size as f64;
+    for total in [create, destroy, memory, instructions * size, poll / 2.0, together, singly] {
+        println!("{}", total / size);
+    }
+    Ok(())
 }
 
-/// The KiB that the QPs of each size of crowd take, once they have been used.
-fn memory() -> Result<Vec<f64>> {
-    // All stay to the end, or a later one would reuse what an earlier one freed.
-    let mut crowds = Vec::new();
-    let grow = |size| {
-        let (mut crowd, before) = (Crowd::new(size)?, resident()?);
-        crowd.populate(size)?;
-        crowd.send(false)?;
-        crowd.poll(2 * size);
-        crowds.push(crowd);
-        Ok((resident()? - before) as f64)
-    };
-    SIZES.into_iter().map(grow).collect()
-}
-
+/// Each attempt is a process of its own, so that none reuses memory that another has touched.
 pub(crate) fn run() -> Result {
-    let (memory, mut best) = (memory()?, [[f64::INFINITY; ROWS.len()]; SIZES.len()]);
+    if let Ok(task) = env::var(TASK) {
+        let (size, attempt) = task.split_once(' ').ok_or(TASK)?;
+        return measure(size.parse()?, attempt == "0");
+    }
+    let mut best = [[f64::INFINITY; ROWS.len()]; SIZES.len()];
     for attempt in 0..ATTEMPTS {
-        for ((size, &memory), best) in SIZES.into_iter().zip(&memory).zip(&mut best) {
-            for (best, figure) in best.iter_mut().zip(measure(size, memory, attempt == 0)?) {
-                *best = best.min(figure / size as f64);
+        for (size, best) in SIZES.into_iter().zip(&mut best) {
+            let mut command = Command::new(env::current_exe()?);
+            let output = command.arg("scale").env(TASK, format!("{size} {attempt}")).output()?;
+            assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+            for (best, line) in best.iter_mut().zip(String::from_utf8(output.stdout)?.lines()) {
+                *best = best.min(line.parse()?);
             }
         }
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use mlx5::sim::{Fabric, LinkFault};
-use mlx5::{Mtu, Request, SrqBuilder};
+use mlx5::{Access, Mtu, Region, Request, SrqBuilder};
 
 use crate::meter::resident;
 use crate::{Node, Result, connect};
@@ -30,7 +30,7 @@ pub(crate) fn run() -> Result {
     for fault in [LinkFault::drop(), LinkFault::duplicate(), late] {
         a.function.add_link_fault(fault.one_in(200));
     }
-    let inbox = mlx5::Region::new(&b.pd, COUNTER as usize, mlx5::Access::empty())?;
+    let inbox = Region::new(&b.pd, COUNTER as usize, Access::LOCAL_WRITE)?;
     (0..ROUND).try_for_each(|slot| srq.post(inbox.slice(slot * SLOT, SLOT).unwrap(), slot))?;
     let mut noise = vec![0; 1 << 16];
     rng.fill(&mut noise);

@@ -5,7 +5,7 @@
 //! other calls do nothing, for a number that is not in use.
 
 use mlx5_prm::{
-    Cqc, Cqe64, Dctc, Eqc, Eqe, EqePort, EventData, EventType, Mkc, PortChange, Qpc, QpcExt, Rmpc,
+    Cqc, Dctc, Eqc, Eqe, EqePort, EventData, EventType, Mkc, PortChange, Qpc, QpcExt, Rmpc,
     ServiceType, u4, u24,
 };
 
@@ -122,7 +122,9 @@ impl Engine {
     }
 
     pub(crate) fn destroy_eq(&mut self, eqn: u8) {
-        self.query_eq(eqn).map(|context| self.take_doorbells(context.uar_page().value()));
+        if let Some(context) = self.query_eq(eqn) {
+            self.take_doorbells(context.uar_page().value());
+        }
         self.core.events.queues.remove(&eqn);
     }
 
@@ -156,16 +158,6 @@ impl Engine {
                 .with_cq_period(context.cq_period())
                 .with_cq_max_count(context.cq_max_count());
         }
-    }
-
-    /// Writes any entry to a CQ. Returns whether there is such a CQ.
-    pub(crate) fn forge_cqe(&mut self, cqn: u32, cqe: Cqe64) -> bool {
-        let exists = self.core.cqs.get(cqn).is_some();
-        if exists {
-            self.core.complete(cqn, cqe.into());
-            self.core.close_blocks();
-        }
-        exists
     }
 
     pub(crate) fn destroy_cq(&mut self, cqn: u32) {

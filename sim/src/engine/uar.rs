@@ -3,7 +3,7 @@
 //! In plain memory one doorbell can overwrite another. So each that is seen also starts a sweep of
 //! the doorbell records of the page's queues, a few in each step.
 
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
 use std::ptr::NonNull;
 
 use mlx5_prm::{CqDoorbell, EqDoorbell, UarPage, WqeCtrlSeg};
@@ -31,7 +31,7 @@ const REGISTERS: [usize; 3 + UarPage::BLUE_FLAME.count()] = {
     all
 };
 /// How many unchanged doorbell records of a page are read in a step.
-const SWEEP: usize = 32;
+const SWEEP: usize = 64;
 /// How many pages are looked at in a step that has other work.
 const PAGES_PER_STEP: usize = 8;
 
@@ -79,24 +79,33 @@ pub(super) struct Uar {
     half: Option<(usize, [u8; 4])>,
 }
 
+impl Uar {
+    fn is_swept(&self) -> bool {
+        self.qps.unswept + self.cqs.unswept == 0
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Uars {
     pub(super) allocated: Table<Uar>,
     /// Every page that was ever lent as memory. A driver may keep its address across a reset.
-    memory: BTreeMap<u32, Registers>,
+    memory: Table<Registers>,
     /// The allocated pages among those.
     polled: Vec<u32>,
     next: usize,
+    /// The pages with a sweep under way, in turn.
+    sweeping: VecDeque<u32>,
 }
 
 impl Uars {
     pub(super) fn free(&mut self, index: u32) {
         self.allocated.remove(index);
         self.polled.retain(|&polled| polled != index);
+        self.sweeping.retain(|&sweeping| sweeping != index);
     }
 
     pub(super) fn reset(&mut self) {
-        (self.allocated, self.polled) = Default::default();
+        (self.allocated, self.polled, self.sweeping) = Default::default();
     }
 
     pub(super) fn needs_polling(&self) -> bool {
@@ -107,7 +116,10 @@ impl Uars {
 impl Engine {
     pub(crate) fn expose_uar(&mut self, index: u32) -> Option<NonNull<u8>> {
         self.uars.allocated.get(index)?;
-        let page = self.uars.memory.entry(index).or_insert_with(Registers::new);
+        if self.uars.memory.get(index).is_none() {
+            self.uars.memory.insert(index, Registers::new());
+        }
+        let page = self.uars.memory.get(index)?;
         if !self.uars.polled.contains(&index) {
             // These were meant for queues from before a reset.
             _ = REGISTERS.map(|offset| page.take(offset));
@@ -180,13 +192,16 @@ impl Engine {
     }
 
     /// Takes in the doorbells stored to a page. A card would have seen them before a later command.
-    pub(super) fn take_doorbells(&mut self, index: u32) -> bool {
-        let (Some(page), Some(uar)) =
-            (self.uars.memory.get(&index), self.uars.allocated.get_mut(index))
+    pub(super) fn take_doorbells(&mut self, index: u32) {
+        let Some(page) = self.uars.memory.get(index).filter(|page| page.holds_any(&REGISTERS))
         else {
-            return false;
+            return;
         };
+        let Some(uar) = self.uars.allocated.get_mut(index) else { return };
         let stored = REGISTERS.map(|offset| page.take(offset));
+        if !self.uars.sweeping.contains(&index) {
+            self.uars.sweeping.push_back(index);
+        }
         let rung = || {
             REGISTERS
                 .into_iter()
@@ -197,13 +212,13 @@ impl Engine {
             let members = if offset >= SEND { &mut uar.qps } else { &mut uar.cqs };
             members.unswept = members.numbers.len();
         }
-        rung().map(|(offset, doorbell)| self.ring(index, offset, doorbell)).count() > 0
+        rung().for_each(|(offset, doorbell)| self.ring(index, offset, doorbell));
     }
 
-    /// Returns whether there was anything to read.
-    fn sweep(&mut self, index: u32) -> bool {
-        let Some(uar) = self.uars.allocated.get_mut(index) else { return false };
-        let swept = uar.qps.unswept + uar.cqs.unswept > 0;
+    /// Goes on with the sweep whose turn it is.
+    fn sweep(&mut self) {
+        let Some(index) = self.uars.sweeping.pop_front() else { return };
+        let Some(uar) = self.uars.allocated.get_mut(index) else { return };
         let mut unchanged = 0;
         while unchanged < SWEEP
             && let Some(qpn) = uar.qps.sweep()
@@ -217,18 +232,20 @@ impl Engine {
         std::iter::from_fn(|| uar.cqs.sweep())
             .take(SWEEP)
             .for_each(|cqn| self.core.recover_arm(cqn));
-        swept
+        if !uar.is_swept() {
+            self.uars.sweeping.push_back(index);
+        }
     }
 
     /// Looks at the next few pages, or at `all`. Returns whether any had work.
     pub(super) fn poll_uars(&mut self, all: bool) -> bool {
         let pages = self.uars.polled.len();
-        let mut worked = false;
         for _ in 0..if all { pages } else { pages.min(PAGES_PER_STEP) } {
             self.uars.next = (self.uars.next + 1) % pages;
-            let index = self.uars.polled[self.uars.next];
-            worked |= self.take_doorbells(index) | self.sweep(index);
+            self.take_doorbells(self.uars.polled[self.uars.next]);
         }
-        worked
+        let sweeps = self.uars.sweeping.len();
+        (0..sweeps).for_each(|_| self.sweep());
+        sweeps > 0
     }
 }

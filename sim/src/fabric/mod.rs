@@ -64,6 +64,7 @@ impl Fabric {
     }
 
     /// Adds a function that also talks to those of other fabrics and processes, in RoCE v2 over UDP.
+    /// Its profile should be on Ethernet, as a LID does not hold a whole address.
     ///
     /// # Errors
     /// If the address is in use or is not one of this machine.

@@ -27,11 +27,20 @@ impl Registers {
         self.0.cast()
     }
 
+    fn word(&self, offset: usize) -> &AtomicU64 {
+        // SAFETY: the page lives until `drop`.
+        &unsafe { self.0.as_ref() }.0[offset / WORD]
+    }
+
+    /// Whether `take` would give something at any of these offsets.
+    pub(crate) fn holds_any(&self, offsets: &[usize]) -> bool {
+        offsets.iter().any(|&offset| self.word(offset).load(Ordering::Relaxed) != 0)
+    }
+
     /// What was last stored to the eight bytes at `offset`, if anything was since the last call.
     /// Later reads see what the driver wrote before it.
     pub(crate) fn take(&self, offset: usize) -> Option<[u8; WORD]> {
-        // SAFETY: the page lives until `drop`.
-        let word = &unsafe { self.0.as_ref() }.0[offset / WORD];
+        let word = self.word(offset);
         (word.load(Ordering::Relaxed) != 0).then(|| word.swap(0, Ordering::AcqRel).to_ne_bytes())
     }
 }

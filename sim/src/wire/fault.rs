@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use super::packet::Packet;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Effect {
     Drop,
     Duplicate,
@@ -26,7 +26,7 @@ enum Effect {
 /// let no_acknowledgements = LinkFault::drop().only_responses().repeated();
 /// let lossy = LinkFault::drop().one_in(100);
 /// ```
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct LinkFault {
     effect: Effect,

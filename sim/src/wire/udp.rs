@@ -20,7 +20,16 @@ const BACKLOG: usize = 4096;
 
 /// Where a function listens for functions in other processes; see
 /// [`Fabric::add_udp`](crate::Fabric::add_udp).
-#[derive(Clone, Copy, Debug)]
+///
+/// ```
+/// use mlx5_sim::{Fabric, LinkLayer, Profile, Udp};
+///
+/// let card = Profile::cx8().with_link_layer(LinkLayer::Ethernet);
+/// let function = Fabric::threaded().add_udp(card, Udp::loopback())?;
+/// assert!(function.udp_address().is_some_and(|address| address.ip().is_loopback()));
+/// # Ok::<(), std::io::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Udp {
     address: Option<Ipv4Addr>,
     port: u16,
