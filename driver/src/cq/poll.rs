@@ -7,7 +7,7 @@ use mlx5_prm::{Cqe64, CqeFormat, CqeOpcode, WqeOpcode};
 use super::completion::Extra;
 use super::routes::{Route, tag_of, tag_word};
 use super::{Completion, CompletionError, Cq, Outcome};
-use crate::raw::{Cursor, Ready};
+use crate::raw::{Counter, Cursor, Ready};
 
 /// The completions that are ready; see [`Cq::poll`]. Dropping it gives their entries back.
 #[derive(Debug)]
@@ -48,7 +48,7 @@ impl Iterator for Poll<'_> {
                 let route =
                     cq.routes.borrow().at_offset(word as usize / (256 / size_of::<Route>()));
                 if route.word == word
-                    && let Some(cookie) = route.$side.complete_in_order($cqe.wqe_counter())
+                    && let Some(cookie) = route.$side.complete_in_order(Counter::of(&$cqe))
                 {
                     // SAFETY: nothing has moved the ring since the glance.
                     unsafe { cq.ring.step(cursor) };
@@ -56,20 +56,14 @@ impl Iterator for Poll<'_> {
                 }
             }};
         }
-        loop {
-            // SAFETY: the cursor is taken anew after all that moves the ring.
-            match unsafe { cq.ring.glance(*cursor) } {
-                (Ready::No, _) => return None,
-                (Ready::Sent, cqe) => complete!(cqe, send),
-                (Ready::Received, cqe) => complete!(cqe, posted),
-                (Ready::Unknown, _) => {}
-            }
-            std::hint::cold_path();
-            if !cq.ring.next_window() {
-                break;
-            }
-            *cursor = cq.ring.cursor();
+        // SAFETY: the cursor is taken anew after all else that moves the ring.
+        match unsafe { cq.ring.glance(cursor) } {
+            (Ready::No, _) => return None,
+            (Ready::Sent, cqe) => complete!(cqe, send),
+            (Ready::Received, cqe) => complete!(cqe, posted),
+            (Ready::Unknown, _) => {}
         }
+        std::hint::cold_path();
         let next = cq.next_in_general();
         *cursor = cq.ring.cursor();
         // Taken apart and put together again, or the call's result would share its place in

@@ -33,7 +33,7 @@ fn unmapped(pd: &Pd, context: Mkc) -> Result<Key> {
 /// Refuses what one entry of a UMR cannot hold.
 fn check_part(part: &LocalSlice) -> Result<()> {
     if part.is_empty() || part.len > MAX_TRANSLATION {
-        let why = format!("a request maps parts of 1 byte to 2 GiB, and not of {}", part.len);
+        let why = format!("a request maps parts of 1 byte to 2 GiB, and not of {}", part.len());
         return Err(Error::invalid(why));
     }
     Ok(())

@@ -33,6 +33,8 @@ impl From<OutOfBounds> for crate::Error {
 /// A slice does not keep its region alive, and costs nothing to copy. Once the region is dropped,
 /// a request that uses the slice completes with a protection error.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+// Without padding, which the compiler would spend instructions on carrying to the slow path.
+#[repr(C, packed(4))]
 pub struct LocalSlice {
     pub(crate) address: u64,
     pub(crate) len: u64,
@@ -48,11 +50,13 @@ impl LocalSlice {
     }
 
     /// The length in bytes.
+    #[inline(always)]
     pub fn len(&self) -> u64 {
         self.len
     }
 
     /// Whether the length is zero.
+    #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }

@@ -154,12 +154,12 @@ impl Sender {
             let entry = self.progress.entries.at(first);
             entry.set_mark(entry.mark().0 | Mark::FENCED);
         }
-        self.posted += u64::from(written) * Mark::STEP;
+        self.next += u64::from(written) * Mark::STEP;
         if class == Class::Fetch {
-            self.fetched = self.posted;
+            self.fetched = self.posted();
         }
         if let Some(cookie) = cookie {
-            self.signalled = self.posted;
+            self.signalled = self.posted();
             let last = self.progress.entries.at(first + u32::from(written) - 1);
             last.set(last.mark().0 & !Mark::PART, cookie);
         }
@@ -181,7 +181,7 @@ impl Sender {
         requests: impl Iterator<Item = Request<O, LocalSlice>>,
     ) -> Result<u16, PostError> {
         let first = self.ring.index();
-        let (mut index, mut mark) = (first, self.posted | Mark::PART);
+        let (mut index, mut mark) = (first, self.posted() | Mark::PART);
         for request in requests {
             self.check(None, &request)?;
             mark += Mark::STEP;

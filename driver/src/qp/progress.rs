@@ -14,7 +14,7 @@ use mlx5_prm::wqe::SendWqe;
 use super::TransportKind;
 use crate::backend::lock;
 use crate::cq::{Completion, CompletionError, Outcome};
-use crate::raw::{Place, SendView, Table};
+use crate::raw::{Counter, Place, SendView, Table};
 
 /// A request's number in steps of [`Mark::STEP`], with flags around it. It never wraps.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -150,10 +150,10 @@ impl SendProgress {
             .map_or(0, |wqe| wqe.payload_len() as usize)
     }
 
-    /// Completes the user's request at `index` and gives its cookie, or does nothing.
+    /// Completes the user's request that `counter` names and gives its cookie, or does nothing.
     #[inline(always)]
-    pub(crate) fn complete_in_order(&self, index: u16) -> Option<u64> {
-        let entry = self.entries.at(index.into());
+    pub(crate) fn complete_in_order(&self, counter: Counter) -> Option<u64> {
+        let entry = self.entries.borrow().at_offset(counter.times_16());
         let mark = entry.mark().0;
         if mark.cast_signed() <= self.published.completed.load(Relaxed).cast_signed() {
             return None;
@@ -166,7 +166,7 @@ impl SendProgress {
     /// Takes any successful CQE.
     pub(crate) fn succeed(&self, cqe: &Cqe64) -> Outcome<u64> {
         let index = cqe.wqe_counter();
-        if let Some(cookie) = self.complete_in_order(index) {
+        if let Some(cookie) = self.complete_in_order(Counter::of(cqe)) {
             return Outcome::Done(cookie);
         }
         let mark = self.entries.at(index.into()).mark();

@@ -31,8 +31,8 @@ pub(crate) enum Ring {
 pub(crate) struct Sender {
     pub(crate) ring: SendRing,
     pub(crate) progress: SendProgress,
-    /// The number of the last request posted.
-    pub(super) posted: u64,
+    /// The number of the next request.
+    pub(super) next: u64,
     /// Requests numbered below this need no further look.
     limit: u64,
     /// The number of the last signalled request.
@@ -67,7 +67,7 @@ impl Sender {
         Self {
             ring,
             progress,
-            posted: 0,
+            next: Mark::STEP,
             limit: 0,
             signalled: 0,
             fetched: 0,
@@ -109,15 +109,20 @@ impl Sender {
         flags: u64,
         ring: Ring,
     ) -> Result<(), PostError> {
-        let (number, segments) = (self.posted + Mark::STEP, SendRing::segments(to, &request));
-        let place = self.ring.place();
-        if number >= self.limit || !request.payload.is_ordinary() || place.wraps(segments) {
-            // A copy made here, or the fast path too would keep the request in memory.
-            let Request { op, payload, cookie, signalled, solicited, fence } = request;
-            let request =
-                Request { op, payload: payload.rebuilt(), cookie, signalled, solicited, fence };
-            return self.post_in_general(to, request, flags, ring);
+        // A copy made in each branch, or the fast path too would keep the request in memory.
+        macro_rules! leave_if {
+            ($condition:expr) => {
+                if $condition {
+                    let Request { op, payload, cookie, signalled, solicited, fence } = request;
+                    let request = Request { op, payload, cookie, signalled, solicited, fence };
+                    return self.post_in_general(to, request, flags, ring);
+                }
+            };
         }
+        let number = self.next;
+        leave_if!(number >= self.limit || !request.payload.is_ordinary());
+        let place = self.ring.place();
+        leave_if!(place.wraps(SendRing::segments(to, &request)));
         self.check(to, &request)?;
         self.commit(to, request, place, number, flags, ring);
         Ok(())
@@ -142,7 +147,7 @@ impl Sender {
             flags |= Mark::FENCED;
             request.op = request.op.after_fence();
         }
-        self.commit(to, request, self.ring.place(), self.posted + Mark::STEP, flags, ring);
+        self.commit(to, request, self.ring.place(), self.next, flags, ring);
         Ok(())
     }
 
@@ -157,7 +162,6 @@ impl Sender {
         flags: u64,
         ring: Ring,
     ) {
-        self.posted = number;
         if request.signalled {
             self.signalled = number;
         }
@@ -179,6 +183,13 @@ impl Sender {
                 Ring::Later => self.ring.push_at(place, to, request),
             }
         }
+        self.next += Mark::STEP;
+    }
+
+    /// The number of the last request posted.
+    #[inline(always)]
+    pub(super) fn posted(&self) -> u64 {
+        self.next - Mark::STEP
     }
 
     /// The cheapest fence mode that keeps every promise made to a request of this class.
@@ -220,12 +231,12 @@ impl Sender {
     /// Whether `count` more requests can go without a look at the poller or at fences.
     #[inline(always)]
     pub(super) fn is_clear_for(&self, count: u64) -> bool {
-        self.posted + count * Mark::STEP < self.limit
+        self.posted() + count * Mark::STEP < self.limit
     }
 
     /// How many more requests would fit once the one numbered `completed` has completed.
     fn free_after(&self, completed: u64) -> u64 {
-        self.depth.saturating_sub(self.posted.saturating_sub(completed) / Mark::STEP)
+        self.depth.saturating_sub(self.posted().saturating_sub(completed) / Mark::STEP)
     }
 
     /// Whether `count` requests fit, the last of them `signalled` or not.
@@ -262,12 +273,12 @@ impl Sender {
 
     /// Posts a hidden, signalled NOP, unless the last request is signalled or none is `free`.
     fn ask_for_completion(&mut self, free: u64) {
-        if self.signalled == self.posted || free == 0 {
+        if self.signalled == self.posted() || free == 0 {
             return;
         }
-        self.posted += Mark::STEP;
-        self.signalled = self.posted;
-        self.progress.entries.at(self.ring.index().into()).set_mark(self.posted | Mark::HIDDEN);
+        self.next += Mark::STEP;
+        self.signalled = self.posted();
+        self.progress.entries.at(self.ring.index().into()).set_mark(self.posted() | Mark::HIDDEN);
         // SAFETY: a request is free, and a NOP touches no memory.
         unsafe { self.ring.post(None, Request::new(Nop, ()).signalled()) };
     }
@@ -275,7 +286,7 @@ impl Sender {
     /// Asks for a completion of all that was posted, and says whether it has been polled.
     pub(super) fn drain(&mut self) -> bool {
         self.ring.ring();
-        if self.progress.reported() == self.posted {
+        if self.progress.reported() == self.posted() {
             return true;
         }
         self.ask_for_completion(self.free_after(self.progress.completed()));
@@ -286,7 +297,7 @@ impl Sender {
     pub(super) fn restart(&mut self) {
         self.progress.forget_failure();
         self.ring.seek(0);
-        (self.signalled, self.limit) = (self.posted, 0);
+        (self.signalled, self.limit) = (self.posted(), 0);
         (self.fence_due, self.key_changed) = (false, false);
     }
 }

@@ -7,7 +7,7 @@ use mlx5_prm::{
     CompressedCqe, CqArm, CqConsumerIndex, CqDoorbell, CqDoorbellRecord, Cqe64, CqeFormat,
     CqeOpcode, UarPage, u2, u24,
 };
-use zerocopy::transmute;
+use zerocopy::{IntoBytes, transmute};
 
 use super::{address_in, barrier, copy};
 use crate::dma::DmaBuffer;
@@ -169,6 +169,34 @@ struct Expansion {
     done: u8,
 }
 
+/// A CQE's WQE counter, in the forms that take the fewest instructions to get.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Counter([u8; 4]);
+
+impl Counter {
+    #[inline(always)]
+    pub(crate) fn of(cqe: &Cqe64) -> Self {
+        Self(std::array::from_fn(|byte| cqe.as_bytes()[Cqe64::WQE_COUNTER.byte_offset() + byte]))
+    }
+
+    /// The counter times 16, with anything in the low four bits.
+    #[inline(always)]
+    pub(crate) fn times_16(self) -> usize {
+        (u32::from_be_bytes(self.0) >> 12) as usize
+    }
+
+    /// The counter with its bytes swapped, with anything in the high half.
+    #[inline(always)]
+    pub(crate) fn swapped(self) -> u32 {
+        u32::from_le_bytes(self.0)
+    }
+
+    #[inline(always)]
+    pub(crate) fn get(self) -> u16 {
+        (self.swapped() as u16).swap_bytes()
+    }
+}
+
 /// A copy of where a [`CqRing`] is, which a loop keeps in a register.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Cursor(*const Cqe64);
@@ -276,14 +304,16 @@ impl CqRing {
     ///
     /// `cursor` must be this ring's present one.
     #[inline(always)]
-    pub(crate) unsafe fn glance(&self, Cursor(at): Cursor) -> (Ready, Cqe64) {
+    pub(crate) unsafe fn glance(&mut self, Cursor(at): &mut Cursor) -> (Ready, Cqe64) {
         const SENT: u8 = Cqe64::new().with_opcode(CqeOpcode::REQ).op_own();
         // The four opcodes of a receive follow each other, so they differ from the first in two bits.
         const FIRST: u8 = Cqe64::new().with_opcode(CqeOpcode::RESP_WR_IMM).op_own();
         const LAST: u8 = Cqe64::new().with_opcode(CqeOpcode::RESP_SEND_INV).with_se(true).op_own();
 
-        if at >= self.window_end {
-            return (Ready::Unknown, Cqe64::new());
+        if *at >= self.window_end {
+            std::hint::cold_path();
+            let Some(first) = self.next_window() else { return (Ready::Unknown, Cqe64::new()) };
+            *at = first.as_ptr();
         }
         // SAFETY: `at` is an entry of the ring.
         let op_own = unsafe { at.cast::<u8>().add(Cqe64::OP_OWN.byte_offset()).read_volatile() };
@@ -398,14 +428,14 @@ impl CqRing {
         }
     }
 
-    /// If the cursor has come to the end of a window, starts the next and says so.
+    /// If the cursor has come to the end of a window, starts the next and gives its first entry.
     #[inline]
-    pub(crate) fn next_window(&mut self) -> bool {
-        let ended = self.at == self.window_end && !self.view.compressed;
-        if ended {
-            self.move_to(self.index());
+    fn next_window(&mut self) -> Option<NonNull<Cqe64>> {
+        if self.at != self.window_end || self.view.compressed {
+            return None;
         }
-        ended
+        self.move_to(self.index());
+        NonNull::new(self.at.cast_mut())
     }
 
     /// Starts a window at `index`, and publishes that as the consumer index.

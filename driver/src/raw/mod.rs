@@ -39,7 +39,7 @@ pub use command::{
     AsObject, Object, Uar, Umem, completion_eqn, execute, execute_bytes, modify, query,
 };
 pub use cq::CqMemory;
-pub(crate) use cq::{CqRing, CqView, Cursor, Ready};
+pub(crate) use cq::{Counter, CqRing, CqView, Cursor, Ready};
 pub(crate) use recv::{RecvLinks, RecvWriter};
 pub use recv::{RecvMemory, RecvRing};
 pub(crate) use send::{BLOCK_SEGMENTS, Place};

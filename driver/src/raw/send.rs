@@ -1,6 +1,6 @@
 //! The send ring and its doorbell.
 
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 use std::slice;
 
 use mlx5_prm::wqe::{BLOCK_BYTES, SEGMENT_BYTES};
@@ -71,8 +71,11 @@ impl Place {
     /// Whether a WQE of this size would cross the end of the ring.
     #[inline(always)]
     pub(crate) fn wraps(self, segments: usize) -> bool {
-        segments > BLOCK_SEGMENTS
-            && self.scaled + (segments - 1) / BLOCK_SEGMENTS * Self::SCALE > self.last
+        match segments.div_ceil(BLOCK_SEGMENTS) {
+            ..=1 => false,
+            2 => self.scaled == self.last,
+            blocks => self.scaled + (blocks - 1) * Self::SCALE > self.last,
+        }
     }
 }
 
@@ -91,8 +94,8 @@ pub struct SendRing {
     /// The first 8 bytes of the last WQE that was pushed.
     last_pushed: u64,
     record: NonNull<u32>,
-    /// The half of the register to write next.
-    register: *mut u8,
+    /// The half of the register to write next, as an address: changing halves is then one instruction.
+    register: usize,
     blueflame_bytes: usize,
     /// Where a WQE that crosses the end of the ring is put together.
     scratch: Box<[Block; Self::MAX_SEGMENTS.div_ceil(BLOCK_SEGMENTS)]>,
@@ -137,7 +140,7 @@ impl SendRing {
             }),
             last_pushed: 0,
             record: memory.record.cast(),
-            register: memory.register.as_ptr(),
+            register: memory.register.as_ptr().expose_provenance(),
             blueflame_bytes: memory.blueflame_bytes,
             scratch: Box::default(),
         };
@@ -147,7 +150,7 @@ impl SendRing {
 
     /// Where it is.
     pub fn memory(&self) -> SendMemory {
-        let register = self.register.map_addr(|half| half & !self.blueflame_bytes);
+        let register = ptr::with_exposed_provenance_mut(self.register & !self.blueflame_bytes);
         SendMemory {
             qpn: self.qpn.value(),
             ring: self.ring.cast(),
@@ -259,7 +262,7 @@ impl SendRing {
             std::hint::cold_path();
             return self.knock(first_word);
         }
-        let register = self.register.cast::<Vector>();
+        let register = self.register::<Vector>();
         for i in 0..segments.next_multiple_of(BLOCK_SEGMENTS) {
             // SAFETY: the blocks fit in the register's half.
             unsafe { register.add(i).write_volatile(segment(i)) };
@@ -471,15 +474,20 @@ impl SendRing {
     }
 
     #[inline(always)]
+    fn register<T>(&self) -> *mut T {
+        ptr::with_exposed_provenance_mut(self.register)
+    }
+
+    #[inline(always)]
     fn knock(&mut self, first_word: u64) {
         // SAFETY: the register is mapped and aligned; one 8-byte store is safe on a shared one.
-        unsafe { self.register.cast::<u64>().write_volatile(first_word) };
+        unsafe { self.register::<u64>().write_volatile(first_word) };
         self.leave_register(self.blueflame_bytes);
     }
 
     #[inline(always)]
     fn leave_register(&mut self, half: usize) {
-        self.register = self.register.map_addr(|address| address ^ half);
+        self.register ^= half;
         barrier::flush_stores();
     }
 }

@@ -89,9 +89,6 @@ impl<'a, T> TableRef<'a, T> {
     pub(crate) fn at_offset(&self, offset: usize) -> &'a T {
         // SAFETY: the table's length and an item's size are powers of two, so the masked offset is
         // that of an item.
-        unsafe {
-            std::hint::assert_unchecked(self.last.is_multiple_of(size_of::<T>()));
-            self.first.byte_add(offset & self.last).as_ref()
-        }
+        unsafe { self.first.byte_add(offset & self.last).as_ref() }
     }
 }

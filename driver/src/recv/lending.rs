@@ -17,7 +17,7 @@ use super::{Message, Topology, Tracker};
 use crate::Region;
 use crate::cq::{Completion, Extra, Outcome};
 use crate::dma::DmaBuffer;
-use crate::raw::{CqRing, Table, address_in, copy};
+use crate::raw::{Counter, CqRing, Table, address_in, copy};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Granularity {
@@ -199,7 +199,7 @@ impl Lender {
         }
         usage.used.store(0, Relaxed);
         usage.wasted.store(0, Relaxed);
-        self.tracker.complete(cqe.wqe_counter());
+        self.tracker.complete(Counter::of(cqe));
         if wasted > 0 {
             let returned = self.returned.load(Relaxed);
             let entry = self.returns.at(returned as u32);

@@ -7,7 +7,7 @@ use mlx5_prm::{Cqe64, CqeFormat};
 use super::Tracker;
 use super::lending::Lender;
 use crate::cq::{Completion, CompletionError, Extra, Outcome};
-use crate::raw::CqRing;
+use crate::raw::{Counter, CqRing};
 
 #[derive(Debug, Clone)]
 pub(crate) enum RecvRoute {
@@ -38,7 +38,7 @@ impl RecvRoute {
             return Outcome::corrupt(cqe, "it holds data, which its queue did not ask for");
         }
         let done = |cookie| Outcome::Done(Completion { cookie, cqe: *cqe, extra: Extra::None });
-        self.posted().complete(cqe.wqe_counter()).map_or_else(|| Outcome::stray(cqe), done)
+        self.posted().complete(Counter::of(cqe)).map_or_else(|| Outcome::stray(cqe), done)
     }
 
     /// Takes an error CQE.
@@ -46,7 +46,7 @@ impl RecvRoute {
     pub(crate) fn fail(&self, cqe: &Cqe64) -> Outcome<Completion> {
         let cookie = match self {
             Self::Lent(lender) => lender.fail(cqe),
-            _ => self.posted().complete(cqe.wqe_counter()),
+            _ => self.posted().complete(Counter::of(cqe)),
         };
         let failed = |cookie| Outcome::Failed(CompletionError::of_receive(cqe).with_cookie(cookie));
         cookie.map_or_else(|| Outcome::stray(cqe), failed)

@@ -8,7 +8,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use crate::raw::{RecvLinks, Table, TableRef};
+use crate::raw::{Counter, RecvLinks, Table, TableRef};
 
 #[derive(Debug)]
 pub(super) struct Turn {
@@ -16,7 +16,7 @@ pub(super) struct Turn {
     pub(super) cookie: AtomicU64,
     /// Of its WQE in the ring, in bytes. Written by the poller.
     pub(super) offset: AtomicU32,
-    /// The index of its WQE, and the flags below. For the poller alone.
+    /// The index of its WQE with its bytes swapped, as in a CQE, and the flags below. For the poller alone.
     wqe: AtomicU32,
 }
 
@@ -29,7 +29,12 @@ impl Turn {
     const DONE: u32 = 1 << 17;
 
     fn index(&self) -> u16 {
-        self.wqe.load(Relaxed) as u16
+        (self.wqe.load(Relaxed) as u16).swap_bytes()
+    }
+
+    /// Also clears the flags.
+    fn set_index(&self, index: u16) {
+        self.wqe.store(index.swap_bytes().into(), Relaxed);
     }
 
     fn has(&self, flag: u32) -> bool {
@@ -54,7 +59,9 @@ enum Disorder {
 pub(crate) struct Tracker {
     turns: Table<Turn>,
     /// The bits of a CQE's counter that are the WQE's index.
-    mask: u32,
+    mask: u16,
+    /// The same, with its bytes swapped.
+    swapped_mask: u32,
     stride: u32,
     /// Written by the poster, ahead of the doorbell record.
     posted: AtomicU64,
@@ -73,11 +80,13 @@ impl Tracker {
         let turn = |index| Turn {
             cookie: 0.into(),
             offset: AtomicU32::new((index * stride) as u32),
-            wqe: AtomicU32::new(index as u32),
+            wqe: AtomicU32::new((index as u16).swap_bytes().into()),
         };
+        let mask = (wqes - 1) as u16;
         Self {
             turns: Table::new(wqes as usize, turn),
-            mask: wqes - 1,
+            mask,
+            swapped_mask: mask.swap_bytes().into(),
             stride: stride as u32,
             posted: 0.into(),
             freed: 0.into(),
@@ -118,10 +127,12 @@ impl Tracker {
 
     /// Frees the WQE that a CQE's counter names and gives its cookie, if that is simple.
     #[inline(always)]
-    pub(crate) fn complete_in_order(&self, counter: u16) -> Option<u64> {
+    pub(crate) fn complete_in_order(&self, counter: Counter) -> Option<u64> {
         let oldest = self.freed.load(Relaxed);
         let turn = self.turn(oldest);
-        if oldest >= self.posted() || turn.wqe.load(Relaxed) != u32::from(counter) & self.mask {
+        if oldest >= self.posted()
+            || turn.wqe.load(Relaxed) != counter.swapped() & self.swapped_mask
+        {
             return None;
         }
         let cookie = turn.cookie.load(Relaxed);
@@ -131,8 +142,8 @@ impl Tracker {
 
     /// Frees the WQE that a CQE's counter names and gives its cookie, if it is outstanding.
     #[inline(always)]
-    pub(super) fn complete(&self, counter: u16) -> Option<u64> {
-        self.complete_in_order(counter).or_else(|| self.complete_in_general(counter))
+    pub(super) fn complete(&self, counter: Counter) -> Option<u64> {
+        self.complete_in_order(counter).or_else(|| self.complete_in_general(counter.get()))
     }
 
     /// As [`Tracker::complete`], but leaves the WQE outstanding.
@@ -164,9 +175,9 @@ impl Tracker {
         let cookie = self.turn(at).cookie.load(Relaxed);
         match &self.disorder {
             Disorder::List { links, places } => {
-                let index = counter & self.mask as u16;
+                let index = counter & self.mask;
                 let assign = |at: u64, index: u16| {
-                    self.turn(at).wqe.store(index.into(), Relaxed);
+                    self.turn(at).set_index(index);
                     self.turn(at).offset.store(u32::from(index) * self.stride, Relaxed);
                     places.at(index.into()).store((at / Turn::STEP) as u32, Relaxed);
                 };
@@ -189,7 +200,7 @@ impl Tracker {
                 while let turn = self.turn(oldest)
                     && turn.has(Turn::DONE)
                 {
-                    turn.wqe.store(turn.index().into(), Relaxed);
+                    turn.set_index(turn.index());
                     (oldest, count) = (oldest + Turn::STEP, count - 1);
                 }
                 if count > 0 {

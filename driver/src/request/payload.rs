@@ -34,11 +34,6 @@ pub trait WritePayload: Copy {
     fn is_ordinary(&self) -> bool {
         true
     }
-    /// A copy made field by field, for which the compiler need not keep the padding.
-    #[inline(always)]
-    fn rebuilt(self) -> Self {
-        self
-    }
     /// Fills exactly [`WritePayload::segments`] segments. No length may be 2 GiB or more.
     fn write(&self, out: &mut [Segment]);
 }
@@ -68,12 +63,7 @@ impl WritePayload for LocalSlice {
 
     #[inline(always)]
     fn is_ordinary(&self) -> bool {
-        (1..=crate::MAX_MESSAGE).contains(&self.len)
-    }
-
-    #[inline(always)]
-    fn rebuilt(self) -> Self {
-        Self { address: self.address, len: self.len, key: self.key }
+        (1..=crate::MAX_MESSAGE).contains(&self.len())
     }
 
     #[inline(always)]
