@@ -8,6 +8,7 @@
 
 #![allow(unsafe_code)]
 
+#[allow(dead_code, reason = "only instructions are counted here")]
 mod common;
 
 use std::hint::black_box;
@@ -47,7 +48,7 @@ fn measure(topology: Topology, buffer: u32, size: u32) -> mlx5::Result<Figures> 
     let (to_sender, to_receiver) = (sender.endpoint(), receiver.endpoint());
     let (mut sender, _receiver) = (sender.connect(&to_receiver)?, receiver.connect(&to_sender)?);
     let source = Region::new(&pd, size as usize, Access::empty())?;
-    for _ in 0..OFFERED {
+    for _ in 1..OFFERED {
         sender.post(Request::send(source.local()))?;
     }
     fabric.run_until_idle();

@@ -29,8 +29,6 @@
 //! # Ok::<(), mlx5::Error>(())
 //! ```
 
-#![allow(dead_code, unused_imports)]
-
 mod backend;
 mod cq;
 mod device;

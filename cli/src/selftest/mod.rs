@@ -106,3 +106,26 @@ pub(crate) fn run(args: Args, out: &mut Output) -> anyhow::Result<Verdict> {
     }
     Ok(Verdict::fine_if(failed == 0))
 }
+
+#[cfg(test)]
+mod tests {
+    use mlx5::sim::{Fabric, LinkFault, Profile};
+
+    use super::*;
+
+    #[test]
+    fn a_check_that_moves_data_fails_when_the_link_corrupts_one_byte() {
+        // These carry their values in headers, or have none.
+        let without_payload = ["rc_atomic", "masked_atomic", "error_completion", "cq_event"];
+        for &(name, check) in CHECKS.iter().filter(|(name, _)| !without_payload.contains(name)) {
+            let fabric = Fabric::threaded();
+            let functions = [0; 2].map(|_| fabric.add(Profile::cx8()));
+            let [near, far] =
+                functions.each_ref().map(|function| Device::on_sim(function).unwrap());
+            let rig = Rig::new(&near, &far).unwrap();
+            functions[0].add_link_fault(LinkFault::corrupt());
+            let (result, detail) = judge(check, &rig);
+            assert_eq!(result, "failed", "{name}: {detail}");
+        }
+    }
+}

@@ -101,13 +101,12 @@ pub(super) fn rc_atomic(rig: &Rig) -> Result<String> {
     require(rig.far.device().caps().general().atomic(), "atomics", "atomic")?;
     let mut link = rig.link(|qp| qp)?;
     let (result, word) = (link.near.memory.slice(0, 8)?, link.far.memory.remote().slice(8, 8)?);
-    let in_order_of = |end: &End| match end.pd.device().caps().atomics_in_host_order() {
+    let fetched = match link.near.pd.device().caps().atomics_in_host_order() {
         true => u64::to_ne_bytes,
         false => u64::to_be_bytes,
     };
-    let (stored, fetched) = (in_order_of(&link.far), in_order_of(&link.near));
     let (start, next) = (0x0102_0304_0506_07ff, 0x0102_0304_0506_0801);
-    link.far.memory.write(8, &stored(start))?;
+    link.far.memory.write(8, &u64::to_ne_bytes(start))?;
     fetches(&mut link, Request::fetch_add(result, word, 2), &fetched(start))?;
     fetches(&mut link, Request::compare_swap(result, word, start, 5), &fetched(next))?;
     fetches(&mut link, Request::compare_swap(result, word, next, 7), &fetched(next))?;

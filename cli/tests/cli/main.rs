@@ -6,6 +6,7 @@ mod decode;
 mod devices;
 mod perf;
 mod prm;
+mod selftest;
 mod wire;
 
 use std::io::Write;

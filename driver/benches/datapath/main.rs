@@ -1,12 +1,13 @@
 //! CPU cost per operation of the safe data path, by the method of `tests/peer/peer_bench.c`.
 //!
-//! Usage: `cargo bench -q -p mlx5 --bench datapath -- [--json] [WORKLOAD…]`
+//! Usage: `cargo bench -q -p mlx5 --bench datapath -- [--json | --against=PEER.json] [WORKLOAD…]`
 //!
 //! The queues are made on the model, which then stands still: the harness plays the card.
 
 mod card;
 #[path = "../common/mod.rs"]
 mod common;
+mod report;
 mod steps;
 
 use std::hint::black_box;
@@ -198,20 +199,11 @@ fn main() -> mlx5::Result<()> {
             "locked": each(counts.locked),
         })
     });
-    if flags.iter().any(|flag| flag == "--json") {
-        let library = concat!("mlx5 ", env!("CARGO_PKG_VERSION"));
-        println!(
-            "{:#}",
-            json!({ "library": library, "doorbell": "bf", "results": rows.collect::<Vec<_>>() })
-        );
-        return Ok(());
-    }
-    println!("{:<17}{:<12}   instr      ns  sfence  lfence  locked", "workload", "impl");
-    for row in rows {
-        let [name, implementation] = ["workload", "impl"].map(|key| row[key].as_str().unwrap());
-        let figures = ["instructions", "ns", "sfence", "lfence", "locked"]
-            .map(|key| format!("{:8.2}", row[key].as_f64().unwrap()));
-        println!("{name:<17}{implementation:<12}{}", figures.concat());
+    let rows: Vec<_> = rows.collect();
+    match flags.iter().find_map(|flag| flag.strip_prefix("--against=")) {
+        Some(peer) => report::against(&rows, peer),
+        None if flags.iter().any(|flag| flag == "--json") => report::json(&rows),
+        None => report::table(&rows),
     }
     Ok(())
 }

@@ -172,10 +172,7 @@ pub(crate) fn poll<const RECEIVES: bool, const LFENCE: bool>(
     let (mut sum, mut polled) = (0, POLL_BATCH);
     while polled == POLL_BATCH {
         polled = 0;
-        let mut completions = b.cq.poll();
-        while polled < POLL_BATCH
-            && let Some(completion) = completions.next()
-        {
+        for completion in b.cq.poll().take(POLL_BATCH) {
             #[cfg(target_arch = "x86_64")]
             #[allow(unsafe_code)]
             if LFENCE {

@@ -74,8 +74,6 @@ impl Entry {
 /// Written by the poller.
 #[derive(Debug, Default)]
 struct Published {
-    /// The mark of the last request whose place in the ring is free again.
-    completed: AtomicU64,
     failure: Mutex<Failure>,
     /// `None` for a route that has no send queue.
     ring: Option<(SendView, TransportKind)>,
@@ -97,7 +95,8 @@ struct Failure {
 /// Both sides' handle.
 #[derive(Debug, Clone)]
 pub(crate) struct SendProgress {
-    pub(crate) entries: Table<Entry>,
+    /// The cache line ahead of them is the poller's; see [`SendProgress::freed`].
+    pub(crate) entries: Table<Entry, 4>,
     published: Arc<Published>,
 }
 
@@ -116,9 +115,16 @@ impl SendProgress {
         Self { entries, published: Arc::new(published) }
     }
 
+    /// The mark of the last request whose place in the ring is free again. Written by the poller.
+    #[inline(always)]
+    fn freed(&self) -> &AtomicU64 {
+        &self.entries.ahead()[0].mark
+    }
+
     /// The number of the last request that is out of the ring.
+    #[inline]
     pub(crate) fn completed(&self) -> u64 {
-        Mark(self.published.completed.load(Acquire)).number()
+        Mark(self.freed().load(Acquire)).number()
     }
 
     /// The number of the last request of which no CQE is still to come.
@@ -134,7 +140,7 @@ impl SendProgress {
 
     /// Gives up the failed requests. Only for a queue that has no CQE to come.
     pub(crate) fn forget_failure(&self) {
-        self.published.completed.store(self.reported(), Release);
+        self.freed().store(self.reported(), Release);
         *lock(&self.published.failure) = Failure::default();
     }
 
@@ -155,11 +161,11 @@ impl SendProgress {
     pub(crate) fn complete_in_order(&self, counter: Counter) -> Option<u64> {
         let entry = self.entries.borrow().at_offset(counter.times_16());
         let mark = entry.mark().0;
-        if mark.cast_signed() <= self.published.completed.load(Relaxed).cast_signed() {
+        if mark.cast_signed() <= self.freed().load(Relaxed).cast_signed() {
             return None;
         }
         let cookie = entry.cookie();
-        self.published.completed.store(mark, Release);
+        self.freed().store(mark, Release);
         Some(cookie)
     }
 
@@ -173,7 +179,7 @@ impl SendProgress {
         if mark.number() <= self.completed() {
             return Outcome::stray(cqe);
         }
-        self.published.completed.store(mark.number(), Release);
+        self.freed().store(mark.number(), Release);
         Outcome::Silent
     }
 
@@ -198,7 +204,7 @@ impl SendProgress {
             failure.first = Some(index);
             return Outcome::Failed(error);
         }
-        self.published.completed.store(mark.number(), Release);
+        self.freed().store(mark.number(), Release);
         let error = failure.deferred.take().unwrap_or(error);
         if mark.has(Mark::PART) {
             failure.deferred = Some(error);

@@ -109,23 +109,20 @@ impl Sender {
         flags: u64,
         ring: Ring,
     ) -> Result<(), PostError> {
-        // A copy made in each branch, or the fast path too would keep the request in memory.
-        macro_rules! leave_if {
-            ($condition:expr) => {
-                if $condition {
-                    let Request { op, payload, cookie, signalled, solicited, fence } = request;
-                    let request = Request { op, payload, cookie, signalled, solicited, fence };
-                    return self.post_in_general(to, request, flags, ring);
-                }
-            };
-        }
         let number = self.next;
-        leave_if!(number >= self.limit || !request.payload.is_ordinary());
-        let place = self.ring.place();
-        leave_if!(place.wraps(SendRing::segments(to, &request)));
-        self.check(to, &request)?;
-        self.commit(to, request, place, number, flags, ring);
-        Ok(())
+        if number < self.limit
+            && request.payload.is_ordinary()
+            && let place = self.ring.place()
+            && !place.wraps(SendRing::segments(to, &request))
+        {
+            self.check(to, &request)?;
+            self.commit(to, request, place, number, flags, ring);
+            return Ok(());
+        }
+        // A copy made here, or the fast path too would keep the request in memory.
+        let Request { op, payload, cookie, signalled, solicited, fence } = request;
+        let request = Request { op, payload, cookie, signalled, solicited, fence };
+        self.post_in_general(to, request, flags, ring)
     }
 
     /// Finds room for the request and takes the fence that is due, or changes nothing.
@@ -162,9 +159,7 @@ impl Sender {
         flags: u64,
         ring: Ring,
     ) {
-        if request.signalled {
-            self.signalled = number;
-        }
+        let on_signal = || self.signalled = number;
         match request.op.class() {
             Class::Fetch => self.fetched = number,
             Class::Key => (self.key_changed, self.limit) = (true, 0),
@@ -179,8 +174,8 @@ impl Sender {
                 .at_offset_unchecked(place.scaled)
                 .set(number | flags, request.cookie);
             match ring {
-                Ring::Now => self.ring.post_at(place, to, request),
-                Ring::Later => self.ring.push_at(place, to, request),
+                Ring::Now => self.ring.post_at(place, to, request, on_signal),
+                Ring::Later => self.ring.push_at(place, to, request, on_signal),
             }
         }
         self.next += Mark::STEP;
@@ -193,6 +188,7 @@ impl Sender {
     }
 
     /// The cheapest fence mode that keeps every promise made to a request of this class.
+    #[inline]
     pub(super) fn admission(&self, class: Class, asked: FenceMode) -> Admission {
         let after_fence = self.fence_due && class != Class::Nop;
         let touches_remote = matches!(class, Class::Write | Class::Fetch);
@@ -212,6 +208,7 @@ impl Sender {
     /// Notes that a request of this class has been given its [`Sender::admission`].
     ///
     /// A send leaves the fence for the next write: nothing else would hold that write back.
+    #[inline]
     pub(super) fn take_fence(&mut self, class: Class) {
         self.key_changed = false;
         self.fence_due &= !matches!(class, Class::Write | Class::Fetch);
@@ -219,6 +216,7 @@ impl Sender {
         self.limit = if self.fence_due { 0 } else { room };
     }
 
+    #[inline]
     pub(super) fn fence(&mut self) {
         (self.fence_due, self.limit) = (true, 0);
     }
@@ -235,6 +233,7 @@ impl Sender {
     }
 
     /// How many more requests would fit once the one numbered `completed` has completed.
+    #[inline]
     fn free_after(&self, completed: u64) -> u64 {
         self.depth.saturating_sub(self.posted().saturating_sub(completed) / Mark::STEP)
     }
@@ -243,6 +242,7 @@ impl Sender {
     ///
     /// The queue is never left full without a signalled request in it, so there is always either
     /// a completion to come or room for the NOP that asks for one.
+    #[inline]
     pub(super) fn has_room(&self, count: u64, signalled: bool) -> bool {
         let completed = self.progress.completed();
         let free = self.free_after(completed);
@@ -250,6 +250,7 @@ impl Sender {
     }
 
     /// Finds room for `count` requests that must go together, the last of them `signalled` or not.
+    #[inline]
     pub(super) fn reserve(&mut self, count: u64, signalled: bool) -> Result<(), PostError> {
         if count > self.depth {
             return Err(PostError::TooLarge);

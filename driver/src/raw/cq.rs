@@ -171,24 +171,25 @@ struct Expansion {
 
 /// A CQE's WQE counter, in the forms that take the fewest instructions to get.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Counter([u8; 4]);
+pub(crate) struct Counter(u32);
 
 impl Counter {
     #[inline(always)]
     pub(crate) fn of(cqe: &Cqe64) -> Self {
-        Self(std::array::from_fn(|byte| cqe.as_bytes()[Cqe64::WQE_COUNTER.byte_offset() + byte]))
+        let bytes = cqe.as_bytes()[Cqe64::WQE_COUNTER.byte_offset()..].first_chunk();
+        Self(u32::from_le_bytes(*bytes.expect("two more bytes follow it")))
     }
 
     /// The counter times 16, with anything in the low four bits.
     #[inline(always)]
     pub(crate) fn times_16(self) -> usize {
-        (u32::from_be_bytes(self.0) >> 12) as usize
+        (self.0.swap_bytes() >> 12) as usize
     }
 
     /// The counter with its bytes swapped, with anything in the high half.
     #[inline(always)]
     pub(crate) fn swapped(self) -> u32 {
-        u32::from_le_bytes(self.0)
+        self.0
     }
 
     #[inline(always)]

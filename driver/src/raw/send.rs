@@ -14,11 +14,11 @@ use crate::{Payload, Request};
 
 pub(crate) const BLOCK_SEGMENTS: usize = BLOCK_BYTES / SEGMENT_BYTES;
 
-/// The widest store that every CPU of the architecture has.
-#[cfg(target_arch = "x86_64")]
-type Vector = std::arch::x86_64::__m128i;
+// The widest store that every CPU of the architecture has.
 #[cfg(target_arch = "aarch64")]
-type Vector = std::arch::aarch64::uint64x2_t;
+use std::arch::aarch64::{uint64x2_t as Vector, vorrq_u64 as or};
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64::{__m128i as Vector, _mm_or_si128 as or};
 
 #[derive(Debug, Clone, Copy, Default)]
 #[repr(C, align(64))]
@@ -61,7 +61,7 @@ pub(crate) struct Place {
     index: u16,
     /// Its block in the ring, times [`Place::SCALE`].
     pub(crate) scaled: usize,
-    last: usize,
+    end: usize,
 }
 
 impl Place {
@@ -71,11 +71,8 @@ impl Place {
     /// Whether a WQE of this size would cross the end of the ring.
     #[inline(always)]
     pub(crate) fn wraps(self, segments: usize) -> bool {
-        match segments.div_ceil(BLOCK_SEGMENTS) {
-            ..=1 => false,
-            2 => self.scaled == self.last,
-            blocks => self.scaled + (blocks - 1) * Self::SCALE > self.last,
-        }
+        segments > BLOCK_SEGMENTS
+            && self.scaled + segments.div_ceil(BLOCK_SEGMENTS) * Self::SCALE > self.end
     }
 }
 
@@ -83,8 +80,9 @@ impl Place {
 #[derive(Debug)]
 pub struct SendRing {
     ring: NonNull<Block>,
-    /// The last block, times [`Place::SCALE`].
+    /// The last block, and the one after it, times [`Place::SCALE`].
     last: usize,
+    end: usize,
     /// The index of the next WQE.
     head: u16,
     qpn: u24,
@@ -133,6 +131,7 @@ impl SendRing {
         let mut ring = Self {
             ring: memory.ring.cast(),
             last: (memory.blocks as usize - 1) * Place::SCALE,
+            end: memory.blocks as usize * Place::SCALE,
             head: 0,
             qpn,
             addressed: std::array::from_fn(|ds| {
@@ -154,7 +153,7 @@ impl SendRing {
         SendMemory {
             qpn: self.qpn.value(),
             ring: self.ring.cast(),
-            blocks: (self.last / Place::SCALE) as u32 + 1,
+            blocks: (self.end / Place::SCALE) as u32,
             record: self.record.cast(),
             register: NonNull::new(register).expect("a register is not at address 0"),
             blueflame_bytes: self.blueflame_bytes,
@@ -196,9 +195,11 @@ impl SendRing {
         request: Request<O, P>,
     ) {
         // SAFETY: the caller's promise.
-        unsafe { self.post_at(self.place(), to, request) };
+        unsafe { self.post_at(self.place(), to, request, || ()) };
     }
 
+    /// Calls `on_signal` if the request is signalled, so that its caller shares the branch.
+    ///
     /// # Safety
     ///
     /// As for [`SendRing::push`]; `place` must be the present one.
@@ -208,15 +209,17 @@ impl SendRing {
         place: Place,
         to: Option<&WqeAv>,
         request: Request<O, P>,
+        on_signal: impl FnOnce(),
     ) {
         let segments = Self::segments(to, &request);
         // SAFETY: the caller's promise; and each size is one that its method takes.
         unsafe {
             if segments <= BLOCK_SEGMENTS {
-                self.post_short::<BLOCK_SEGMENTS, _, _>(place, to, request);
+                self.post_short::<BLOCK_SEGMENTS, _, _>(place, to, request, on_signal);
             } else if segments <= 2 * BLOCK_SEGMENTS && !place.wraps(segments) {
-                self.post_short::<{ 2 * BLOCK_SEGMENTS }, _, _>(place, to, request);
+                self.post_short::<{ 2 * BLOCK_SEGMENTS }, _, _>(place, to, request, on_signal);
             } else {
+                request.signalled.then(on_signal);
                 let (blocks, first_word) = self.write(place, to, &request);
                 let wqe = blocks.cast::<Vector>();
                 self.announce(first_word, segments, |i| wqe.add(i).read());
@@ -236,12 +239,20 @@ impl SendRing {
         place: Place,
         to: Option<&WqeAv>,
         request: Request<O, P>,
+        on_signal: impl FnOnce(),
     ) {
         let (segments, mut wqe) = (Self::segments(to, &request), [Segment::default(); N]);
-        let first_word = self.start(&mut wqe[..segments], control_of(&request), place.index);
+        let control = control_of(&request.signalled_if(false));
+        let first_word = self.start(&mut wqe[..segments], control, place.index);
         fill(&mut wqe[1..segments], to, &request, self.qpn);
-        let (wqe, out) =
-            (wqe.map(|segment| transmute!(segment)), self.block(place).cast::<Vector>());
+        let mut wqe: [Vector; N] = wqe.map(|segment| transmute!(segment));
+        if request.signalled {
+            on_signal();
+            // SAFETY: every CPU of the architecture has it.
+            wqe[0] =
+                unsafe { or(wqe[0], transmute!(WqeCtrlSeg::new().with_ce(completion_mode(true)))) };
+        }
+        let out = self.block(place).cast::<Vector>();
         for (i, segment) in wqe.into_iter().enumerate() {
             if i < segments {
                 // SAFETY: the blocks are free. Volatile, or the compiler would store it in pieces.
@@ -283,7 +294,7 @@ impl SendRing {
         request: Request<O, P>,
     ) {
         // SAFETY: the caller's promise.
-        unsafe { self.push_at(self.place(), to, request) };
+        unsafe { self.push_at(self.place(), to, request, || ()) };
     }
 
     /// # Safety
@@ -295,7 +306,9 @@ impl SendRing {
         place: Place,
         to: Option<&WqeAv>,
         request: Request<O, P>,
+        on_signal: impl FnOnce(),
     ) {
+        request.signalled.then(on_signal);
         // SAFETY: the caller's promise.
         self.last_pushed = unsafe { self.write(place, to, &request) }.1;
     }
@@ -307,7 +320,7 @@ impl SendRing {
 
     #[inline(always)]
     pub(crate) fn place_of(&self, index: u16) -> Place {
-        Place { index, scaled: (usize::from(index) * Place::SCALE) & self.last, last: self.last }
+        Place { index, scaled: (usize::from(index) * Place::SCALE) & self.last, end: self.end }
     }
 
     /// Writes a WQE built by hand, for a later [`SendRing::ring`]. Fills in the index, the QP

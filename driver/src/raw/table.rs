@@ -5,29 +5,32 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 /// A shared array whose length is a power of two, and whose index wraps.
+///
+/// `AHEAD` more items lie before it, which no index reaches but the same pointer does.
 #[derive(Debug)]
-pub(crate) struct Table<T> {
+pub(crate) struct Table<T, const AHEAD: usize = 0> {
     items: Arc<[T]>,
     /// The offset of the last item, in bytes.
     last: usize,
 }
 
-impl<T> Table<T> {
+impl<T, const AHEAD: usize> Table<T, AHEAD> {
     /// Holds at least `len` items.
     pub(crate) fn new(len: usize, item: impl FnMut(usize) -> T) -> Self {
         const { assert!(size_of::<T>().is_power_of_two()) };
         let len = len.next_power_of_two();
-        Self { items: (0..len).map(item).collect(), last: (len - 1) * size_of::<T>() }
+        Self { items: (0..AHEAD + len).map(item).collect(), last: (len - 1) * size_of::<T>() }
     }
 
     #[inline(always)]
     pub(crate) fn len(&self) -> usize {
-        self.items.len()
+        self.items.len() - AHEAD
     }
 
     #[inline(always)]
     pub(crate) fn borrow(&self) -> TableRef<'_, T> {
-        let first = NonNull::from(&*self.items).cast();
+        // SAFETY: there is at least one item after those ahead.
+        let first = unsafe { NonNull::from(&*self.items).cast().add(AHEAD) };
         TableRef { first, last: self.last, items: PhantomData }
     }
 
@@ -42,9 +45,17 @@ impl<T> Table<T> {
     #[inline(always)]
     pub(crate) unsafe fn at_offset_unchecked(&self, offset: usize) -> &T {
         // SAFETY: the caller's promise.
-        unsafe { &*self.items.as_ptr().byte_add(offset) }
+        unsafe { &*self.items.as_ptr().add(AHEAD).byte_add(offset) }
     }
 
+    #[inline(always)]
+    pub(crate) fn ahead(&self) -> &[T; AHEAD] {
+        // SAFETY: the items start with that many.
+        unsafe { &*self.items.as_ptr().cast() }
+    }
+}
+
+impl<T> Table<T> {
     /// # Panics
     ///
     /// If the table has been cloned.
@@ -58,13 +69,13 @@ impl<T> Table<T> {
     }
 }
 
-impl<T: Default> Table<T> {
+impl<T: Default, const AHEAD: usize> Table<T, AHEAD> {
     pub(crate) fn zeroed(len: usize) -> Self {
         Self::new(len, |_| T::default())
     }
 }
 
-impl<T> Clone for Table<T> {
+impl<T, const AHEAD: usize> Clone for Table<T, AHEAD> {
     fn clone(&self) -> Self {
         Self { items: self.items.clone(), last: self.last }
     }

@@ -213,7 +213,8 @@ impl Encode for Read {
 /// See [`Request::fetch_add`](crate::Request::fetch_add) and the other atomics.
 #[derive(Debug, Clone, Copy)]
 pub struct Atomic {
-    control: WqeCtrlSeg,
+    opcode: WqeOpcode,
+    modifier: u8,
     pub(crate) remote: RemoteSlice,
     word_bytes: u64,
     operands: [Segment; 2],
@@ -231,7 +232,8 @@ impl Atomic {
         let mut operands = [Segment::default(); 2];
         put(&mut operands, values);
         Self {
-            control: WqeCtrlSeg::new().with_opcode(opcode).with_opmod(size.map_or(0, |s| s.raw())),
+            opcode,
+            modifier: size.map_or(0, |size| size.raw()),
             remote: remote.strict(),
             word_bytes: if size == Some(MaskedAtomicSize::BYTES_4) { 4 } else { 8 },
             operands,
@@ -295,7 +297,7 @@ impl Encode for Atomic {
 
     #[inline(always)]
     fn control(&self) -> WqeCtrlSeg {
-        self.control
+        WqeCtrlSeg::new().with_opcode(self.opcode).with_opmod(self.modifier)
     }
 
     #[inline(always)]
