@@ -143,8 +143,8 @@ fn post_operation(ring: &mut SendRing, vector: &Value, payload: impl Payload) {
             Request::compare_swap(slices[0], remote(), field("compare"), field("swap")),
         ),
         "fetch_add" => post(ring, vector, Request::fetch_add(slices[0], remote(), field("add"))),
-        // SAFETY: no device has the key.
         "local_inv" => {
+            // SAFETY: no device has the key.
             post(ring, vector, unsafe { raw::invalidate(field("invalidate_rkey") as u32) })
         }
         "bind_mw" => {

@@ -61,7 +61,7 @@ impl Sender {
         max_segments: usize,
         may_reorder: bool,
     ) -> Self {
-        assert!(max_segments >= BLOCK_SEGMENTS && max_segments <= SendRing::MAX_SEGMENTS);
+        assert!((BLOCK_SEGMENTS..=SendRing::MAX_SEGMENTS).contains(&max_segments));
         assert_eq!(progress.entries.len(), ring.memory().blocks as usize);
         assert!(depth as usize * max_segments.div_ceil(BLOCK_SEGMENTS) <= progress.entries.len());
         Self {
