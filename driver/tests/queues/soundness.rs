@@ -125,6 +125,8 @@ fn an_inbox_is_closed_to_a_peer_that_knows_its_key_and_address() {
 /// Such a request borrows nothing of its key, so it can be posted once that key is an inbox's.
 #[test]
 fn a_request_that_outlives_its_key_cannot_change_the_heir() {
+    type Attempt<'a> = &'a dyn Fn(&mut Qp) -> Result<(), mlx5::PostError>;
+
     let (_fabric, a, mut b) = ends();
     let (last_key, parts, access) = (spy_on_keys(&b), [b.slice(0, 4096)], Access::REMOTE_WRITE);
     let mut window = Window::new(&b.pd).unwrap();
@@ -132,7 +134,7 @@ fn a_request_that_outlives_its_key_cannot_change_the_heir() {
     let keys = [window.remote().key(), region.local().key()];
     let (invalidate, bind) = (window.invalidate(), window.bind(parts[0], access).unwrap());
     let map = region.map(&parts, access).unwrap();
-    let attempts: [(_, Box<dyn Send>, &[&dyn Fn(&mut Qp) -> _]); 2] = [
+    let attempts: [(_, Box<dyn Send>, &[Attempt]); 2] = [
         (keys[0], Box::new(window), &[&|qp| qp.post(invalidate), &|qp| qp.post(bind)]),
         (keys[1], Box::new(region), &[&|qp| qp.post(map)]),
     ];

@@ -172,7 +172,7 @@ fn a_list_is_delivered_only_with_its_last_element_and_only_its_rest_goes_again()
 #[test]
 fn what_fetches_is_reissued_or_unknowable_and_never_delivered() {
     use Fate::{Delivered, Unknowable};
-    let cases: [(u64, &[(u64, Fate)], &[u64]); 6] = [
+    let cases: [(u64, &[_], &[u64]); 6] = [
         (0, &[], &[1, 2, 3, 4]),
         // The read has arrived, but its reply has not.
         (1, &[], &[1, 2, 3, 4]),
