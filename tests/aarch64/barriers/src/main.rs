@@ -1,7 +1,8 @@
 //! Checks the memory barriers in its own aarch64 disassembly. `../run` feeds it that.
 //!
 //! Every path through a probe, and through the driver's functions that it calls, is spelled as a
-//! word: `s` for a run of stores, and a capital for each barrier.
+//! word: `s` for a run of stores, and a capital for each barrier. The fast path of polling is
+//! spelled without its calls, and with two loads from a CQE: `o` its ownership, `u` its user index.
 
 mod probes;
 
@@ -15,15 +16,15 @@ const LETTERS: [&str; 3] = ["T", "F", "W"];
 /// As libmlx5's `post_send_db`: the WQE, the doorbell record, the register.
 const DOORBELL: &str = "TsWsW";
 /// A probe; the only company in which a barrier may appear; and what some path must contain.
-const RULES: [(&str, &str, &str); 8] = [
+const RULES: [(&str, &str, &str); 9] = [
     ("write", DOORBELL, "sTsWsW"),
     ("send_inline", DOORBELL, "sTsWsW"),
     ("batch", DOORBELL, "sTsWsW"),
     ("list", DOORBELL, "sTsWsW"),
     ("receive", "Ts", "sTs"),
     ("shared_receive", "Ts", "sTs"),
-    // One after the test of ownership, and one before the consumer index is stored.
-    ("poll", "F", "FsFs"),
+    ("poll", "F", "oFu"),
+    ("end_poll", "Fs", "Fs"),
     ("arm", "WsW", "sWsW"),
 ];
 /// Loops are followed until their words are this long.
@@ -31,6 +32,7 @@ const LONGEST: usize = 14;
 
 type Words = BTreeSet<String>;
 
+#[derive(Default)]
 struct Program {
     barriers: Vec<String>,
     /// Names, by address.
@@ -38,6 +40,7 @@ struct Program {
     /// Mnemonics and operands, by address.
     code: BTreeMap<u64, (String, String)>,
     spelled: BTreeMap<u64, Words>,
+    polling: bool,
 }
 
 fn hex(text: &str) -> Option<u64> {
@@ -97,14 +100,18 @@ impl Program {
 
     fn call(&mut self, target: Option<u64>) -> Words {
         let ours = |at: &u64| self.functions.get(at).is_some_and(|name| name.contains("mlx5::"));
-        target.filter(ours).map_or_else(|| [String::new()].into(), |target| self.spell(target))
+        let target = target.filter(|at| !self.polling && ours(at));
+        target.map_or_else(|| [String::new()].into(), |target| self.spell(target))
     }
 
     fn letter(&self, mnemonic: &str, operands: &str) -> &'static str {
         let text = format!("{mnemonic} {operands}");
+        let loads = |start, end| self.polling && text.starts_with(start) && text.ends_with(end);
         match self.barriers.iter().position(|barrier| *barrier == text) {
             Some(index) => LETTERS[index],
             None if mnemonic.starts_with("st") && !operands.contains("[sp") => "s",
+            None if loads("ldrb", "#63]") => "o",
+            None if loads("ldr w", "#32]") => "u",
             None => "",
         }
     }
@@ -113,12 +120,12 @@ impl Program {
 fn main() -> io::Result<ExitCode> {
     probes::keep();
     let barriers = env::args().skip(1).take(LETTERS.len()).collect();
-    let (functions, code, spelled) = Default::default();
-    let mut program = Program { barriers, functions, code, spelled };
+    let mut program = Program { barriers, ..Program::default() };
     io::read_to_string(io::stdin())?.lines().for_each(|line| _ = program.read(line));
 
     let mut status = ExitCode::SUCCESS;
     for (probe, company, required) in RULES {
+        program.polling = probe == "poll";
         let name = format!("barriers::probes::{probe}");
         let start = program.functions.iter().find(|(_, other)| **other == name).map(|(at, _)| *at);
         let words = start.map(|start| program.spell(start)).unwrap_or_default();

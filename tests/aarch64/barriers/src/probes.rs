@@ -40,6 +40,10 @@ probes! {
     fn poll(cq: &mut Cq) {
         cq.poll().next().is_some_and(|completion| completion.is_ok_and(|c| c.byte_len() > 0))
     }
+    fn end_poll(cq: &mut Cq) {
+        drop(cq.poll());
+        true
+    }
     fn arm(cq: &mut Cq) {
         cq.arm(Wake::Any).is_ok()
     }
