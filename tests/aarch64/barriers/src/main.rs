@@ -129,7 +129,9 @@ fn main() -> io::Result<ExitCode> {
         let name = format!("barriers::probes::{probe}");
         let start = program.functions.iter().find(|(_, other)| **other == name).map(|(at, _)| *at);
         let words = start.map(|start| program.spell(start)).unwrap_or_default();
-        let stray = |word: &&String| word.replace(company, "").contains(char::is_uppercase);
+        let stray = |word: &&String| {
+            word.contains("ou") || word.replace(company, "").contains(char::is_uppercase)
+        };
         let strays = Vec::from_iter(words.iter().filter(stray));
         if strays.is_empty() && words.iter().any(|word| word.contains(required)) {
             println!("ok: {probe} has {required}");

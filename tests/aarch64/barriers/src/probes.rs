@@ -8,7 +8,11 @@ macro_rules! probes {
     ($(fn $name:ident($($argument:ident: $type:ty),*) $body:block)*) => {
         $(
             #[inline(never)]
-            fn $name($($argument: $type),*) -> bool $body
+            fn $name($($argument: $type),*) -> bool {
+                // Or two probes that compile to the same code would become one.
+                black_box(stringify!($name));
+                $body
+            }
         )*
 
         /// Keeps the linker from dropping them.
