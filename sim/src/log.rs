@@ -21,7 +21,8 @@ const MAX_VIOLATIONS: usize = 1024;
 ///
 /// let function = Fabric::stepped(1).add(Profile::cx8());
 /// function.config_write(4, &[0b110]); // Memory space and bus mastering.
-/// function.bar_write(0x10_800, &[1; 8]);
+/// // SAFETY: no memory is mapped.
+/// unsafe { function.bar_write(0x10_800, &[1; 8]) };
 /// let violations = function.take_violations();
 /// assert_eq!(violations[0].to_string(), "a write to UAR 0x10, which is not allocated");
 /// ```

@@ -292,7 +292,8 @@ impl Qp {
                 if matches!(service, ServiceType::UD | ServiceType::QP1)
                     && qkey == self.context.q_key() =>
             {
-                if !self.target.accept_datagram(core, packet, service == ServiceType::QP1) {
+                let sound = self.target.accept_datagram(core, packet, service == ServiceType::QP1);
+                if !sound {
                     self.fail(core, None);
                 }
             }

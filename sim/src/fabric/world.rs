@@ -252,7 +252,9 @@ impl World {
 
     fn hand_over(&mut self, sender: Option<usize>, packet: Packet) {
         if let Some(slot) = self.receiver(sender, &packet) {
-            self.engine(slot).map(|engine| engine.deliver(packet));
+            if let Some(engine) = self.engine(slot) {
+                engine.deliver(packet);
+            }
             if !self.addressed.contains(&slot) {
                 self.addressed.push(slot);
             }

@@ -43,7 +43,7 @@ impl Sub for Psn {
 
     /// How many packets lie from `earlier` up to this.
     fn sub(self, earlier: Self) -> u32 {
-        self.0.wrapping_sub(earlier.0) & Self::MASK
+        Self::new(self.0.wrapping_sub(earlier.0)).0
     }
 }
 

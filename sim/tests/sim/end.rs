@@ -144,6 +144,15 @@ impl End {
         self.run(&rts.with_qpc(edit(rts.qpc()))).unwrap();
     }
 
+    /// Resets the QP and its rings, and connects it again.
+    pub(crate) fn restart(&mut self, peer: &Self) {
+        self.run(&Qp2rstIn::new().with_qpn(self.qpn)).unwrap();
+        self.write(self.memory + QP_RECORD, QpDoorbellRecord::new().as_bytes());
+        self.producer = 0;
+        self.receives = self.rmp.map_or(0, |_| self.receives);
+        self.connect(peer);
+    }
+
     pub(crate) fn create_key(&self, edit: impl FnOnce(Mkc) -> Mkc) -> u32 {
         let command = self.scene.key();
         let mkc = edit(command.memory_key_mkey_entry().with_mkey_7_0(0x42));

@@ -77,7 +77,7 @@ fn any_width_and_any_offset_can_be_read() {
     assert_eq!(byte, [0x56]);
     for offset in [InitialSeg::BYTES as u64 - 3, 1 << 25, u64::MAX] {
         let (mut from_bar, mut from_config) = ([0xff; 8], [0xff; 8]);
-        crate::host::bar_write(&function, offset, &from_bar);
+        crate::host::bar_write(function, offset, &from_bar);
         function.config_write(offset, &from_config);
         function.bar_read(offset, &mut from_bar);
         function.config_read(offset, &mut from_config);

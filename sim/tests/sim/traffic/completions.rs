@@ -4,7 +4,7 @@ use mlx5_prm::zerocopy::IntoBytes;
 use mlx5_prm::*;
 
 use super::*;
-use crate::end::{RC, Setup, Wqe};
+use crate::end::{RC, Setup};
 use crate::scene::{CQ_RING, ENTRIES};
 
 fn nops(end: &mut End, count: u64) {

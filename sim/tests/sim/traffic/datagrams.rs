@@ -4,7 +4,7 @@ use mlx5_prm::*;
 use mlx5_sim::{LinkFault, LinkLayer, Profile};
 
 use super::*;
-use crate::end::{MTU, Setup, UD, Wqe};
+use crate::end::{MTU, Setup, UD};
 use crate::scene::ROCE_GID;
 
 const GRH: u32 = 40;

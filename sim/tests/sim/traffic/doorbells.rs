@@ -5,7 +5,7 @@ use mlx5_prm::*;
 use mlx5_sim::{LinkFault, Profile};
 
 use super::*;
-use crate::end::{RC, Wqe};
+use crate::end::RC;
 use crate::host::PAGE;
 use crate::scene::{ENTRIES, Scene};
 

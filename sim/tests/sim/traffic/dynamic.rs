@@ -6,7 +6,7 @@ use mlx5_prm::*;
 use mlx5_sim::LinkFault;
 
 use super::*;
-use crate::end::{DC, MTU, Wqe};
+use crate::end::{DC, MTU};
 
 const ACCESS_KEY: u64 = 0x1234_5678_9abc;
 
@@ -17,13 +17,6 @@ pub(super) fn target(end: &End) -> WqeAv {
 pub(super) fn increment(a: &End, b: &End, target: WqeAv) -> Wqe {
     let wqe = Wqe::new(WqeOpcode::ATOMIC_FA).with(target).with(b.remote(0));
     wqe.with(WqeAtomicSeg::new().with_swap_add(1)).with(a.local(8, 8))
-}
-
-fn restart(a: &mut End, b: &End) {
-    a.run(&Qp2rstIn::new().with_qpn(a.qpn)).unwrap();
-    a.producer = 0;
-    a.set_send_record(0);
-    a.connect(b);
 }
 
 #[test]
@@ -47,7 +40,7 @@ fn a_wrong_access_key_is_counted_and_stops_only_the_initiator() {
     assert_eq!((a.outcomes(), b.word(0)), (vec![(0, REMOTE_ACCESS)], 0));
     let dctc = *b.run(&QueryDctIn::new().with_dctn(target.dqp_dct())).unwrap().dct_context_entry();
     assert_eq!((dctc.dc_access_key_violation_count(), dctc.state()), (1, DctState::ACTIVE));
-    restart(&mut a, &b);
+    a.restart(&b);
     a.post(increment(&a, &b, target));
     assert_eq!((a.outcomes(), b.word(0)), (vec![(0, OK)], 1));
 }
@@ -61,7 +54,7 @@ fn half_a_message_is_aborted_when_its_initiator_starts_again() {
     a.post(send.clone());
     assert_eq!((eventually(&mut a), b.outcomes()), (vec![(0, RETRIES)], vec![]));
     a.function.clear_link_faults();
-    restart(&mut a, &b);
+    a.restart(&b);
     a.post(send);
     assert_eq!(b.outcomes(), [(0, Some(CqeSyndrome::REMOTE_ABORTED_ERR)), (1, OK)]);
 }

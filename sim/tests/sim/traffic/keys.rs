@@ -4,7 +4,7 @@ use mlx5_prm::zerocopy::IntoBytes;
 use mlx5_prm::*;
 
 use super::*;
-use crate::end::{MTU, RC, Wqe};
+use crate::end::{MTU, RC};
 use crate::scene::{DATA, UMEM};
 
 /// Keys that do not give the end's QP the first 8 bytes of its data, though they have every right.
@@ -23,7 +23,7 @@ const UNUSABLE: [fn(&End) -> u32; 7] = [
 ];
 
 /// A write, a read and an atomic, each with the rights that it cannot do without: local, remote.
-const OPERATIONS: [(WqeOpcode, fn(Mkc) -> Mkc, fn(Mkc) -> Mkc); 3] = [
+const OPERATIONS: [(WqeOpcode, Edit<Mkc>, Edit<Mkc>); 3] = [
     (WqeOpcode::RDMA_WRITE, |mkc| mkc.with_lr(false), |mkc| mkc.with_rw(false)),
     (WqeOpcode::RDMA_READ, |mkc| mkc.with_lw(false), |mkc| mkc.with_rr(false)),
     (WqeOpcode::ATOMIC_FA, |mkc| mkc.with_lw(false), |mkc| mkc.with_a(false)),
@@ -38,7 +38,7 @@ fn request(opcode: WqeOpcode, local: WqeDataSeg, remote: WqeRaddrSeg) -> Wqe {
 }
 
 /// Each unusable key, and then one that lacks a right.
-fn bad_key(end: &End, case: usize, without_right: fn(Mkc) -> Mkc) -> u32 {
+fn bad_key(end: &End, case: usize, without_right: Edit<Mkc>) -> u32 {
     UNUSABLE.get(case).map_or_else(|| end.create_key(without_right), |key| key(end))
 }
 
@@ -167,7 +167,7 @@ fn only_a_key_that_allows_it_can_be_invalidated_by_the_peer() {
 
 #[test]
 fn a_bad_umr_has_the_syndromes_of_real_cards() {
-    let cases: [(fn(Mkc) -> Mkc, u16, [u8; 4]); 4] = [
+    let cases: [(Edit<Mkc>, u16, [u8; 4]); 4] = [
         (|mkc| mkc.with_umr_en(false), 4, [0x08, 0, 0x78, 0x06]),
         (|mkc| mkc.with_free(false), 4, [0x08, 0, 0x78, 0x06]),
         (|mkc| mkc, 8, [0x0f, 0, 0x78, 0x06]),

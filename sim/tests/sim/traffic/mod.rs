@@ -15,8 +15,12 @@ mod udp;
 
 use mlx5_prm::CqeSyndrome;
 
-use crate::end::End;
+use crate::end::{End, Wqe};
 
+/// A change to a layout.
+type Edit<T> = fn(T) -> T;
+/// A request from one end to another.
+type Request = fn(&End, &End) -> Wqe;
 type Outcome = Option<CqeSyndrome>;
 
 const OK: Outcome = None;

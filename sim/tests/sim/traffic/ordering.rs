@@ -3,7 +3,7 @@
 use mlx5_prm::*;
 
 use super::*;
-use crate::end::{MTU, RC, Setup, Wqe};
+use crate::end::{MTU, RC, Setup};
 
 const SEEDS: u64 = 12;
 const UNORDERED: Setup = Setup { qp: |qpc| qpc.with_dp_ordering(DpOrdering::OOO_RW), ..RC };
@@ -91,7 +91,7 @@ fn a_completion_never_comes_before_data_although_the_last_byte_may() {
 
 #[test]
 fn only_the_highest_level_takes_shared_wqes_out_of_order() {
-    let levels: [(fn(Qpc) -> Qpc, bool); 2] =
+    let levels: [(Edit<Qpc>, bool); 2] =
         [(UNORDERED.qp, true), (|qpc| qpc.with_dp_ordering(DpOrdering::OOO_ALL), false)];
     for (qp, in_order) in levels {
         let (_, mut a, mut b) = Setup { qp, rmp: Some(WqType::LINKED_LIST), ..RC }.pair();

@@ -7,7 +7,7 @@ use mlx5_prm::*;
 use mlx5_sim::LinkFault;
 
 use super::*;
-use crate::end::{MTU, RC, Setup, Wqe};
+use crate::end::{MTU, RC, Setup};
 use crate::scene::ENTRIES;
 use crate::tap::{Tap, opcode};
 

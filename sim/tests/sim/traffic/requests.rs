@@ -5,7 +5,7 @@ use mlx5_prm::*;
 use mlx5_sim::LinkFault;
 
 use super::*;
-use crate::end::{MTU, RC, Setup, Wqe};
+use crate::end::{MTU, RC, Setup};
 use crate::scene::{ENTRIES, log};
 
 #[test]
@@ -25,7 +25,7 @@ fn a_wqe_may_mix_inline_data_with_pointers_and_wrap_the_ring() {
 
 #[test]
 fn a_wrong_control_segment_fails_in_its_turn_and_flushes_the_rest() {
-    let flaws: [(fn(WqeCtrlSeg) -> WqeCtrlSeg, &str); 8] = [
+    let flaws: [(Edit<WqeCtrlSeg>, &str); 8] = [
         (|control| control.with_ds(u6::new(0)), "`ds`"),
         (|control| control.with_ds(u6::new(63)), "`ds`"),
         (|control| control.with_ds(u6::new(1)), "malformed"),
@@ -51,12 +51,12 @@ fn a_wrong_control_segment_fails_in_its_turn_and_flushes_the_rest() {
 
 #[test]
 fn segments_must_suit_the_opcode() {
-    let overlong =
+    const OVERLONG: WqeInlineSeg =
         WqeInlineSeg::new().with_is_inline(true).with_byte_count(Bytes::new(u10::new(13)));
-    let wqes: [&dyn Fn(&End, &End) -> Wqe; 3] = [
-        &|_, b| Wqe::new(WqeOpcode::RDMA_READ).with(b.remote(0)).inline(&[0; 8]),
-        &|_, _| Wqe::new(WqeOpcode::SEND).with(overlong),
-        &|_, b| Wqe::new(WqeOpcode::ATOMIC_CS).with(b.remote(0)),
+    let wqes: [Request; 3] = [
+        |_, b| Wqe::new(WqeOpcode::RDMA_READ).with(b.remote(0)).inline(&[0; 8]),
+        |_, _| Wqe::new(WqeOpcode::SEND).with(OVERLONG),
+        |_, b| Wqe::new(WqeOpcode::ATOMIC_CS).with(b.remote(0)),
     ];
     for wqe in wqes {
         let (_, mut a, b) = RC.pair();
@@ -69,7 +69,7 @@ fn segments_must_suit_the_opcode() {
 
 #[test]
 fn lengths_are_checked_before_anything_is_sent() {
-    let wqes: [fn(&End, &End) -> Wqe; 3] = [
+    let wqes: [Request; 3] = [
         // A count of 0 means 2 GiB.
         |a, b| a.put(b, 0, 0),
         |a, b| a.get(b, 0, 4097),
@@ -132,11 +132,8 @@ fn a_reset_completes_nothing_and_starts_the_ring_again() {
     a.function.add_link_fault(LinkFault::drop());
     a.post(a.put(&b, 0, 8));
     assert_eq!(a.outcomes(), []);
-    a.run(&Qp2rstIn::new().with_qpn(a.qpn)).unwrap();
+    a.restart(&b);
     assert_eq!(eventually(&mut a), []);
-    a.producer = 0;
-    a.set_send_record(0);
-    a.connect(&b);
     a.post(a.put(&b, 0, 8));
     assert_eq!(a.outcomes(), [(0, OK)]);
     blameless(&a);
@@ -166,7 +163,7 @@ fn a_retransmission_reads_the_payload_again() {
 
 #[test]
 fn the_responder_refuses_what_its_qp_does_not_allow() {
-    let cases: [(fn(Qpc) -> Qpc, fn(&End, &End) -> Wqe); 5] = [
+    let cases: [(Edit<Qpc>, Request); 5] = [
         (|qpc| qpc.with_rwe(false), |a, b| a.put(b, 0, 8)),
         (|qpc| qpc.with_rre(false), |a, b| a.get(b, 0, 8)),
         (|qpc| qpc.with_rae(false), |a, b| a.increment(b, 0, 0)),
@@ -192,7 +189,7 @@ fn the_responder_refuses_what_its_qp_does_not_allow() {
 
 #[test]
 fn ends_that_disagree_on_mtu_or_read_depth_fail() {
-    let mismatched = |qp: fn(Qpc) -> Qpc| {
+    let mismatched = |qp: Edit<Qpc>| {
         let fabric = mlx5_sim::Fabric::stepped(0);
         let [a, b] = [RC, Setup { qp, ..RC }]
             .map(|setup| setup.end(crate::scene::Scene::on(&fabric, (setup.profile)())));
