@@ -137,10 +137,12 @@ impl DmaBuffer {
         Ok(Self { start, len, page_offset, umem_id, held: Held::new(device, resource) })
     }
 
+    #[inline]
     pub(crate) fn as_ptr(&self) -> NonNull<u8> {
         self.start
     }
 
+    #[inline]
     pub(crate) fn len(&self) -> usize {
         self.len
     }

@@ -28,7 +28,8 @@ use crate::{Device, Result};
 /// A completion queue, which any number of queues may share.
 ///
 /// It cannot overrun: each queue reserves an entry for every request that it can have outstanding,
-/// and is refused at creation if there are not enough.
+/// and is refused at creation if there are not enough. The one exception is a flood of empty
+/// messages for a [message-based](crate::Topology::MessageBased) inbox, as those take no buffer.
 ///
 /// ```
 /// use mlx5::{Cq, Device};

@@ -8,6 +8,7 @@ use super::completion::Extra;
 use super::routes::{Route, tag_of, tag_word};
 use super::{Completion, CompletionError, Cq, Outcome};
 use crate::raw::{Counter, Cursor, Ready};
+use crate::recv::RecvRoute;
 
 /// The completions that are ready; see [`Cq::poll`]. Dropping it gives their entries back.
 #[derive(Debug)]
@@ -41,29 +42,48 @@ impl Iterator for Poll<'_> {
     #[inline(always)]
     fn next(&mut self) -> Option<Self::Item> {
         let Self { cq, cursor } = self;
-        // Each arm does its own lookup, so that the compiler keeps the two paths apart.
-        macro_rules! complete {
-            ($cqe:ident, $side:ident) => {{
+        // Each use does its own lookup, so that the compiler keeps the paths apart.
+        macro_rules! attempt {
+            ($cqe:ident, |$route:ident| $completion:expr) => {{
                 let word = tag_word(&$cqe);
-                let route =
+                let $route =
                     cq.routes.borrow().at_offset(word as usize / (256 / size_of::<Route>()));
-                if route.word == word
-                    && let Some(cookie) = route.$side.complete_in_order(Counter::of(&$cqe))
+                if $route.word == word
+                    && let Some(completion) = $completion
                 {
                     // SAFETY: nothing has moved the ring since the glance.
                     unsafe { cq.ring.step(cursor) };
-                    return Some(Ok(Completion { cookie, cqe: $cqe, extra: Extra::None }));
+                    return Some(Ok(completion));
                 }
             }};
         }
+        let plain = |cookie: Option<u64>, cqe| {
+            cookie.map(|cookie| Completion { cookie, cqe, extra: Extra::None })
+        };
         // SAFETY: the cursor is taken anew after all else that moves the ring.
         match unsafe { cq.ring.glance(cursor) } {
             (Ready::No, _) => return None,
-            (Ready::Sent, cqe) => complete!(cqe, send),
-            (Ready::Received, cqe) => complete!(cqe, posted),
+            (Ready::Sent, cqe) => {
+                attempt!(cqe, |route| plain(route.send.complete_in_order(Counter::of(&cqe)), cqe));
+            }
+            (Ready::Received, cqe) => {
+                attempt!(cqe, |route| plain(
+                    route.posted.complete_in_order(Counter::of(&cqe)),
+                    cqe
+                ));
+            }
             (Ready::Unknown, _) => {}
         }
         std::hint::cold_path();
+        // An inbox starts over from memory, so that it takes no registers from the paths above.
+        *cursor = std::hint::black_box(cq.ring.cursor());
+        // SAFETY: as for the first glance.
+        if let (Ready::Received, cqe) = unsafe { cq.ring.glance(cursor) } {
+            attempt!(cqe, |route| match &route.recv {
+                RecvRoute::Lent(lender) => lender.lend(&cqe).ok(),
+                _ => None,
+            });
+        }
         let next = cq.next_in_general();
         *cursor = cq.ring.cursor();
         // Taken apart and put together again, or the call's result would share its place in
@@ -81,7 +101,7 @@ impl Cq {
         self.handle.0.routes.update(&mut self.routes, self.ring.index());
     }
 
-    /// Does all that the fast path does not: errors, inboxes, data in the CQE, compression,
+    /// Does all that the fast path does not: errors, fillers, data in the CQE, compression,
     /// receives out of order and the driver's own requests.
     #[inline(never)]
     fn next_in_general(&mut self) -> Option<Result<Completion, CompletionError>> {

@@ -14,6 +14,7 @@ use crate::dma::DmaBuffer;
 /// # Panics
 ///
 /// If they are not all in it.
+#[inline]
 pub(crate) fn address_in(buffer: &DmaBuffer, offset: usize, len: usize) -> NonNull<u8> {
     assert!(len <= buffer.len() && offset <= buffer.len() - len, "outside the buffer");
     // SAFETY: just checked.

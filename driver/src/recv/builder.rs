@@ -116,7 +116,7 @@ impl SrqBuilder {
         let limit = topology.check_sizes(self.pd.device().caps(), max_message)?;
         let geometry = Geometry::new(topology, max_message);
         let (srq, (region, lender)) = self.build(topology, 1, limit, |tracker| {
-            let bytes = (geometry.spacing() * self.depth as usize).max(1);
+            let bytes = (geometry.spacing * self.depth as usize).max(1);
             let region = Region::new(&self.pd, bytes, Access::LOCAL_WRITE)?;
             let lender = Arc::new(Lender::new(tracker, &region, geometry, self.depth, self.cookie));
             Ok((RecvRoute::Lent(lender.clone()), (region, lender)))

@@ -5,7 +5,7 @@
 use std::slice;
 use std::sync::Arc;
 
-use super::lending::Lender;
+use super::lending::{Geometry, Lender};
 use super::{Srq, SrqHandle};
 use crate::raw::address_in;
 use crate::{LocalSlice, Region};
@@ -59,6 +59,9 @@ pub struct Inbox {
     srq: Srq,
     /// It has no remote rights, and no slice of it leaves this type.
     region: Region,
+    /// The first buffer.
+    first: LocalSlice,
+    geometry: Geometry,
     lender: Arc<Lender>,
     /// For each buffer, the strides that have come back since it was posted.
     released: Box<[u32]>,
@@ -70,7 +73,10 @@ pub struct Inbox {
 impl Inbox {
     pub(super) fn new(srq: Srq, region: Region, lender: Arc<Lender>, buffers: u32) -> Self {
         let (released, idle) = (vec![0; buffers as usize].into(), (0..buffers).rev().collect());
-        let mut inbox = Self { srq, region, lender, released, idle, returns_seen: 0 };
+        let geometry = lender.geometry;
+        let first = LocalSlice { len: geometry.buffer_len.into(), ..region.local() };
+        let mut inbox =
+            Self { srq, region, first, geometry, lender, released, idle, returns_seen: 0 };
         inbox.refill();
         inbox
     }
@@ -100,29 +106,21 @@ impl Inbox {
     pub fn release(&mut self, message: Message) {
         assert!(self.owns(&message), "the message is another inbox's");
         self.take_back(message.buffer, message.strides);
-        self.refill();
+        if !self.idle.is_empty() || self.lender.returned(self.returns_seen).is_some() {
+            self.refill();
+        }
     }
 
     /// Posts the buffers that came back without a message. [`Inbox::release`] does so too, so this
     /// is needed only after a receive has completed with an error.
-    #[inline]
     pub fn refill(&mut self) {
         while let Some((buffer, strides)) = self.lender.returned(self.returns_seen) {
             self.returns_seen = self.returns_seen.wrapping_add(1);
             self.take_back(buffer, strides);
         }
-        if self.idle.is_empty() {
-            return;
-        }
-        let (whole, geometry) = (self.region.local(), self.lender.geometry);
-        let mut batch = self.srq.batch();
-        while let Some(&buffer) = self.idle.last() {
-            let address = whole.address + u64::from(buffer) * geometry.spacing() as u64;
-            let slice = LocalSlice { address, len: geometry.buffer_len().into(), key: whole.key };
-            // A cyclic ring is full behind a stalled message, whose release comes here again.
-            if batch.push(slice, buffer.into()).is_err() {
-                break;
-            }
+        while let Some(&buffer) = self.idle.last()
+            && self.post(buffer)
+        {
             self.idle.pop();
         }
     }
@@ -130,12 +128,12 @@ impl Inbox {
     /// Whether the message came from this inbox.
     #[inline(always)]
     pub fn owns(&self, message: &Message) -> bool {
-        message.inbox == self.lender.identity
+        message.inbox == self.first.address
     }
 
     /// The bytes of all its buffers.
     pub fn buffer_bytes(&self) -> u64 {
-        u64::from(self.lender.geometry.buffer_len()) * self.released.len() as u64
+        u64::from(self.geometry.buffer_len) * self.released.len() as u64
     }
 
     /// The queue's properties and controls. Clone it to create queue pairs on another thread.
@@ -145,12 +143,24 @@ impl Inbox {
 
     #[inline(always)]
     fn take_back(&mut self, buffer: u32, strides: u32) {
-        let released = &mut self.released[buffer as usize];
-        *released += strides;
-        if *released == self.lender.geometry.strides {
+        if strides != self.geometry.strides {
+            let released = &mut self.released[buffer as usize];
+            *released += strides;
+            if *released != self.geometry.strides {
+                return;
+            }
             *released = 0;
+        }
+        if !self.post(buffer) {
             self.idle.push(buffer);
         }
+    }
+
+    /// Fails on a cyclic ring that is full behind a stalled message, whose release tries again.
+    #[inline(always)]
+    fn post(&mut self, buffer: u32) -> bool {
+        let address = self.first.address + u64::from(buffer) * self.geometry.spacing as u64;
+        self.srq.post(LocalSlice { address, ..self.first }, buffer.into()).is_ok()
     }
 }
 

@@ -32,33 +32,25 @@ pub(super) struct Geometry {
     granularity: Granularity,
     stride: u32,
     pub(super) strides: u32,
+    pub(super) buffer_len: u32,
+    /// From one buffer to the next: whole cache lines.
+    pub(super) spacing: usize,
 }
 
 impl Geometry {
     pub(super) fn new(topology: Topology, max_message: Bytes<u32>) -> Self {
-        let (granularity, striding) = match topology {
-            Topology::MessageBased(striding) => (Granularity::Message, striding),
-            Topology::PerPacket(striding) => (Granularity::Packet, striding),
-            _ => {
-                return Self {
-                    granularity: Granularity::Buffer,
-                    stride: max_message.get(),
-                    strides: 1,
-                };
-            }
+        let granularity = match topology {
+            Topology::MessageBased(_) => Granularity::Message,
+            Topology::PerPacket(_) => Granularity::Packet,
+            _ => Granularity::Buffer,
         };
-        Self { granularity, stride: striding.stride.get(), strides: striding.per_buffer.get() }
-    }
-
-    #[inline(always)]
-    pub(super) fn buffer_len(self) -> u32 {
-        self.stride * self.strides
-    }
-
-    /// From one buffer to the next: whole cache lines.
-    #[inline(always)]
-    pub(super) fn spacing(self) -> usize {
-        (self.buffer_len() as usize).next_multiple_of(64)
+        let (stride, strides) = match topology.striding() {
+            Some(striding) => (striding.stride.get(), striding.per_buffer.get()),
+            None => (max_message.get(), 1),
+        };
+        let buffer_len = stride * strides;
+        let spacing = (buffer_len as usize).next_multiple_of(64);
+        Self { granularity, stride, strides, buffer_len, spacing }
     }
 }
 
@@ -76,12 +68,19 @@ struct Return {
     strides: AtomicU32,
 }
 
+/// Why a CQE gives no message.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Unlent {
+    Outside,
+    Stray,
+}
+
 #[derive(Debug)]
 pub(crate) struct Lender {
     tracker: Arc<Tracker>,
     memory: Arc<DmaBuffer>,
     /// The device address of `memory`, which no other inbox of this process ever has.
-    pub(super) identity: u64,
+    identity: u64,
     pub(super) geometry: Geometry,
     cookie: u64,
     usage: Table<Usage>,
@@ -120,53 +119,86 @@ impl Lender {
     }
 
     /// Takes a successful CQE, which is the current one of `ring`.
-    #[inline(always)]
     pub(super) fn succeed(&self, cqe: &Cqe64, ring: &CqRing) -> Outcome<Completion> {
-        let Geometry { granularity, stride, strides: per_buffer } = self.geometry;
-        let (count, plain) = (cqe.striding(), cqe.format() == CqeFormat::PLAIN);
-        let (reported, length) =
-            (count.strides().get().value().into(), count.length().get().into());
-        let is_write = cqe.opcode() == CqeOpcode::RESP_WR_IMM;
-        let (first, strides, byte_len) = match granularity {
-            Granularity::Buffer => (0, 1, cqe.byte_cnt().get()),
-            _ if count.filler() => {
-                let consumed = self.consume(cqe, reported, true);
-                return consumed.map_or_else(|| Outcome::stray(cqe), |_| Outcome::Silent);
-            }
-            _ if !plain => return Outcome::corrupt(cqe, "it holds data, on a striding queue"),
-            Granularity::Message if length == 0 && reported > 0 && !is_write => {
-                (cqe.stride_index().into(), reported, MAX_STRIDING_MESSAGE)
-            }
-            Granularity::Message => (cqe.stride_index().into(), reported, length),
-            Granularity::Packet => (cqe.stride_index().into(), reported.max(1), length),
-        };
-        let len = if is_write { 0 } else { byte_len };
-        if len > strides * stride || (strides > 0 && first + strides > per_buffer) {
-            return Outcome::corrupt(cqe, "its message does not lie within its buffer");
+        let (count, striding) = (cqe.striding(), self.geometry.granularity != Granularity::Buffer);
+        if striding && count.filler() {
+            let consumed = self.consume(cqe, count.strides().get().value().into(), true);
+            return consumed.map_or_else(|| Outcome::stray(cqe), |_| Outcome::Silent);
         }
-        let data = match plain || is_write {
-            true => None,
-            false => match ring.scattered(cqe, len as usize) {
+        let data = match cqe.format() {
+            CqeFormat::PLAIN => None,
+            _ if striding => return Outcome::corrupt(cqe, "it holds data, on a striding queue"),
+            _ if cqe.opcode() == CqeOpcode::RESP_WR_IMM => None,
+            _ => match ring.scattered(cqe, cqe.byte_cnt().get() as usize) {
                 None => return Outcome::corrupt(cqe, "it claims more data than it holds"),
                 data => data,
             },
         };
-        let Some(buffer) = self.consume(cqe, strides, false) else { return Outcome::stray(cqe) };
-
-        let within = if len == 0 { 0 } else { first * stride };
-        let offset = buffer as usize * self.geometry.spacing() + within as usize;
-        if let Some(data) = data {
-            let to = address_in(&self.memory, offset, len as usize);
-            // SAFETY: both ranges were checked. The buffer was the device's until this CQE, so no
-            // message refers to it.
-            unsafe { copy(data.as_ptr(), to.as_ptr(), len as usize) };
+        let completion = match self.lend(cqe) {
+            Ok(completion) => completion,
+            Err(Unlent::Outside) => {
+                return Outcome::corrupt(cqe, "its message does not lie within its buffer");
+            }
+            Err(Unlent::Stray) => return Outcome::stray(cqe),
+        };
+        if let (Some(data), Extra::Message(message)) = (data, &completion.extra) {
+            let to = address_in(&self.memory, message.offset, message.len as usize);
+            // SAFETY: both ranges were checked. The buffer was the device's until this CQE, and
+            // the only message that refers to it is still here.
+            unsafe { copy(data.as_ptr(), to.as_ptr(), message.len as usize) };
         }
+        Outcome::Done(completion)
+    }
+
+    /// Gives the message that a successful CQE announces, or does nothing.
+    #[inline(always)]
+    pub(crate) fn lend(&self, cqe: &Cqe64) -> Result<Completion, Unlent> {
+        let Geometry { granularity, stride, strides: per_buffer, spacing, .. } = self.geometry;
+        let is_write = cqe.opcode() == CqeOpcode::RESP_WR_IMM;
+        let done = |message, cqe| {
+            Ok(Completion { cookie: self.cookie, cqe, extra: Extra::Message(message) })
+        };
+        let whole = |buffer: u32, len| Message {
+            inbox: self.identity,
+            offset: buffer as usize * spacing,
+            len,
+            buffer,
+            strides: 1,
+            is_first: true,
+            is_last: true,
+        };
+        if granularity == Granularity::Buffer {
+            let len = if is_write { 0 } else { cqe.byte_cnt().get() };
+            if len > stride {
+                return Err(Unlent::Outside);
+            }
+            let buffer = self.tracker.complete(Counter::of(cqe)).ok_or(Unlent::Stray)?;
+            return done(whole(buffer as u32, len), *cqe);
+        }
+
+        let (count, first) = (cqe.striding(), u32::from(cqe.stride_index()));
+        let (mut strides, mut byte_len) =
+            (u32::from(count.strides().get().value()), u32::from(count.length().get()));
         let by_packet = granularity == Granularity::Packet;
-        let (is_first, is_last) = (!by_packet || count.first(), !by_packet || count.last());
-        let message =
-            Message { inbox: self.identity, offset, len, buffer, strides, is_first, is_last };
-        let cqe = cqe.with_byte_cnt(Bytes::new(byte_len));
-        Outcome::Done(Completion { cookie: self.cookie, cqe, extra: Extra::Message(message) })
+        if by_packet {
+            strides = strides.max(1);
+        } else if byte_len == 0 && strides > 0 && !is_write {
+            byte_len = MAX_STRIDING_MESSAGE;
+        }
+        let len = if is_write { 0 } else { byte_len };
+        if count.filler() || len > strides * stride || (strides > 0 && first + strides > per_buffer)
+        {
+            return Err(Unlent::Outside);
+        }
+        let buffer = whole(self.consume(cqe, strides, false).ok_or(Unlent::Stray)?, len);
+        let message = Message {
+            offset: buffer.offset + if len == 0 { 0 } else { (first * stride) as usize },
+            strides,
+            is_first: !by_packet || count.first(),
+            is_last: !by_packet || count.last(),
+            ..buffer
+        };
+        done(message, cqe.with_byte_cnt(Bytes::new(byte_len)))
     }
 
     /// Takes an error CQE, and gives the inbox's cookie.
