@@ -47,7 +47,10 @@ fn forge(memory: CqMemory, cqe: Cqe64) {
 fn run(pd: &Pd, choice: u8, cqes: &[u8]) -> mlx5::Result<()> {
     let size = if choice & 1 == 0 { EntrySize::Bytes64 } else { EntrySize::Bytes128 };
     let topology = TOPOLOGIES[usize::from(choice >> 2) % TOPOLOGIES.len()];
-    let cq = CqBuilder::new(pd.device(), 128).entry_size(size).compressed(choice & 2 != 0);
+    // A compressed CQE has no stride index, so the driver refuses the two together.
+    let has_strides = matches!(topology, Topology::MessageBased(_) | Topology::PerPacket(_));
+    let compressed = choice & 2 != 0 && !has_strides;
+    let cq = CqBuilder::new(pd.device(), 128).entry_size(size).compressed(compressed);
     let mut cq = cq.create()?;
     let inbox = SrqBuilder::new(pd, &cq, 4).prefer(&[topology]).cookie(INBOX_COOKIE);
     let mut inbox = inbox.create_inbox(Bytes::new(256))?;

@@ -112,9 +112,6 @@ fn run(rig: &Rig, input: &Input) -> mlx5::Result<()> {
     let rights = Access::all().difference(Access::RELAXED_ORDERING);
     let [source, results, target] = [(); 3].map(|()| Region::new(&rig.pd, MEMORY, rights).unwrap());
     source.write(0, &Vec::from_iter((0..MEMORY).map(|at| (at % 251) as u8)))?;
-    let mut keys = KeyMap::new();
-    keys.local(source.local(), &source).local(results.local(), &results);
-    keys.remote(target.remote(), target.remote());
     let mut memory = Memory { source, results, target, expected: vec![0; MEMORY] };
 
     for _ in 0..input.warm_up / 16 {
@@ -143,6 +140,10 @@ fn run(rig: &Rig, input: &Input) -> mlx5::Result<()> {
     }
     let is_honest = input.ring_damage.is_none() && input.wrong_receipt.is_none();
     let receipt = input.wrong_receipt.map_or(receipt, |off| Receipt(receipt.0.wrapping_add(off)));
+    let Memory { source, results, target, expected } = &memory;
+    let mut keys = KeyMap::new();
+    keys.local(source.local(), source).local(results.local(), results);
+    keys.remote(target.remote(), target.remote());
     let mut plan = match qp.take_outstanding().and_then(|left| left.plan(receipt, &keys)) {
         Err(_) if !is_honest => return Ok(()),
         plan => plan?,
@@ -157,7 +158,7 @@ fn run(rig: &Rig, input: &Input) -> mlx5::Result<()> {
     if is_honest {
         done.sort_unstable();
         assert_eq!((reissued, done), (Ok(()), posted));
-        assert!(memory.target.to_vec(0, MEMORY)? == memory.expected);
+        assert!(target.to_vec(0, MEMORY)? == *expected);
         assert!(violations.is_empty(), "{violations:?}");
     }
     Ok(())
