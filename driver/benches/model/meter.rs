@@ -26,3 +26,10 @@ pub(crate) fn resident() -> Result<u64> {
     let line = totals.lines().find_map(|line| line.strip_prefix("Anonymous:"));
     Ok(line.ok_or("the kernel reports no memory")?.trim_end_matches("kB").trim().parse()?)
 }
+
+/// The KiB that it has allocated and not freed.
+pub(crate) fn heap() -> usize {
+    // SAFETY: the call has no preconditions.
+    let usage = unsafe { libc::mallinfo2() };
+    (usage.uordblks + usage.hblkhd) / 1024
+}

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use mlx5::sim::{Fabric, LinkFault};
+use mlx5::sim::{Fabric, LinkFault, Traffic};
 use mlx5::{Access, Mtu, Region, Request, SrqBuilder};
 
-use crate::meter::resident;
+use crate::meter::{heap, resident};
 use crate::{Node, Result, connect};
 
 const OPERATIONS: u64 = 10_000_000;
@@ -35,8 +35,8 @@ pub(crate) fn run() -> Result {
     let mut noise = vec![0; 1 << 16];
     rng.fill(&mut noise);
 
-    println!("{:>12}{:>12}{:>12}{:>14}", "operations", "packets", "faults", "memory, KiB");
-    let (mut counted, mut memory) = (0, Vec::new());
+    println!("  operations     packets      faults   heap, KiB  resident, KiB");
+    let mut counted = 0;
     for first in (0..OPERATIONS).step_by(ROUND as usize) {
         // For each slot: its kind, and the bytes that are to arrive.
         let mut plan = Vec::new();
@@ -94,15 +94,12 @@ pub(crate) fn run() -> Result {
         assert!(fetched.into_iter().eq(before..counted), "each atomic is applied once");
 
         if (first + ROUND).is_multiple_of(OPERATIONS / REPORTS) {
-            let (traffic, now) = (a.function.traffic(), resident()?);
-            println!("{:>12}{:>12}{:>12}{now:>14}", first + ROUND, traffic.packets, traffic.faults);
-            memory.push(now as i64);
+            let Traffic { packets, faults, .. } = a.function.traffic();
+            let (done, heap, resident) = (first + ROUND, heap(), resident()?);
+            println!("{done:>12}{packets:>12}{faults:>12}{heap:>12}{resident:>15}");
         }
     }
     assert_eq!([a, b].map(|node| node.function.take_violations()), [[], []]);
-    println!(
-        "Nothing was lost. Growth since the first row: {} KiB.",
-        memory[memory.len() - 1] - memory[0]
-    );
+    println!("Nothing was lost.");
     Ok(())
 }

@@ -213,6 +213,7 @@ impl Engine {
     /// `state` set. `next_rcv_psn` counts on entering RTR, `next_send_psn` on first entering RTS.
     pub(crate) fn modify_qp(&mut self, qpn: u32, context: &Qpc) {
         self.take_doorbells(context.uar_page().value());
+        self.finish();
         if let Some(qp) = self.qps.get_mut(qpn) {
             qp.modify(&mut self.core, context);
             self.schedule.update(qpn, qp, qp.wants_turn());

@@ -98,6 +98,8 @@ impl Qp {
                 }
                 return;
             }
+            // A doorbell from before the command has just stopped the QP.
+            _ if old == QpState::ERR => return,
             _ => self.context = *context,
         }
         let source = std::mem::replace(&mut self.target.source, Source::None);

@@ -36,6 +36,16 @@ fn an_overrun_stops_the_cq_and_its_qp_and_overwrites_nothing() {
 }
 
 #[test]
+fn a_completion_lost_before_a_reset_does_not_stop_the_qp_after_it() {
+    let (fabric, mut a, b) = RC.pair();
+    nops(&mut a, ENTRIES + 1);
+    a.post(Wqe::new(WqeOpcode::NOP));
+    a.restart(&b);
+    fabric.run_until_idle();
+    assert_eq!(a.state(), QpState::RTS);
+}
+
+#[test]
 fn entries_are_free_only_once_the_consumer_index_says_so() {
     let (_, mut a, _b) = RC.pair();
     nops(&mut a, ENTRIES);

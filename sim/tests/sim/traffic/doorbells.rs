@@ -130,6 +130,17 @@ fn a_doorbell_that_another_overwrites_in_memory_is_not_lost() {
 }
 
 #[test]
+fn a_transition_does_not_undo_the_failure_of_an_earlier_doorbell() {
+    let (_, mut a, _b) = RC.pair();
+    let (page, control) = (a.function.uar_page(a.uar.value()).unwrap(), a.place(nop()));
+    a.set_send_record(1000);
+    // SAFETY: the register is inside the page, which lives as long as the function.
+    unsafe { page.add(REGISTER).cast().write(control.doorbell()) };
+    a.run(&Rts2rtsQpIn::new().with_qpn(a.qpn)).unwrap();
+    assert_eq!(a.state(), QpState::ERR);
+}
+
+#[test]
 fn an_unmapped_ring_is_a_violation_and_no_access() {
     let (_, mut a, _b) = RC.pair();
     let control = recorded(&mut a);
