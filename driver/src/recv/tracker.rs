@@ -213,3 +213,6 @@ impl Tracker {
         Some(cookie)
     }
 }
+
+#[cfg(test)]
+mod tests;
