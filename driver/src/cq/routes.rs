@@ -7,7 +7,7 @@
 //! A route's place in the table is its tag modulo the table's size. The table is kept less than
 //! half full, so that some tag is free in both CQs of a queue that has two.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
@@ -129,7 +129,7 @@ pub(crate) fn attach(first: Claim, second: Option<Claim>) -> Result<(u24, Vec<At
     let from = states[0].next_tag;
     let tag = (from..TAGS)
         .chain(0..from)
-        .find(|&tag| states.iter().all(|state| state.tags[state.place(tag)].is_none()))
+        .find(|&tag| states.iter().all(|state| state.is_free(tag)))
         .ok_or_else(|| Error::invalid("the CQ has too many queues"))?;
 
     let attachments = states.iter_mut().zip(&claims).map(|(state, claim)| {
@@ -161,7 +161,7 @@ struct State {
     /// Routes that the poller has not yet copied.
     added: HashMap<u32, Route>,
     /// Tags whose routes the poller is to forget.
-    removed: Vec<u32>,
+    removed: HashSet<u32>,
     leaving: Vec<Leaving>,
 }
 
@@ -182,7 +182,7 @@ impl Routes {
             tags_taken: 0,
             next_tag: 0,
             added: HashMap::new(),
-            removed: Vec::new(),
+            removed: HashSet::new(),
             leaving: Vec::new(),
         };
         Self { changed: AtomicBool::new(false), state: Mutex::new(state), view }
@@ -203,7 +203,7 @@ impl Routes {
             index.wrapping_sub(gone_at).cast_signed() >= 0
         });
 
-        for tag in state.removed.drain(..) {
+        for tag in std::mem::take(&mut state.removed) {
             *table.at_mut(tag) = Route::default();
         }
         if table.len() < state.tags.len() {
@@ -223,6 +223,12 @@ impl Routes {
 impl State {
     fn place(&self, tag: u32) -> usize {
         tag as usize % self.tags.len()
+    }
+
+    /// A poll that is under way updates its table only for a tag that it lacks. Given one that it
+    /// has yet to forget, it would send the new queue's CQEs by the old route.
+    fn is_free(&self, tag: u32) -> bool {
+        self.tags[self.place(tag)].is_none() && !self.removed.contains(&tag)
     }
 
     /// Sees to it that there are `entries` free entries, and room for another tag.
@@ -275,7 +281,7 @@ impl State {
             self.tags[place] = None;
             self.tags_taken -= 1;
             if self.added.remove(&tag).is_none() {
-                self.removed.push(tag);
+                self.removed.insert(tag);
             }
         }
     }

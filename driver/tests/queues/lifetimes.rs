@@ -133,6 +133,36 @@ fn a_dropped_queues_completions_do_not_go_to_the_heir_of_its_number() {
     assert_eq!(a.cookies(), [5]);
 }
 
+/// A queue with two CQs may take its tag from either's count, so each CQ gets both roles.
+#[test]
+fn a_poll_that_is_under_way_does_not_take_a_new_queue_for_a_dropped_one() {
+    let (fabric, a, b) = ends();
+    let mut kept = Vec::new();
+    for round in 0..8 {
+        let mut cqs = [0; 2].map(|_| Cq::new(b.pd.device(), 16).unwrap());
+        cqs.rotate_left(round % 2);
+        let [polled, other] = cqs.each_ref().map(Cq::handle);
+        let inbox = SrqBuilder::new(&b.pd, &polled, 2).create_inbox(Bytes::new(64)).unwrap();
+        let dropped = QpBuilder::rc(&b.pd, &polled).send_depth(2).create_on(&inbox).unwrap();
+
+        let mut poll = cqs[0].poll();
+        drop(dropped);
+        let builder = QpBuilder::rc(&b.pd, &other).recv_cq(&polled).send_depth(2).recv_depth(2);
+        let (new, mut receives) = builder.create().unwrap();
+        let (mut qp, _new) = connect(a.rc().send_depth(2).create_send_only().unwrap(), new);
+        receives.post(b.slice(0, 8), 9).unwrap();
+        qp.post(Request::send(a.slice(0, 8))).unwrap();
+        fabric.run_until_idle();
+
+        let completion = poll.next().unwrap().unwrap();
+        let cookie = completion.cookie();
+        assert!(completion.into_message().is_none(), "it lent a buffer that the device holds");
+        assert_eq!(cookie, 9);
+        drop(poll);
+        kept.push(cqs);
+    }
+}
+
 #[test]
 fn forgotten_guards_lose_nothing() {
     let (fabric, mut a, mut b) = ends();
