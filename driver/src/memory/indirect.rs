@@ -115,7 +115,7 @@ impl IndirectRegion {
     ///
     /// From this call on, the region gives out slices of the new mapping. They work for requests
     /// posted after it on the same queue, and elsewhere once it has completed. Slices of the old
-    /// mapping then fail.
+    /// mapping then fail, so let the requests that use them complete first.
     pub fn map<'a>(
         &mut self,
         parts: &'a [LocalSlice],

@@ -86,7 +86,8 @@ macro_rules! receive_options {
 
         setters! {
             /// How many receives its own queue holds, which is also what it reserves in its CQ.
-            /// The default is 128.
+            /// The default is 128. With direct placement both are doubled, to leave room behind a
+            /// receive that completes late.
             recv_depth: u32,
             /// How many slices one receive may have. The default is 1.
             recv_slices: usize,

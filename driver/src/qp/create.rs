@@ -12,7 +12,9 @@ use mlx5_prm::{
 };
 
 use super::sender::Sender;
-use super::{Core, Options, Qp, QpBuilder, SendProgress, Setup, Transport, TransportKind};
+use super::{
+    Core, Options, Placement, Qp, QpBuilder, SendProgress, Setup, Transport, TransportKind,
+};
 use crate::cq::{Claim, attach};
 use crate::device::Object;
 use crate::dma::DmaBuffer;
@@ -37,6 +39,8 @@ pub(super) enum Receives<'a> {
 /// The two rings, which lie in one buffer with the receive ring first.
 #[derive(Debug, Clone, Copy)]
 struct Rings {
+    /// How many receives may be outstanding.
+    recv_room: u32,
     recv_wqes: u32,
     recv_stride: usize,
     send_blocks: u32,
@@ -47,6 +51,7 @@ impl Rings {
         options: &Options,
         caps: &Capabilities,
         segments: usize,
+        placement: Placement,
         receives: Receives,
     ) -> Result<Self> {
         let caps = caps.general();
@@ -65,20 +70,26 @@ impl Rings {
         )?;
         let send_blocks = (options.send_depth * blocks).next_power_of_two();
         if !matches!(receives, Receives::Own(_)) {
-            return Ok(Self { recv_wqes: 0, recv_stride: 0, send_blocks });
+            return Ok(Self { recv_room: 0, recv_wqes: 0, recv_stride: 0, send_blocks });
         }
 
         if options.recv_depth == 0 {
             return Err(Error::invalid("recv_depth is at least 1"));
         }
-        at_most("recv_depth", options.recv_depth.into(), longest, "log_max_qp_sz")?;
+        // Receives that complete early keep their places until the oldest does. libmlx5 doubles
+        // such a ring too, so that a new one can be posted for each.
+        let factor = if placement == Placement::All { 2 } else { 1 };
+        let most = longest / u64::from(factor);
+        at_most("recv_depth", options.recv_depth.into(), most, "log_max_qp_sz")?;
+        let recv_room = options.recv_depth * factor;
         let most = (usize::from(caps.max_wqe_sz_rq().get()) / SEGMENT_BYTES).min(128);
         at_most("recv_slices", options.recv_slices as u64, most as u64, "max_wqe_sz_rq")?;
         let recv_stride = RecvRing::<false>::stride_for(options.recv_slices);
         // The send ring must start on a block.
         let least = (BLOCK_BYTES / recv_stride) as u32;
         Ok(Self {
-            recv_wqes: options.recv_depth.next_power_of_two().max(least),
+            recv_room,
+            recv_wqes: recv_room.next_power_of_two().max(least),
             recv_stride,
             send_blocks,
         })
@@ -102,7 +113,7 @@ pub(super) fn create<T: Transport, R: Tracking>(
     let (device, caps) = (pd.device(), pd.device().caps());
     let mut setup = Setup::new(pd, options, T::KIND)?;
     let segments = options.max_segments(caps, T::KIND)?;
-    let rings = Rings::new(options, caps, segments, receives)?;
+    let rings = Rings::new(options, caps, segments, setup.placement.level, receives)?;
     cq.check_on(device)?;
 
     let mut context = Qpc::new()
@@ -139,7 +150,7 @@ pub(super) fn create<T: Transport, R: Tracking>(
             context.set_log_rq_stride(log2((rings.recv_stride / SEGMENT_BYTES) as u32));
             let own = Arc::new(Tracker::cyclic(rings.recv_wqes, rings.recv_stride));
             let recv = RecvRoute::Posted(tracker.insert(own).clone());
-            Some(Claim { cq: cq.clone(), entries: options.recv_depth.into(), send: None, recv })
+            Some(Claim { cq: cq.clone(), entries: rings.recv_room.into(), send: None, recv })
         }
         Receives::Shared(shared) => {
             let claim = srq.insert(shared.clone()).claim(device, T::KIND, setup.placement)?;
@@ -199,7 +210,7 @@ pub(super) fn create<T: Transport, R: Tracking>(
     core.initialize(&setup)?;
     let receives = recv_ring
         .zip(tracker)
-        .map(|(ring, tracker)| RecvQueue::new(ring, tracker, options.recv_depth, core.clone()));
+        .map(|(ring, tracker)| RecvQueue::new(ring, tracker, rings.recv_room, core.clone()));
     let sender =
         Sender::new(ring, progress, options.send_depth, segments, setup.placement.may_reorder);
     let tracking = R::start(setup.endpoint.psn, setup.endpoint.mtu);

@@ -8,8 +8,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex};
 
-use mlx5_prm::Cqe64;
 use mlx5_prm::wqe::SendWqe;
+use mlx5_prm::{Cqe64, WqeAv, WqeCtrlSeg};
 
 use super::TransportKind;
 use crate::backend::lock;
@@ -147,6 +147,15 @@ impl SendProgress {
     /// A copy of the WQE at `index`, which must not have been freed.
     pub(crate) fn wqe(&self, index: u16) -> Vec<u8> {
         self.published.ring.as_ref().map_or_else(Vec::new, |(ring, _)| ring.wqe(index))
+    }
+
+    /// On a DC initiator, the address of the request `number`, which is the last before `head`.
+    pub(crate) fn dc_address(&self, number: u64, head: u16) -> Option<WqeAv> {
+        let Some((ring, TransportKind::Dc)) = &self.published.ring else { return None };
+        let index = (1..=ring.blocks())
+            .map(|back| head.wrapping_sub(back as u16))
+            .find(|&index| self.entries.at(index.into()).mark().number() == number)?;
+        ring.block(index.into())[WqeCtrlSeg::BYTES..].first_chunk().copied().map(WqeAv::from_array)
     }
 
     /// The bytes that the WQE at `index` moves; 0 if it is none.

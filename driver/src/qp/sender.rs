@@ -277,11 +277,13 @@ impl Sender {
         if self.signalled == self.posted() || free == 0 {
             return;
         }
+        // The one NOP that is known to go to a DC initiator, UCX's, has an address.
+        let to = self.progress.dc_address(self.posted(), self.ring.index());
         self.next += Mark::STEP;
         self.signalled = self.posted();
         self.progress.entries.at(self.ring.index().into()).set_mark(self.posted() | Mark::HIDDEN);
-        // SAFETY: a request is free, and a NOP touches no memory.
-        unsafe { self.ring.post(None, Request::new(Nop, ()).signalled()) };
+        // SAFETY: a request is free, and a NOP has one block and touches no memory.
+        unsafe { self.ring.post(to.as_ref(), Request::new(Nop, ()).signalled()) };
     }
 
     /// Asks for a completion of all that was posted, and says whether it has been polled.

@@ -50,7 +50,8 @@ impl SendView {
         wqe
     }
 
-    fn block(&self, index: usize) -> [u8; BLOCK_BYTES] {
+    /// A copy of the block at `index`, which wraps.
+    pub(crate) fn block(&self, index: usize) -> [u8; BLOCK_BYTES] {
         let offset = self.offset + index % self.blocks * BLOCK_BYTES;
         let from = address_in(&self.buffer, offset, BLOCK_BYTES);
         let mut block = [0; BLOCK_BYTES];

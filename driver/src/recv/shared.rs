@@ -124,18 +124,20 @@ impl SrqHandle {
 
     /// How much data a user's CQEs may hold. The poller copies it to the buffer, so the queue must
     /// own its buffers, and the data must not displace the stride index or a datagram's sender.
+    ///
+    /// Whatever fits the CQE must fit a buffer too: libmlx5 does not count on the device to check.
     pub(crate) fn scatter(&self, transport: TransportKind) -> ResponderScatter {
-        let owned =
-            matches!(self.0.route, RecvRoute::Lent(_)) && self.topology().striding().is_none();
-        if !owned || !self.0.cq.device().caps().general().sctr_data_cqe() {
+        let RecvRoute::Lent(lender) = &self.0.route else { return ResponderScatter::DISABLE };
+        let offered = self.0.cq.device().caps().general().sctr_data_cqe();
+        if !offered || self.topology().striding().is_some() {
             return ResponderScatter::DISABLE;
         }
-        match (transport, self.0.cq.entry_size()) {
-            (TransportKind::Rc | TransportKind::Dc, EntrySize::Bytes128) => {
+        match (transport, self.0.cq.entry_size(), lender.geometry.buffer_len) {
+            (TransportKind::Rc | TransportKind::Dc, EntrySize::Bytes128, 64..) => {
                 ResponderScatter::UP_TO_64B
             }
-            (TransportKind::Rc, EntrySize::Bytes64) => ResponderScatter::UP_TO_32B,
-            (TransportKind::Ud, _) | (TransportKind::Dc, _) => ResponderScatter::DISABLE,
+            (TransportKind::Rc, EntrySize::Bytes64, 32..) => ResponderScatter::UP_TO_32B,
+            _ => ResponderScatter::DISABLE,
         }
     }
 }

@@ -1,6 +1,6 @@
 //! UD and DC.
 
-use mlx5::prm::CqeSyndrome;
+use mlx5::prm::{CqeSyndrome, WqeCtrlSeg, WqeOpcode};
 use mlx5::sim::{LinkLayer, Profile};
 use mlx5::{
     Access, Bytes, Grh, Inline, PostError, QpBuilder, QpState, Region, Request, SrqBuilder,
@@ -98,4 +98,24 @@ fn an_initiator_goes_on_after_one_target_is_gone() {
         run_out(&fabric);
         assert_eq!((a.errors().len(), alive.key_violations().unwrap()), (1, 1));
     }
+}
+
+#[test]
+fn an_initiators_hidden_nop_has_the_address_of_the_request_before_it() {
+    let (_fabric, mut a, b) = ends();
+    let srq = SrqBuilder::new(&b.pd, &b.cq, 4).transport(TransportKind::Dc).create().unwrap();
+    let targets = [0; 2].map(|_| QpBuilder::dc(&b.pd, &b.cq).create_target(&srq).unwrap());
+    let mut qp = QpBuilder::dc(&a.pd, &a.cq).create_initiator().unwrap();
+    for target in &targets {
+        let to = qp.destination(&target.endpoint()).unwrap();
+        qp.post_to(&to, Request::write(a.slice(0, 8), b.remote(0, 8))).unwrap();
+    }
+    assert!(!qp.drain());
+
+    // SAFETY: the QP keeps its ring, and the device only reads it. Each write has two blocks.
+    let [first, _, last, _, nop] = unsafe { qp.memory().ring.cast::<[[u8; 64]; 5]>().read() };
+    let control = WqeCtrlSeg::from_array(*nop.first_chunk().unwrap());
+    assert_eq!((control.opcode(), control.wqe_bytes()), (WqeOpcode::NOP, 64));
+    assert!(nop[16..] == last[16..] && nop[16..] != first[16..]);
+    assert!(a.outcomes().is_empty() && qp.drain());
 }

@@ -144,6 +144,18 @@ fn a_notice_is_never_seen_before_its_writes() {
     }
 }
 
+/// With all but the oldest complete, as many can be posted again as with libmlx5.
+#[test]
+fn direct_placement_doubles_a_queues_own_receive_ring() {
+    let (_fabric, _a, b) = ends();
+    for (level, room) in [(Placement::ReadsAndWrites, 8), (Placement::All, 16)] {
+        let (_qp, mut receives) = at(level)(b.rc()).recv_depth(8).create().unwrap();
+        let posted = (0..).take_while(|&cookie| receives.post((), cookie).is_ok()).count();
+        assert_eq!((posted as u32, receives.memory().wqes), (room, room));
+    }
+    assert_refused(at(Placement::All)(b.rc()).recv_depth(1 << 15).create(), "recv_depth");
+}
+
 /// A lane of another transport, which notes what it is asked to do.
 struct Foreign {
     ordered: bool,

@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
 use mlx5::prm::zerocopy::IntoBytes;
-use mlx5::prm::{AdvRdmaCap, CapType};
+use mlx5::prm::{AdvRdmaCap, CapType, CqeFormat};
 use mlx5::sim::Profile;
 use mlx5::{
     Bytes, Completion, CompletionKind, Cq, CqBuilder, EntrySize, Event, Inbox, Message,
@@ -334,5 +334,23 @@ fn a_buffer_comes_back_from_a_queue_that_dies_halfway_through_a_message() {
         let (mut qp, _peer) = sender(&a, &b, &inbox);
         qp.post(Request::send(a.slice(0, 10)).signalled()).unwrap();
         assert!(aborted > 0 && a.cookies() == [0], "{topology}: {aborted}");
+    }
+}
+
+/// libmlx5 checks such data against its buffer itself, so the device may not.
+#[test]
+fn data_comes_in_cqes_only_if_the_buffers_hold_all_that_a_cqe_can() {
+    for (size, longest, format) in [
+        (EntrySize::Bytes64, 31, CqeFormat::PLAIN),
+        (EntrySize::Bytes64, 32, CqeFormat::SCATTER_32),
+        (EntrySize::Bytes128, 63, CqeFormat::PLAIN),
+        (EntrySize::Bytes128, 64, CqeFormat::SCATTER_32),
+    ] {
+        let (_fabric, a, mut b) = ends();
+        b.cq = CqBuilder::new(b.pd.device(), 16).entry_size(size).create().unwrap();
+        let inbox = srq(&b, 2, Topology::List).create_inbox(Bytes::new(longest)).unwrap();
+        let (mut qp, _peer) = sender(&a, &b, &inbox);
+        qp.post(Request::send(a.slice(0, 8))).unwrap();
+        assert_eq!(b.completions()[0].cqe().format(), format, "{size:?}, {longest} bytes");
     }
 }
