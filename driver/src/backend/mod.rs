@@ -20,7 +20,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 
 use mlx5_prm::{CommandIn, CommandOut, CommandStatus};
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::FromBytes;
 
 use self::inbox::Inbox;
 use crate::device::{Gid, LocalAddress, Port, Signal};

@@ -9,7 +9,7 @@ use std::process;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
-use mlx5_sim::{Fabric, Function, LinkLayer, Profile, Udp, UnknownProfile};
+use mlx5_sim::{Fabric, Function, LinkLayer, Profile, Udp};
 
 use super::lock;
 use super::pci::bus::Bus;

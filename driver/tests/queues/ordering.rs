@@ -191,7 +191,7 @@ fn notices_are_fenced_only_if_some_lane_needs_it_and_no_fence_is_left() {
         let list = [a.transfer(&b, 0, 8); 2];
         let mut foreign = Foreign { ordered, verdict: Err(PostError::Full), calls: Vec::new() };
         assert_eq!(
-            put_notify(&mut [&mut qp.lane(&list, (), 0), &mut foreign as &mut dyn Lane]),
+            put_notify(&mut [&mut qp.lane(&list, (), 0) as &mut dyn Lane, &mut foreign]),
             Err(PostError::Full)
         );
         let bad = [mlx5::Transfer { remote: RemoteSlice::new(0, 0, 0), ..list[0] }];
@@ -201,7 +201,7 @@ fn notices_are_fenced_only_if_some_lane_needs_it_and_no_fence_is_left() {
         );
 
         foreign.verdict = Ok(());
-        put_notify(&mut [&mut qp.lane(&list, (), 0), &mut foreign as &mut dyn Lane]).unwrap();
+        put_notify(&mut [&mut qp.lane(&list, (), 0) as &mut dyn Lane, &mut foreign]).unwrap();
         qp.post(Request::write((), b.remote(0, 0))).unwrap();
         assert_eq!((foreign.calls, modes(&qp)), (vec!["put", call], vec![0, 0, notice_mode, 0]));
     }
