@@ -23,7 +23,7 @@ use crate::pool::{Record, Register};
 use crate::raw::{
     BLOCK_SEGMENTS, RecvMemory, RecvRing, SendMemory, SendRing, SendView, address_in,
 };
-use crate::recv::{RecvRoute, Tracker};
+use crate::recv::{RecvRoute, Tracker, placeholder};
 use crate::replay::Tracking;
 use crate::{Capabilities, CqHandle, Device, EntrySize, Error, RecvQueue, Result, SrqHandle};
 
@@ -139,8 +139,13 @@ pub(super) fn create<T: Transport, R: Tracking>(
             EntrySize::Bytes128 => RequesterScatter::UP_TO_64B,
         });
     }
-    let (mut tracker, mut srq) = (None, None);
+    let (mut tracker, mut srq, mut idle_srq) = (None, None, None);
     let recv_claim = match receives {
+        Receives::None if T::KIND == TransportKind::Dc => {
+            context.set_rq_type(RqType::SRQ);
+            context.set_srqn_rmpn_xrqn(idle_srq.insert(placeholder(pd)?).1);
+            None
+        }
         Receives::None => None,
         Receives::Own(cq) => {
             cq.check_on(device)?;
@@ -202,7 +207,7 @@ pub(super) fn create<T: Transport, R: Tracking>(
     let (ring, recv_ring) =
         unsafe { (SendRing::new(memory), tracker.is_some().then(|| RecvRing::new(recv_memory))) };
     let on_srq = srq.is_some();
-    object.keep((buffer, record, register, attachments, srq, pd.clone()));
+    object.keep((buffer, record, register, attachments, srq, idle_srq, pd.clone()));
 
     let core = Arc::new(Core::new(object, number, on_srq));
     setup.endpoint.number = number;

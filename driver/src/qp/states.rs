@@ -136,7 +136,7 @@ impl Core {
             // As Linux sets them, whatever the port's MTU.
             let context =
                 Qpc::new().with_mtu(mtu_field(Mtu::Bytes4096)).with_log_msg_max(log2(4096));
-            return Ok((context.with_primary_address_path(setup.port()), QpOptParams::new()));
+            return Ok((context, QpOptParams::new()));
         }
         let atomic_mode = options.atomic_mode(self.device().caps());
         let context = Qpc::new()

@@ -4,13 +4,14 @@
 
 use std::sync::Arc;
 
-use mlx5_prm::{Bytes, CreateRmpIn, DoorbellCounter, RmpState, Rmpc, Strides, Wq};
+use mlx5_prm::{Bytes, CreateRmpIn, DoorbellCounter, RmpState, Rmpc, Strides, Wq, u24};
 
 use super::lending::{Geometry, Lender};
 use super::queue::Poster;
 use super::shared::Shared;
 use super::{Inbox, RecvRoute, Srq, SrqHandle, Topology, Tracker};
 use crate::cq::Attachment;
+use crate::device::Object;
 use crate::dma::DmaBuffer;
 use crate::limits::{at_most, log2};
 use crate::pool::Record;
@@ -176,22 +177,43 @@ impl SrqBuilder {
         });
         let (route, extra) = route(tracker.clone())?;
 
-        let queue = Wq::new()
-            .with_pd(pd.id())
-            .with_log_wq_sz(log2(wqes))
-            .with_log_wq_stride(log2(stride as u32))
-            .with_wq_umem_id(buffer.umem_id())
-            .with_dbr_umem_id(record.page().umem_id())
-            .with_dbr_addr(record.offset() as u64);
-        let context = Rmpc::new().with_state(RmpState::RDY).with_wq(topology.describe(queue));
-        let (mut object, output) = device.create(&CreateRmpIn::new().with_ctx(context), &[])?;
-        object.keep((buffer, record, reservation, pd.clone()));
+        let (mut object, number) = create_rmp(pd, topology, wqes, buffer, record)?;
+        object.keep(reservation);
 
         // An inbox is bounded by its buffers, so it can use the whole ring to get past a stall.
         let room = if matches!(route, RecvRoute::Lent(_)) { wqes - 1 } else { depth };
-        let (number, cq) = (output.rmpn(), cq.clone());
-        let shared = Shared { object, number, depth, topology, message_limit, route, cq };
+        let shared =
+            Shared { object, number, depth, topology, message_limit, route, cq: cq.clone() };
         let handle = SrqHandle(Arc::new(shared));
         Ok((Srq { poster: Poster::new(ring, tracker, room), handle }, extra))
     }
+}
+
+/// A queue that stays empty. Linux and UCX name one in every DC initiator, although it receives
+/// nothing, so firmware may insist on it.
+pub(crate) fn placeholder(pd: &Pd) -> Result<(Object, u24)> {
+    let bytes = LEAST_WQES as usize * RecvRing::<true>::stride_for(1);
+    let buffer = DmaBuffer::new(pd.device(), bytes, false)?;
+    create_rmp(pd, Topology::List, LEAST_WQES, buffer.into(), Record::new(pd.device())?)
+}
+
+/// The firmware object for `wqes` entries that fill `buffer`.
+fn create_rmp(
+    pd: &Pd,
+    topology: Topology,
+    wqes: u32,
+    buffer: Arc<DmaBuffer>,
+    record: Record,
+) -> Result<(Object, u24)> {
+    let queue = Wq::new()
+        .with_pd(pd.id())
+        .with_log_wq_sz(log2(wqes))
+        .with_log_wq_stride(log2((buffer.len() / wqes as usize) as u32))
+        .with_wq_umem_id(buffer.umem_id())
+        .with_dbr_umem_id(record.page().umem_id())
+        .with_dbr_addr(record.offset() as u64);
+    let context = Rmpc::new().with_state(RmpState::RDY).with_wq(topology.describe(queue));
+    let (mut object, output) = pd.device().create(&CreateRmpIn::new().with_ctx(context), &[])?;
+    object.keep((buffer, record, pd.clone()));
+    Ok((object, output.rmpn()))
 }

@@ -10,6 +10,7 @@ mod topology;
 mod tracker;
 
 pub use builder::SrqBuilder;
+pub(crate) use builder::placeholder;
 pub use inbox::{Inbox, Message};
 pub use queue::{RecvBatch, RecvQueue};
 pub(crate) use route::RecvRoute;

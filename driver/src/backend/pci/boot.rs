@@ -2,8 +2,8 @@
 
 use mlx5_prm::zerocopy::{FromZeros, IntoBytes};
 use mlx5_prm::{
-    AccessRegisterIn, AccessRegisterOp, AccessRegisterOut, CapType, CmdHcaCap, EnableHcaIn,
-    HcaCapUnion, InitHcaIn, Layout, Log2, QueryHcaCapIn, QueryIssiIn, QueryPagesOp,
+    AccessRegisterIn, AccessRegisterOp, AccessRegisterOut, AtomicCaps, CapType, CmdHcaCap,
+    EnableHcaIn, HcaCapUnion, InitHcaIn, Layout, Log2, QueryHcaCapIn, QueryIssiIn, QueryPagesOp,
     RegisterHostEndianness, RegisterId, SetHcaCapIn, SetIssiIn, u2, u5,
 };
 
@@ -59,7 +59,8 @@ fn choose_capabilities(queue: &CommandQueue) -> Result<()> {
     if general.atomic() {
         let atomic = *page(queue, CapType::ATOMIC, true)?.atomic_caps();
         if atomic.supported_atomic_req_8b_endianness_mode_1() {
-            let atomic = atomic.with_atomic_req_8b_endianness_mode(HOST_ORDER);
+            // Unlike the other pages, Linux sends this one with nothing else set.
+            let atomic = AtomicCaps::new().with_atomic_req_8b_endianness_mode(HOST_ORDER);
             set_page(queue, CapType::ATOMIC, &atomic)?;
         }
     }
