@@ -1,54 +1,45 @@
 //! What the comparison must cover, and the differences that it may find.
 
-use crate::Difference;
+use crate::Difference::{self, Ours, Theirs, Unmatched};
 
 /// Purposes, and who must be seen to send them on both link layers.
-pub(crate) const REQUIRED: &[(&str, &[&str])] = &[];
+#[rustfmt::skip]
+pub(crate) const REQUIRED: &[(&[&str], &[&str])] = &[
+    (
+        &[
+            "CREATE_CQ", "CREATE_DCT", "CREATE_RMP LINKED_LIST", "CREATE_MKEY indirect",
+            "CREATE_QP RC", "RST2INIT_QP RC", "INIT2RTR_QP RC", "RTR2RTS_QP RC",
+            "CREATE_QP UD", "RST2INIT_QP UD", "INIT2RTR_QP UD", "RTR2RTS_QP UD",
+            "CREATE_QP DCI", "RST2INIT_QP DCI", "INIT2RTR_QP DCI", "RTR2RTS_QP DCI",
+        ],
+        &["devx", "libmlx5", "ucx"],
+    ),
+    (&["CREATE_CQ compressed", "CREATE_RMP CYCLIC"], &["devx", "ucx"]),
+    (&["CREATE_UMEM"], &["vfio", "ucx"]),
+    (
+        &["ENABLE_HCA", "SET_ISSI", "INIT_HCA", "CREATE_EQ", "CREATE_MKEY MTT", "TEARDOWN_HCA"],
+        &["vfio", "kernel"],
+    ),
+];
 
 /// Numbers, addresses and sizes, which are the sender's choice. Only whether they are set is compared.
+#[rustfmt::skip]
 pub(crate) const CHOSEN: &[&str] = &[
-    "uid",
-    "pd",
-    "qpn",
-    "cqn",
-    "cqn_snd",
-    "cqn_rcv",
-    "uar_page",
-    "uar",
-    "user_index",
-    "dbr_addr",
-    "dbr_umem_id",
-    "wq_umem_id",
-    "cq_umem_id",
-    "mkey_umem_id",
-    "umem_id",
-    "mkey_index",
-    "mkey_7_0",
-    "start_addr",
-    "len",
-    "remote_qpn",
-    "next_rcv_psn",
-    "next_send_psn",
-    "srqn_rmpn_xrqn",
-    "srqn_xrqn",
-    "rmpn",
-    "dctn",
-    "eq_number",
-    "dc_access_key",
-    "rgid_rip",
-    "rlid",
-    "rmac_47_32",
-    "rmac_31_0",
-    "udp_sport",
-    "flow_label",
-    "log_sq_size",
-    "log_rq_size",
-    "log_cq_size",
-    "log_wq_sz",
-    "log_eq_size",
-    "num_of_mtt",
-    "c_eqn_or_apu_element",
-    "q_key",
+    "pd", "qpn", "cqn", "cqn_snd", "cqn_rcv", "uar_page", "uar", "dbr_umem_id", "wq_umem_id",
+    "cq_umem_id", "mkey_umem_id", "umem_id", "mkey_index", "start_addr", "len", "remote_qpn",
+    "srqn_rmpn_xrqn", "srqn_xrqn", "rmpn", "dctn", "eq_number", "c_eqn_or_apu_element",
+    "dc_access_key", "q_key", "rgid_rip", "rlid", "rmac_47_32", "rmac_31_0", "udp_sport",
+    "hop_limit", "min_rnr_nak", "log_sq_size", "log_rq_size", "log_cq_size", "log_wq_sz",
+    "log_eq_size", "log_max_qp", "num_of_mtt", "input_num_entries", "translations_octword_size",
+    "translations_octword_actual_size",
+];
+
+/// Choices of which zero is as good as any other, or that depend on where memory happens to lie.
+#[rustfmt::skip]
+pub(crate) const ARBITRARY: &[&str] = &[
+    "uid", "user_index", "mkey_7_0", "next_rcv_psn", "next_send_psn", "flow_label",
+    "gid_index", "src_addr_index", "my_addr_index", "roce_address_index", "intr", "log_rq_stride",
+    "dbr_addr", "page_offset", "log_page_size", "log_wq_pg_sz",
 ];
 
 /// Differences that share a reason.
@@ -57,32 +48,123 @@ pub(crate) struct Listed {
     purposes: &'static [&'static str],
     /// Each stands for every path that ends with it.
     fields: &'static [(&'static str, Difference)],
-    reason: &'static str,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Claim {
-    purposes: &'static [&'static str],
-    field: &'static str,
-    difference: Difference,
-    reason: &'static str,
 }
 
 impl Listed {
-    pub(crate) fn claims(&self) -> impl Iterator<Item = Claim> {
-        let Self { purposes, fields, reason } = *self;
-        fields.iter().map(move |&(field, difference)| Claim { purposes, field, difference, reason })
-    }
-}
-
-impl Claim {
     pub(crate) fn covers(&self, purpose: &str, path: &str, difference: Difference) -> bool {
-        self.difference == difference
-            && self.purposes.iter().any(|start| purpose.starts_with(start))
-            && path
-                .strip_suffix(self.field)
-                .is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+        let ends = |field| path == field || path.ends_with(&format!(".{field}"));
+        self.purposes.iter().any(|start| purpose.starts_with(start))
+            && self.fields.iter().any(|&(field, listed)| listed == difference && ends(field))
     }
 }
 
-pub(crate) const LISTED: &[Listed] = &[];
+pub(crate) const LISTED: &[Listed] = &[
+    // Linux repeats these in every transition. UCX and rdma-core's `dr_devx.c` leave them out, as
+    // we do. Neither makes a UD QP through DEVX, so for UD it is inferred that firmware agrees.
+    Listed {
+        purposes: &["RST2INIT_QP", "INIT2RTR_QP", "RTR2RTS_QP"],
+        fields: &[("st", Theirs), ("pd", Theirs), ("cqn_snd", Theirs), ("cqn_rcv", Theirs)],
+    },
+    // The same for fields that we set in just the one transition that takes them.
+    Listed {
+        purposes: &["RST2INIT_QP", "INIT2RTR_QP", "RTR2RTS_QP UD"],
+        fields: &[("log_ack_req_freq", Theirs)],
+    },
+    Listed { purposes: &["INIT2RTR_QP", "RTR2RTS_QP"], fields: &[("pm_state", Theirs)] },
+    Listed {
+        purposes: &["RST2INIT_QP UD", "RTR2RTS_QP UD"],
+        fields: &[("mtu", Theirs), ("log_msg_max", Theirs)],
+    },
+    // Verbs passes on a whole path, though a DCI's is in each WQE. UCX sends what we do.
+    Listed {
+        purposes: &["INIT2RTR_QP DCI"],
+        fields: &[
+            ("rlid", Theirs),
+            ("rgid_rip", Theirs),
+            ("hop_limit", Theirs),
+            ("vhca_port_num", Theirs),
+        ],
+    },
+    // Linux names a spare XRC domain, and a spare SRQ in a QP that has none. UCX's DEVX QPs and
+    // `dr_devx.c` do neither. Only they, and we, place queues in umems, and neither has UD.
+    Listed { purposes: &["CREATE_QP"], fields: &[("xrcd", Theirs)] },
+    Listed { purposes: &["CREATE_QP RC"], fields: &[("srqn_rmpn_xrqn", Ours(0))] },
+    Listed {
+        purposes: &["CREATE_QP UD"],
+        fields: &[
+            ("srqn_rmpn_xrqn", Theirs),
+            ("dbr_umem_id", Ours(1)),
+            ("dbr_umem_valid", Ours(1)),
+            ("wq_umem_id", Ours(1)),
+            ("wq_umem_valid", Ours(1)),
+        ],
+    },
+    // UCX always asks for the default clock. We choose by capability, as Linux does.
+    Listed { purposes: &["CREATE_QP"], fields: &[("ts_format", Theirs)] },
+    // Scatter to CQE and the size of a CQE are options, whose defaults differ. UCX sends 0x11 when
+    // its CQEs have 64 bytes, and libmlx5 sends 0 with MLX5_SCATTER_TO_CQE=0.
+    Listed {
+        purposes: &["CREATE_QP", "CREATE_DCT"],
+        fields: &[
+            ("cs_req", Theirs),
+            ("cs_req", Ours(0x11)),
+            ("cs_res", Theirs),
+            ("cs_res", Ours(0)),
+        ],
+    },
+    Listed { purposes: &["CREATE_CQ compressed"], fields: &[("cqe_sz", Theirs)] },
+    // Linux makes an empty key and fills it with a UMR. Ours lie over a umem and are complete at
+    // once. They have the fields of the key in rdma-core's `test_mlx5_cuda_umem.py`, which leaves the
+    // size of the table and of its pages zero too.
+    Listed {
+        purposes: &["CREATE_MKEY MTT"],
+        fields: &[
+            ("free", Theirs),
+            ("umr_en", Theirs),
+            ("translations_octword_size", Theirs),
+            ("mkey_umem_id", Ours(1)),
+            ("mkey_umem_valid", Ours(1)),
+            ("start_addr", Ours(1)),
+            ("len", Ours(1)),
+            ("lw", Ours(1)),
+            ("rr", Ours(1)),
+            ("rw", Ours(1)),
+            ("a", Ours(1)),
+            ("relaxed_ordering_write", Ours(1)),
+        ],
+    },
+    // Without masked atomics we ask for the standard's. So do Linux and UCX on a card that lacks them.
+    Listed { purposes: &["INIT2RTR_QP", "CREATE_DCT"], fields: &[("atomic_mode", Ours(1))] },
+    // UCX reorders by default, and forces a level only when told to; we keep order by default. Given
+    // the same settings both choose the same bits, as `driver/tests/vectors/dp_ordering.tsv` shows.
+    Listed {
+        purposes: &["INIT2RTR_QP", "CREATE_DCT"],
+        fields: &[
+            ("dp_ordering_0", Theirs),
+            ("dp_ordering_1", Theirs),
+            ("dp_ordering_force", Ours(1)),
+        ],
+    },
+    // UCX has a default traffic class on RoCE v2. Ours is 0, as in verbs.
+    Listed {
+        purposes: &["INIT2RTR_QP RC", "CREATE_DCT"],
+        fields: &[("dscp", Theirs), ("tclass", Theirs)],
+    },
+    // The message-based SRQ and its capability page, which no released driver uses.
+    Listed { purposes: &["CREATE_RMP LINKED_LIST_STRIDING"], fields: &[("", Unmatched)] },
+    Listed { purposes: &["CREATE_QP RC"], fields: &[("qpc_ext", Ours(1))] },
+    Listed { purposes: &["QUERY_HCA_CAP"], fields: &[("op_mod", Ours(0x51))] },
+    // One EQ takes just the events that we report. Each is among those that Linux asks for.
+    Listed { purposes: &["CREATE_EQ"], fields: &[("event_bitmask", Ours(0x1f_0a30 << 64))] },
+    // Linux's Ethernet driver sets these. On VFIO we only turn RoCE on, as its RDMA driver does.
+    Listed {
+        purposes: &["MODIFY_NIC_VPORT_CONTEXT"],
+        fields: &[
+            ("addresses_list", Theirs),
+            ("allowed_list_size", Theirs),
+            ("allowed_list_type", Theirs),
+            ("mtu", Theirs),
+            ("promisc", Theirs),
+        ],
+    },
+];

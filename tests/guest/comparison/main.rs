@@ -7,16 +7,16 @@ mod recording;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::env;
-use std::fmt::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
 
-use listed::{CHOSEN, LISTED, REQUIRED};
+use listed::{ARBITRARY, CHOSEN, LISTED, REQUIRED};
 use recording::Command;
 
 const SCENARIOS: [&str; 4] = ["devx", "ucx", "verbs", "vfio"];
 
 /// How our commands for one purpose differ from everyone else's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Difference {
     /// Only we send such a command.
     Unmatched,
@@ -49,7 +49,7 @@ fn differences(ours: &[&Command], theirs: &[&Command]) -> Vec<(String, Differenc
     let paths: BTreeSet<_> =
         ours.iter().chain(theirs).flat_map(|command| command.fields.keys()).collect();
     let mut found = Vec::new();
-    for path in paths {
+    for path in paths.into_iter().filter(|path| !ARBITRARY.contains(&last_name(path))) {
         let (ours, theirs) = (values(ours, path), values(theirs, path));
         let mut note = |difference| {
             found.push((path.clone(), difference, format!("{ours:x?} against {theirs:x?}")))
@@ -65,44 +65,48 @@ fn differences(ours: &[&Command], theirs: &[&Command]) -> Vec<(String, Differenc
     found
 }
 
-fn main() {
-    let logs = PathBuf::from(env::args_os().nth(1).expect("the logs of tests/guest/run"));
-    let mut unused: BTreeSet<_> = LISTED.iter().flat_map(|entry| entry.claims()).collect();
-    let mut report = String::new();
-    for link in ["ib", "roce"] {
-        let commands: Vec<_> =
-            SCENARIOS.iter().flat_map(|name| recording::read(&logs, name, link)).collect();
-        let mut purposes = BTreeMap::<_, [Vec<_>; 2]>::new();
-        for command in &commands {
-            let is_theirs = !["devx", "vfio"].contains(&&*command.sender);
-            purposes.entry(&*command.purpose).or_default()[usize::from(is_theirs)].push(command);
-        }
-        for (purpose, senders) in REQUIRED {
-            for sender in *senders {
-                if !commands
-                    .iter()
-                    .any(|command| (&*command.purpose, &*command.sender) == (purpose, sender))
-                {
-                    writeln!(report, "{link}: {purpose} from {sender} was not recorded").unwrap();
-                }
-            }
-        }
+/// Compares the recordings of one link layer, and says what is wrong.
+fn compare(logs: &Path, link: &str) -> Vec<String> {
+    let commands: Vec<_> =
+        SCENARIOS.iter().flat_map(|scenario| recording::read(logs, scenario, link)).collect();
+    let mut purposes = BTreeMap::<_, [Vec<_>; 2]>::new();
+    for command in &commands {
+        let is_theirs = !["devx", "vfio"].contains(&&*command.sender);
+        purposes.entry(&*command.purpose).or_default()[usize::from(is_theirs)].push(command);
+    }
 
-        purposes.retain(|_, [ours, _]| !ours.is_empty());
-        println!("{link}: compared {:?}", purposes.keys());
-        for (purpose, [ours, theirs]) in &purposes {
-            for (path, difference, evidence) in differences(ours, theirs) {
-                let mut claims = LISTED.iter().flat_map(|entry| entry.claims());
-                match claims.find(|claim| claim.covers(purpose, &path, difference)) {
-                    Some(claim) => _ = unused.remove(&claim),
-                    None => {
-                        writeln!(report, "{link}: {purpose}: {path}: {difference:x?}: {evidence}")
-                            .unwrap()
-                    }
-                }
+    let mut findings = Vec::new();
+    for (required, senders) in REQUIRED {
+        for (purpose, sender) in required.iter().flat_map(|p| senders.iter().map(move |s| (p, s))) {
+            let mut recorded = purposes.get(purpose).into_iter().flatten().flatten();
+            if !recorded.any(|command| command.sender == *sender) {
+                findings.push(format!("{purpose} from {sender} was not recorded"));
             }
         }
     }
-    unused.iter().for_each(|claim| writeln!(report, "listed, but not seen: {claim:x?}").unwrap());
-    assert!(report.is_empty(), "fix each of these, or give its reason in listed.rs:\n{report}");
+    purposes.retain(|_, [ours, _]| !ours.is_empty());
+    let mut listed = 0;
+    for (purpose, [ours, theirs]) in &purposes {
+        for (path, difference, evidence) in differences(ours, theirs) {
+            if LISTED.iter().any(|entry| entry.covers(purpose, &path, difference)) {
+                listed += 1;
+            } else {
+                findings.push(format!("{purpose}: {path}: {difference:x?}: {evidence}"));
+            }
+        }
+    }
+    println!("{link}: {} kinds of command compared, {listed} listed differences", purposes.len());
+    findings
+}
+
+fn main() -> ExitCode {
+    let logs = PathBuf::from(env::args_os().nth(1).expect("the logs of tests/guest/run"));
+    let mut status = ExitCode::SUCCESS;
+    for link in ["ib", "roce"] {
+        for finding in compare(&logs, link) {
+            println!("{link}: fix this, or give its reason in listed.rs: {finding}");
+            status = ExitCode::FAILURE;
+        }
+    }
+    status
 }

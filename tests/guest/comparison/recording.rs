@@ -7,8 +7,9 @@ use std::path::Path;
 use mlx5_prm::reflect::{self, Kind, LayoutInfo};
 use mlx5_prm::zerocopy::FromBytes;
 use mlx5_prm::{
-    AccessRegisterIn, AccessRegisterOp, CommandIn, CommandOpcode as Op, CommandOut, CommandStatus,
-    CreateMkeyIn, CreateQpIn, CreateRmpIn, Layout, NodeDescReg, RegisterId, ServiceType,
+    AccessMode, AccessRegisterIn, AccessRegisterOp, CommandIn, CommandOpcode as Op, CommandOut,
+    CommandStatus, CreateCqIn, CreateMkeyIn, CreateQpIn, CreateRmpIn, Layout, NodeDescReg,
+    RegisterId, ServiceType,
 };
 use serde_json::{Value, json};
 
@@ -74,8 +75,13 @@ pub(crate) fn read(logs: &Path, scenario: &str, link: &str) -> Vec<Command> {
             | Op::RTR2RTS_QP
             | Op::RTS2RTS_QP => services[&(function, head.object_id())].to_string(),
             Op::CREATE_MKEY => {
-                let key = *start::<CreateMkeyIn>(&input).memory_key_mkey_entry();
-                format!("{}{}", key.access_mode(), if key.free() { " free" } else { "" })
+                match start::<CreateMkeyIn>(&input).memory_key_mkey_entry().access_mode() {
+                    AccessMode::KLM | AccessMode::KSM => "indirect".into(),
+                    mode => mode.to_string(),
+                }
+            }
+            Op::CREATE_CQ if start::<CreateCqIn>(&input).cq_context().cqe_comp_en() => {
+                "compressed".into()
             }
             Op::CREATE_RMP => start::<CreateRmpIn>(&input).ctx().wq().wq_type().to_string(),
             Op::ACCESS_REG => start::<AccessRegisterIn>(&input).register_id().to_string(),

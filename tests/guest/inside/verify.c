@@ -252,9 +252,12 @@ static void dc(void)
     }
 }
 
-// Leaves both QPs in reset, by way of the error state.
+// Leaves both QPs in reset, by way of the error state. One has no receive queue.
 static void teardown(void)
 {
+    struct ibv_qp_init_attr init = {.send_cq = a.cq, .recv_cq = a.cq, .qp_type = IBV_QPT_RC, .cap = {16, 0, 1}};
+
+    REQUIRE(a.qp = ibv_create_qp(a.pd, &init));
     connect_rc();
     for (struct side *side = &a; side; side = side == &a ? &b : NULL) {
         REQUIRE(!ibv_modify_qp(side->qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE));
