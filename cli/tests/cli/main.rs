@@ -7,6 +7,7 @@ mod devices;
 mod perf;
 mod prm;
 mod selftest;
+mod serve;
 mod wire;
 
 use std::io::Write;
