@@ -113,6 +113,8 @@ pub(crate) const LISTED: &[Listed] = &[
         ],
     },
     Listed { purposes: &["CREATE_CQ compressed"], fields: &[("cqe_sz", Theirs)] },
+    // The self-test asks for neither right on its indirect keys.
+    Listed { purposes: &["CREATE_MKEY indirect"], fields: &[("rr", Theirs), ("a", Theirs)] },
     // Linux makes an empty key and fills it with a UMR. Ours lie over a umem and are complete at
     // once. They have the fields of the key in rdma-core's `test_mlx5_cuda_umem.py`, which leaves the
     // size of the table and of its pages zero too.

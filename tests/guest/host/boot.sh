@@ -42,9 +42,11 @@ run_scenario() {
     : >"$log/verdicts"
     pack_initramfs "$1"
 
+    # shellcheck disable=SC2046 # A list.
+    "$scratch/lesser_card" "$(setting "$1" card cx8)" $(setting "$1" without '') >"$log/card"
     traced=$(setting "$1" traced '')
     [[ $trace = no && -z $traced ]] || options+=(--trace)
-    timeout $((${GUEST_TIMEOUT:-900} + 30)) "$mlx5" sim serve --link "$2" --profile "$(setting "$1" profile cx8)" \
+    timeout $((${GUEST_TIMEOUT:-900} + 30)) "$mlx5" sim serve --link "$2" --profile "$log/card" \
         --record "$log/commands" "${options[@]}" "${sockets[@]}" >"$log/model" 2>&1 &
     model=$!
     until [ -S "${sockets[-1]}" ] || ! kill -0 $model 2>/dev/null; do sleep 0.05; done

@@ -59,9 +59,9 @@ build_programs() {
     local profile=${GUEST_PROFILE:-dev} bin=$scratch/ours/usr/bin
     local built=$target/${profile/#dev/debug} examples=(embedder multi_lane rc_pingpong transfer_engine) example
     cargo build --quiet --manifest-path "$repo/Cargo.toml" --profile "$profile" --workspace --bin mlx5 \
-        "${examples[@]/#/--example=}" --example=command_comparison
+        "${examples[@]/#/--example=}" --example={command_comparison,lesser_card}
     mkdir -p "$bin"
-    cp "$built/mlx5" "$built/examples/command_comparison" "$scratch"
+    cp "$built/mlx5" "$built"/examples/{command_comparison,lesser_card} "$scratch"
     mlx5=$scratch/mlx5
     strip -o "$bin/mlx5" "$mlx5"
     for example in "${examples[@]}"; do

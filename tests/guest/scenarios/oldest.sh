@@ -1,6 +1,8 @@
 # The oldest card and the oldest rdma-core that the driver supports: ConnectX-5, and version 44.
+# Without BlueFlame the driver falls back to the doorbell register that the context shares.
 # links: roce
-# profile: cx5
+# card: cx5
+# without: bf
 # suite: bookworm
 # packages: libgcc-s1
 
