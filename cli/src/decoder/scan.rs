@@ -22,6 +22,7 @@ const LOOK_AHEAD: usize = 4 << 10;
 
 const GROUPINGS: [Grouping; 2] = [Grouping::Bytes, Grouping::Dwords];
 
+#[expect(clippy::large_enum_variant, reason = "an event is handed on at once, never stored")]
 pub(super) enum Event {
     Row(Row),
     /// Words that fall short of a row.
