@@ -99,9 +99,17 @@ impl Program {
     }
 
     fn call(&mut self, target: Option<u64>) -> Words {
-        let ours = |at: &u64| self.functions.get(at).is_some_and(|name| name.contains("mlx5::"));
-        let target = target.filter(|at| !self.polling && ours(at));
-        target.map_or_else(|| [String::new()].into(), |target| self.spell(target))
+        let name = target.and_then(|at| self.functions.get(&at)).map_or("", String::as_str);
+        match target {
+            // These never return, so what follows the call is another path's.
+            _ if ["panic", "_fail", "_error"].iter().any(|part| name.contains(part))
+                && !name.contains("mlx5::") =>
+            {
+                Words::new()
+            }
+            Some(at) if name.contains("mlx5::") && !self.polling => self.spell(at),
+            _ => [String::new()].into(),
+        }
     }
 
     fn letter(&self, mnemonic: &str, operands: &str) -> &'static str {
