@@ -123,7 +123,9 @@ mod tests {
             let [near, far] =
                 functions.each_ref().map(|function| Device::on_sim(function).unwrap());
             let rig = Rig::new(&near, &far).unwrap();
-            functions[0].add_link_fault(LinkFault::corrupt());
+            // The five packets of that check's first write are meant to be overwritten.
+            let spared = if name == "ordering_fence" { 5 } else { 0 };
+            functions[0].add_link_fault(LinkFault::corrupt().after(spared));
             let (result, detail) = judge(check, &rig);
             assert_eq!(result, "failed", "{name}: {detail}");
         }
