@@ -58,6 +58,32 @@ fn message_strides(granularity: CqeGranularity, most: Strides<u16>) -> Option<u3
     (granularity == CqeGranularity::PER_MESSAGE).then_some(most.get().into())
 }
 
+/// A target from the fields that `qpc` and `dctc` name alike, and the given others.
+macro_rules! target {
+    ($number:expr, $context:expr, $granularity:expr, { $($others:tt)* }) => {
+        Target {
+            user: User { pd: $context.pd(), qpn: $number },
+            user_index: $context.user_index(),
+            mtu: mtu_bytes($context.mtu()),
+            readable: $context.rre(),
+            writable: $context.rwe(),
+            atomic_mode: if $context.rae() { $context.atomic_mode() } else { AtomicMode::NONE },
+            rnr_timer: $context.min_rnr_nak().value(),
+            ordering: Ordering::new(
+                $context.dp_ordering(),
+                $context.dp_ordering_force(),
+                $context.data_in_order(),
+            ),
+            scatter: $context.cs_res(),
+            message_strides: message_strides(
+                $granularity.receive_send_cqe_granularity(),
+                $granularity.max_receive_send_message_size(),
+            ),
+            $($others)*
+        }
+    };
+}
+
 impl Target {
     pub(in crate::engine) fn of_qp(
         qpn: u24,
@@ -65,55 +91,21 @@ impl Target {
         extension: &QpcExt,
         source: Source,
     ) -> Self {
-        Self {
+        target!(qpn, context, extension, {
             source,
-            user: User { pd: context.pd(), qpn },
-            user_index: context.user_index(),
             cqn: context.cqn_rcv().value(),
-            mtu: mtu_bytes(context.mtu()),
-            readable: context.rre(),
-            writable: context.rwe(),
-            atomic_mode: if context.rae() { context.atomic_mode() } else { AtomicMode::NONE },
             max_replies: context.log_rra_max().count() as usize,
-            rnr_timer: context.min_rnr_nak().value(),
-            ordering: Ordering::new(
-                context.dp_ordering(),
-                context.dp_ordering_force(),
-                context.data_in_order(),
-            ),
-            scatter: context.cs_res(),
             names_sender: false,
-            message_strides: message_strides(
-                extension.receive_send_cqe_granularity(),
-                extension.max_receive_send_message_size(),
-            ),
-        }
+        })
     }
 
     pub(in crate::engine) fn of_dct(dctn: u24, context: &Dctc) -> Self {
-        Self {
+        target!(dctn, context, context, {
             source: Source::Shared(context.srqn_xrqn()),
-            user: User { pd: context.pd(), qpn: dctn },
-            user_index: context.user_index(),
             cqn: context.cqn().value(),
-            mtu: mtu_bytes(context.mtu()),
-            readable: context.rre(),
-            writable: context.rwe(),
-            atomic_mode: if context.rae() { context.atomic_mode() } else { AtomicMode::NONE },
             max_replies: DCT_REPLIES,
-            rnr_timer: context.min_rnr_nak().value(),
-            ordering: Ordering::new(
-                context.dp_ordering(),
-                context.dp_ordering_force(),
-                context.data_in_order(),
-            ),
-            scatter: context.cs_res(),
             names_sender: true,
-            message_strides: message_strides(
-                context.receive_send_cqe_granularity(),
-                context.max_receive_send_message_size(),
-            ),
-        }
+        })
     }
 
     pub(super) fn stream(&self) -> Stream {
