@@ -39,7 +39,7 @@ fn list(json: &Path, directory: &Path) -> Result<()> {
     Ok(fs::write(directory.join(format!("{name}.txt")), lines)?)
 }
 
-fn entry<'a>(document: &'a Value, id: u32) -> &'a Value {
+fn entry(document: &Value, id: u32) -> &Value {
     &document["index"][id.to_string()]
 }
 
