@@ -33,9 +33,10 @@ pub(crate) fn constant(name: &str) -> String {
     name.to_ascii_uppercase()
 }
 
-/// The constant that gives a field's place.
+/// The constant that gives a field's place. Without a letter, it would be the getter's name too.
 pub(super) fn place(name: &str) -> String {
-    stem(name).to_ascii_uppercase()
+    let prefix = if name.contains(|c: char| c.is_ascii_alphabetic()) { "" } else { "FIELD" };
+    prefix.to_owned() + &stem(name).to_ascii_uppercase()
 }
 
 fn stem(name: &str) -> String {

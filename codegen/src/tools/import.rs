@@ -56,10 +56,7 @@ impl Header {
         }
         for command in schema.commands() {
             let crate::Command { name, opcode, input, output, .. } = command;
-            if is_name(name)
-                && writer.intact.contains(&**input)
-                && writer.intact.contains(&**output)
-            {
+            if is_name(name) && writer.has(input, "opcode") && writer.has(output, "status") {
                 writer.import.text +=
                     &format!("command {name} = {opcode:#x}: {input} -> {output};\n");
             }
@@ -74,9 +71,15 @@ struct Writer<'a> {
     type_names: HashSet<String>,
     /// The layouts written with their own size, which others can therefore contain.
     intact: HashSet<&'a str>,
+    /// The fields that were not written, each after its layout.
+    reserved: HashSet<(&'a str, &'a str)>,
 }
 
 impl<'a> Writer<'a> {
+    fn has(&self, layout: &str, field: &str) -> bool {
+        self.intact.contains(layout) && !self.reserved.contains(&(layout, field))
+    }
+
     fn omit(&mut self, layout: &Layout, field: Option<&Field>, problem: impl std::fmt::Display) {
         let location = field.map_or(&layout.location, |field| &field.location);
         self.import.omissions.push(Finding::new(
@@ -115,11 +118,14 @@ impl<'a> Writer<'a> {
         let mut fields = Vec::new();
         for field in layout.named_fields().filter(|field| field.width > 0 || !is_filler(field)) {
             match self.obstacle(field, &mut rust_names) {
-                Some(problem) => self.omit(
-                    layout,
-                    Some(field),
-                    format_args!("{problem}, so its bits are reserved"),
-                ),
+                Some(problem) => {
+                    self.reserved.insert((name, &field.name));
+                    self.omit(
+                        layout,
+                        Some(field),
+                        format_args!("{problem}, so its bits are reserved"),
+                    );
+                }
                 None => fields.push(field),
             }
         }

@@ -70,10 +70,25 @@ fn what_cannot_be_expressed_is_named() {
     assert_eq!(schema(&import.text).layout("a").unwrap().named_fields().count(), 1);
 }
 
+#[test]
+fn a_command_whose_opcode_or_status_is_left_out_is_not_written() {
+    for (input, output) in [("u8 Opcode[][8];", ""), ("", "u8 Status[][8];")] {
+        let header = header(&format!(
+            "enum {{ MLX5_CMD_OP_ASK = 1 }};
+             struct mlx5_ifc_ask_in_bits {{ {input} u8 opcode[0x10]; u8 uid[0x10]; }};
+             struct mlx5_ifc_ask_out_bits {{ {output} u8 status[0x8]; u8 rest[0x18]; }};"
+        ));
+        let import = header.import(&[]).unwrap();
+        assert_eq!((header.schema().commands().len(), import.omissions.len()), (1, 1));
+        assert!(schema(&import.text).commands().is_empty());
+    }
+}
+
 fn members() -> impl Strategy<Value = String> {
     let width = prop::sample::select(&[0, 1, 7, 8, 16, 24, 32, 48, 64, 127, 128][..]);
-    let field = (0..40, width, prop::sample::select(&["", "", "", "[3]", "[]"][..]));
-    let field = field.prop_map(|(name, width, count)| format!("u8 f{name}{count}[{width}];"));
+    let name = "f[0-3][0-9]|(set_|field|_)?_[01]|_|alias|split|type|self_?";
+    let field = (name, width, prop::sample::select(&["", "", "", "[3]", "[]"][..]));
+    let field = field.prop_map(|(name, width, count)| format!("u8 {name}{count}[{width}];"));
     let member = field.prop_recursive(3, 12, 4, |inner| {
         let parts = (
             prop::sample::select(&["struct", "union"][..]),

@@ -40,6 +40,7 @@ fn awkward_names_get_usable_accessors() {
         option.mixed_case(),
     ];
     assert_eq!(read.map(u4::value), [1, 2, 3, 4, 5, 6, 7, 8]);
+    assert_eq!((option._1(), crate::Option::FIELD_1.bit_width()), (0x12, 8));
 }
 
 #[test]
