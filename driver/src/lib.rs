@@ -29,50 +29,45 @@
 //! # Ok::<(), mlx5::Error>(())
 //! ```
 
-mod backend;
-mod cq;
-mod device;
-mod dma;
-mod error;
-mod limits;
-mod memory;
-mod pd;
-mod pool;
-mod qp;
-pub mod raw;
-mod recv;
-pub mod replay;
-mod request;
-mod wire;
+// The layers, from the bottom. Each imports only from those above it in this list; see
+// `docs/architecture.md`.
+mod values;
 
-pub use cq::{
-    Completion, CompletionError, CompletionKind, Cq, CqBuilder, CqHandle, EntrySize, Poll, Sender,
-    Wake,
-};
-pub use device::{
-    Capabilities, CapabilitySet, Device, DeviceInfo, Event, Events, Gid, GidEntry, GidType,
-    LinkLayer, Mtu, OpenOptions, Port, PortState,
-};
-pub use error::{Error, Fault, Result};
-pub use memory::{
-    Access, ExternalRegion, HugePage, IndirectRegion, LocalSlice, OutOfBounds, Region, RemoteSlice,
-    Window,
-};
+mod backend;
+
+mod device;
+
+mod ring;
+
+mod tracking;
+
+mod queue;
+
+mod service;
+
+pub mod raw;
+
+pub use backend::DeviceInfo;
+pub use device::{Device, Events, OpenOptions, Pd};
 pub use mlx5_prm as prm;
 pub use mlx5_prm::{Bytes, Strides};
 #[cfg(feature = "sim")]
 pub use mlx5_sim as sim;
-pub use pd::Pd;
-pub use qp::{
-    Dc, DcTarget, Destination, Endpoint, Grh, Lane, Placement, PlacementPolicy, Preference, Qp,
-    QpBuilder, QpLane, QpState, QpStatus, Rc, Refused, SendBatch, Transfer, Transport,
-    TransportKind, Ud, Unconnected, put_notify,
+pub use queue::cq::{Cq, CqBuilder, CqHandle, EntrySize, Poll, Wake};
+pub use queue::memory::{ExternalRegion, HugePage, IndirectRegion, Region, Window};
+pub use queue::qp::{
+    DcTarget, Destination, Qp, QpBuilder, QpState, QpStatus, Refused, SendBatch, Transfer,
+    Unconnected,
 };
-pub use recv::{
-    Inbox, Message, RecvBatch, RecvQueue, Srq, SrqBuilder, SrqHandle, Striding, Topology,
-};
-pub use request::{
-    Buffers, Inline, InlineList, MAX_MESSAGE, Masked, Payload, PostError, Request, op,
+pub use queue::recv::{Inbox, RecvBatch, RecvQueue, Srq, SrqBuilder, SrqHandle};
+pub use ring::{Buffers, Inline, InlineList, Masked, Payload, Request, op};
+pub use service::{Lane, QpLane, put_notify, replay};
+pub use tracking::{Completion, CompletionKind, Message, Sender};
+pub use values::{
+    Access, Capabilities, CapabilitySet, CompletionError, Dc, Endpoint, Error, Event, Fault, Gid,
+    GidEntry, GidType, Grh, LinkLayer, LocalSlice, MAX_MESSAGE, Mtu, OutOfBounds, Placement,
+    PlacementPolicy, Port, PortState, PostError, Preference, Rc, RemoteSlice, Result, Striding,
+    Topology, Transport, TransportKind, Ud,
 };
 
 // Handles can go to other threads, and what stands for a resource cannot be duplicated.

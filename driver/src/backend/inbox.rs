@@ -4,9 +4,8 @@ use std::collections::{HashMap, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
 
-use crate::backend::lock;
-use crate::device::{Event, Signal};
-use crate::{Error, Fault, Result};
+use crate::backend::Signal;
+use crate::values::{Error, Event, Fault, Result, lock};
 
 /// How many unread events are kept.
 const CAPACITY: usize = 1 << 14;
@@ -94,7 +93,7 @@ mod tests {
     use std::time::Instant;
 
     use super::*;
-    use crate::device::wait_readable;
+    use crate::backend::wait_readable;
 
     #[test]
     fn a_flood_keeps_the_oldest_events_and_says_that_some_were_lost() {

@@ -5,26 +5,35 @@
 
 #![allow(unsafe_code)]
 
+pub(crate) mod barrier;
 pub(crate) mod devx;
 pub(crate) mod inbox;
+mod mapping;
 pub(crate) mod pci;
+mod signal;
 #[cfg(feature = "sim")]
 pub(crate) mod sim;
+pub(crate) mod sysfs;
 pub(crate) mod vfio;
 
 use std::ffi::c_void;
 use std::fmt::Debug;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
-use mlx5_prm::{CommandIn, CommandOut, CommandStatus};
-use zerocopy::FromBytes;
+use mlx5_prm::{Command, CommandIn, CommandOut, CommandStatus};
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use self::inbox::Inbox;
-use crate::device::{Gid, LocalAddress, Port, Signal};
-use crate::{Error, Result};
+pub(crate) use self::mapping::Pages;
+#[cfg(feature = "tokio")]
+pub(crate) use self::signal::readable;
+pub(crate) use self::signal::{Signal, deadline, wait_readable};
+pub use self::sysfs::DeviceInfo;
+pub(crate) use self::sysfs::Identity;
+use crate::values::{Error, Gid, LocalAddress, Port, Result};
 
 /// The device's own page size, whatever the host's.
 pub(crate) const ADAPTER_PAGE: usize = 4096;
@@ -158,9 +167,15 @@ unsafe impl Send for UarPage {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for UarPage {}
 
-/// Locks state that every critical section leaves consistent, even one that panics.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+/// Runs `command`, followed by `tail`, through a function that takes bytes.
+pub(crate) fn typed<C: Command, T>(
+    command: &C,
+    tail: &[u8],
+    run: impl FnOnce(&[u8], &mut [u8]) -> Result<T>,
+) -> Result<(T, C::Output)> {
+    let mut output = C::Output::new_zeroed();
+    let value = run(&[command.as_bytes(), tail].concat(), output.as_mut_bytes())?;
+    Ok((value, output))
 }
 
 /// What every command starts with.

@@ -11,10 +11,9 @@ use std::sync::{Arc, Mutex};
 
 use mlx5_sim::{Fabric, Function, LinkLayer, Profile, Udp};
 
-use super::lock;
 use super::pci::bus::Bus;
-use crate::device::Signal;
-use crate::{Error, Result};
+use crate::backend::Signal;
+use crate::values::{Error, Result, lock};
 
 /// The functions that have a driver. A second one would share its I/O addresses.
 static TAKEN: Mutex<Vec<Function>> = Mutex::new(Vec::new());

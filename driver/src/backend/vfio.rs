@@ -18,9 +18,9 @@ use zerocopy::FromBytes;
 
 use super::ADAPTER_PAGE;
 use super::pci::bus::Bus;
-use crate::device::Signal;
-use crate::device::list::{attribute, link_name};
-use crate::{Error, Result};
+use crate::backend::Signal;
+use crate::backend::sysfs::{attribute, link_name};
+use crate::values::{Error, Result};
 
 const MELLANOX: &str = "0x15b3";
 

@@ -1,30 +1,27 @@
-//! An open device: its capabilities, its port and its events.
+//! An open device: its capabilities, port and events, and the objects and memory that it holds.
 
 mod caps;
-mod event;
-pub(crate) mod list;
+mod dma;
+mod events;
 mod object;
 mod open;
+mod pd;
+mod pool;
 mod port;
-mod signal;
 
 use std::sync::Arc;
 use std::{fmt, mem, process};
 
-pub use caps::{Capabilities, CapabilitySet};
-pub use event::{Event, Events};
-pub use list::DeviceInfo;
-pub(crate) use object::{Held, Object, PdHandle, Uar, typed};
+pub(crate) use dma::DmaBuffer;
+pub use events::Events;
+pub(crate) use object::{Held, Object, PdHandle, Uar};
 pub use open::OpenOptions;
-pub(crate) use port::LocalAddress;
-pub use port::{Gid, GidEntry, GidType, LinkLayer, Mtu, Port, PortState};
-#[cfg(feature = "tokio")]
-pub(crate) use signal::readable;
-pub(crate) use signal::{Signal, deadline, wait_readable};
+pub use pd::Pd;
+pub(crate) use pool::{Record, Register};
 
-use crate::backend::Backend;
-use crate::pool::Pools;
-use crate::{Error, Result};
+use self::pool::Pools;
+use crate::backend::{Backend, Identity};
+use crate::values::{Capabilities, Error, Result};
 
 /// An open ConnectX function.
 ///
@@ -42,13 +39,6 @@ use crate::{Error, Result};
 /// ```
 #[derive(Clone)]
 pub struct Device(Arc<Inner>);
-
-/// What kind of card a device is.
-#[derive(Debug, Clone, Copy, Default)]
-pub(crate) struct Identity {
-    pub(crate) pci_device_id: u16,
-    pub(crate) firmware: [u16; 3],
-}
 
 struct Inner {
     name: String,
@@ -77,7 +67,7 @@ impl Drop for Inner {
 
 impl Device {
     fn new(name: String, identity: Identity, backend: impl Backend + 'static) -> Result<Self> {
-        let caps = Capabilities::query(&backend)?;
+        let caps = caps::query(&backend)?;
         let (backend, process) = (Arc::new(backend), process::id());
         Ok(Self(Arc::new(Inner {
             name,
@@ -124,7 +114,7 @@ impl Device {
         self.0.backend.inbox().check()
     }
 
-    pub(crate) fn pools(&self) -> &Pools {
+    fn pools(&self) -> &Pools {
         &self.0.pools
     }
 

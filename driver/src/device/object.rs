@@ -6,11 +6,10 @@ use std::sync::Arc;
 use std::{fmt, mem};
 
 use mlx5_prm::Command;
-use zerocopy::{FromZeros, IntoBytes};
 
-use super::{Device, Signal};
-use crate::Result;
-use crate::backend::{RawObject, Resource, UarPage};
+use super::Device;
+use crate::backend::{RawObject, Resource, Signal, UarPage, typed};
+use crate::values::Result;
 
 /// A resource together with everything that must outlive it.
 pub(crate) struct Held<R: Resource + ?Sized = dyn Resource> {
@@ -178,15 +177,4 @@ impl Device {
     pub(crate) fn completion_eqn(&self) -> Result<u32> {
         self.backend()?.completion_eqn()
     }
-}
-
-/// Runs `command`, followed by `tail`, through a function that takes bytes.
-pub(crate) fn typed<C: Command, T>(
-    command: &C,
-    tail: &[u8],
-    run: impl FnOnce(&[u8], &mut [u8]) -> Result<T>,
-) -> Result<(T, C::Output)> {
-    let mut output = C::Output::new_zeroed();
-    let value = run(&[command.as_bytes(), tail].concat(), output.as_mut_bytes())?;
-    Ok((value, output))
 }

@@ -2,17 +2,19 @@
 
 use std::ffi::c_void;
 use std::net::IpAddr;
+use std::path::Path;
 use std::ptr::NonNull;
 use std::time::Duration;
 
-use super::{Device, DeviceInfo};
+use super::Device;
 use crate::backend::devx::Devx;
-use crate::backend::pci::Pci;
 use crate::backend::pci::bus::Bus;
+use crate::backend::pci::{Pci, Settings};
 #[cfg(feature = "sim")]
 use crate::backend::sim::{self, SimBus};
 use crate::backend::vfio::Vfio;
-use crate::{Error, Result};
+use crate::backend::{DeviceInfo, sysfs};
+use crate::values::{Error, Result};
 
 /// How to open a device, where [`Device::open`] does not do.
 ///
@@ -27,13 +29,12 @@ use crate::{Error, Result};
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct OpenOptions {
-    pub(crate) command_timeout: Duration,
-    pub(crate) ip_address: Option<IpAddr>,
+    pci: Settings,
 }
 
 impl Default for OpenOptions {
     fn default() -> Self {
-        Self { command_timeout: Duration::from_secs(60), ip_address: None }
+        Self { pci: Settings { command_timeout: Duration::from_secs(60), ip_address: None } }
     }
 }
 
@@ -45,14 +46,16 @@ impl OpenOptions {
 
     /// How long firmware may take over a command before the device is given up as failed. The
     /// default is Linux's, 60 seconds.
-    pub fn command_timeout(self, command_timeout: Duration) -> Self {
-        Self { command_timeout, ..self }
+    pub fn command_timeout(mut self, command_timeout: Duration) -> Self {
+        self.pci.command_timeout = command_timeout;
+        self
     }
 
     /// The port's address on RoCE. The default is the link-local IPv6 address of its MAC. A model
     /// that talks over UDP always has the address of its socket.
-    pub fn ip_address(self, address: IpAddr) -> Self {
-        Self { ip_address: Some(address), ..self }
+    pub fn ip_address(mut self, address: IpAddr) -> Self {
+        self.pci.ip_address = Some(address);
+        self
     }
 
     /// As [`Device::open`].
@@ -87,12 +90,13 @@ impl OpenOptions {
     fn start_sim(&self, name: &str, function: &mlx5_sim::Function) -> Result<Device> {
         // Other processes find the function by its GID.
         let socket = function.udp_address().map(|socket| IpAddr::V4(*socket.ip()));
-        let options = Self { ip_address: socket.or(self.ip_address), ..self.clone() };
+        let mut options = self.clone();
+        options.pci.ip_address = socket.or(self.pci.ip_address);
         options.start(name, SimBus::take(function)?)
     }
 
     fn start(&self, name: &str, bus: impl Bus + 'static) -> Result<Device> {
-        let pci = Pci::open(bus, self)?;
+        let pci = Pci::open(bus, &self.pci)?;
         Device::new(name.into(), pci.identity()?, pci)
     }
 }
@@ -107,6 +111,20 @@ fn choices(found: &[DeviceInfo]) -> String {
 }
 
 impl Device {
+    /// The ConnectX devices that the kernel drives, with `mlx5_2` before `mlx5_10`.
+    ///
+    /// It needs neither rdma-core nor permission to open them.
+    ///
+    /// ```
+    /// for found in mlx5::Device::list()? {
+    ///     println!("{} is at {}", found.name, found.pci_address);
+    /// }
+    /// # Ok::<(), mlx5::Error>(())
+    /// ```
+    pub fn list() -> Result<Vec<DeviceInfo>> {
+        sysfs::list(Path::new(sysfs::CLASS))
+    }
+
     /// Opens the device of this name. It never falls back to another.
     ///
     /// | Name | Device |

@@ -6,8 +6,12 @@ use std::ptr::NonNull;
 use mlx5_prm::Command;
 
 use self::sealed::Sealed;
-use crate::dma::DmaBuffer;
-use crate::{Cq, DcTarget, Device, Qp, Result, SrqHandle, device};
+use crate::device;
+use crate::device::{Device, DmaBuffer};
+use crate::queue::cq::Cq;
+use crate::queue::qp::{DcTarget, Qp};
+use crate::queue::recv::SrqHandle;
+use crate::values::Result;
 
 /// Runs a command that concerns no object. The kernel passes on only some queries.
 ///

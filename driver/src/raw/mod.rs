@@ -26,30 +26,17 @@
 
 #![allow(unsafe_code)]
 
-pub(crate) mod barrier;
 mod command;
-mod cq;
-mod recv;
-mod send;
-mod table;
-mod view;
 
-pub(crate) use barrier::copy;
 pub use command::{
     AsObject, Object, Uar, Umem, completion_eqn, execute, execute_bytes, modify, query,
 };
-pub use cq::CqMemory;
-pub(crate) use cq::{Counter, CqRing, CqView, Cursor, Ready};
-pub(crate) use recv::{RecvLinks, RecvWriter};
-pub use recv::{RecvMemory, RecvRing};
-pub(crate) use send::{BLOCK_SEGMENTS, Place};
-pub use send::{SendMemory, SendRing};
-pub(crate) use table::{Table, TableRef};
-pub(crate) use view::{SendView, address_in};
 
-pub use crate::qp::Path;
-use crate::request::op::{Bind, Invalidate};
-use crate::{Access, LocalSlice, RemoteSlice, Request};
+use crate::ring::Request;
+use crate::ring::op::{Bind, Invalidate};
+pub use crate::ring::{CqMemory, RecvMemory, RecvRing, SendMemory, SendRing};
+pub use crate::values::Path;
+use crate::values::{Access, LocalSlice, RemoteSlice};
 
 /// Names local memory by any key and address.
 ///

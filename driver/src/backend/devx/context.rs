@@ -9,8 +9,8 @@ use std::{fs, io, slice};
 use rustix::io::Errno;
 
 use super::sys::{self, Api, ibv_context, ibv_device};
-use crate::device::list::CLASS;
-use crate::{Error, Result};
+use crate::backend::sysfs::CLASS;
+use crate::values::{Error, Result};
 
 /// A pointer to something of the libraries'.
 pub(super) struct Handle<T>(NonNull<T>);

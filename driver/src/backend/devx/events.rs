@@ -15,10 +15,9 @@ use rustix::io::{Errno, ioctl_fionbio};
 use super::PORT;
 use super::context::{Context, Handle, errno, status};
 use super::sys::{self, mlx5dv_devx_event_channel, mlx5dv_devx_obj};
+use crate::backend::Signal;
 use crate::backend::inbox::Inbox;
-use crate::backend::lock;
-use crate::device::{Event, Signal};
-use crate::{Error, Fault, Result};
+use crate::values::{Error, Event, Fault, Result, lock};
 
 #[derive(Debug)]
 pub(super) struct Listener {

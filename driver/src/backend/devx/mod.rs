@@ -22,9 +22,10 @@ use self::context::{Context, Handle, status};
 use self::events::Listener;
 use self::object::{DevxObject, Kernel, Owned};
 use super::inbox::Inbox;
-use super::{Backend, Memory, RawObject, Resource, Server, UarPage, VerbsRegion, lock};
-use crate::device::{Gid, LocalAddress, Port, typed};
-use crate::{Error, Result};
+use super::{Backend, Memory, RawObject, Resource, Server, UarPage, VerbsRegion};
+use crate::backend::typed;
+use crate::values::lock;
+use crate::values::{Error, Gid, LocalAddress, Port, Result};
 
 /// Each port of a card is a device of its own.
 const PORT: u8 = 1;

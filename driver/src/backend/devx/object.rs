@@ -14,10 +14,9 @@ use super::context::{Context, Handle, errno, status};
 use super::events::Listener;
 use super::sys;
 use crate::backend::{
-    ADAPTER_PAGE, LARGEST_PAGE, Memory, RawObject, Resource, UarPage, check_status, header,
+    ADAPTER_PAGE, LARGEST_PAGE, Memory, RawObject, Resource, Signal, UarPage, check_status, header,
 };
-use crate::device::{Event, Signal};
-use crate::{Error, Result};
+use crate::values::{Error, Event, Result};
 
 /// The kernel's interface gives a mailbox's length 16 bits, and libibverbs aborts on more.
 const LONGEST_MAILBOX: usize = u16::MAX as usize;

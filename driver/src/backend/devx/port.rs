@@ -10,9 +10,10 @@ use super::PORT;
 use super::context::{Handle, status};
 use super::object::Kernel;
 use super::sys;
-use crate::device::list::{CLASS, attribute};
-use crate::device::{Gid, GidEntry, GidType, LinkLayer, LocalAddress, Mtu, Port, PortState};
-use crate::{Error, Result};
+use crate::backend::sysfs::{CLASS, attribute};
+use crate::values::{
+    Error, Gid, GidEntry, GidType, LinkLayer, LocalAddress, Mtu, Port, PortState, Result,
+};
 
 /// Room for the entries in use on all of a device's ports.
 const MOST_GIDS: usize = 1024;

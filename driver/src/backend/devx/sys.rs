@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 
 use libloading::Library;
 
-use crate::{Error, Result};
+use crate::values::{Error, Result};
 
 /// Declares structures. One marked "prefix" goes on, in C, past the fields that we read.
 macro_rules! structures {

@@ -9,7 +9,7 @@ use mlx5_prm::{
 
 use super::command::CommandQueue;
 use super::pages::FirmwarePages;
-use crate::{Error, Result};
+use crate::values::{Error, Result};
 
 /// The step of the command set that the layouts describe.
 const ISSI: u16 = 1;

@@ -5,8 +5,8 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use crate::Result;
-use crate::device::Signal;
+use crate::backend::Signal;
+use crate::values::Result;
 
 /// The place of the device ID in configuration space.
 pub(super) const PCI_DEVICE_ID: u64 = 2;

@@ -13,10 +13,8 @@ use mlx5_prm::{
 
 use super::function::{Function, poll_until};
 use super::shared::SharedMemory;
-use crate::backend::{ADAPTER_PAGE, check_status, header, lock};
-use crate::device::typed;
-use crate::raw::barrier;
-use crate::{Error, Fault, Result};
+use crate::backend::{ADAPTER_PAGE, barrier, check_status, header, typed};
+use crate::values::{Error, Fault, Result, lock};
 
 const INTERFACE_REVISION: u32 = 5;
 /// The bytes of a command, and of its answer, that travel in the queue entry itself.

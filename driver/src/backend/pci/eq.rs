@@ -9,10 +9,8 @@ use mlx5_prm::{
 use super::command::CommandQueue;
 use super::function::Function;
 use super::shared::SharedMemory;
-use crate::backend::ADAPTER_PAGE;
-use crate::device::Event;
-use crate::raw::barrier;
-use crate::{Error, Result};
+use crate::backend::{ADAPTER_PAGE, barrier};
+use crate::values::{Error, Event, Result};
 
 /// As many as Linux allows for asynchronous events.
 const ENTRIES: u64 = 4096;

@@ -13,9 +13,8 @@ use super::command::CommandQueue;
 use super::eq::EventQueue;
 use super::function::Function;
 use super::pages::FirmwarePages;
-use crate::backend::lock;
-use crate::device::{Event, Signal, wait_readable};
-use crate::{Fault, Result};
+use crate::backend::{Signal, wait_readable};
+use crate::values::{Event, Fault, Result, lock};
 
 const HEALTH_INTERVAL: Duration = Duration::from_secs(1);
 

@@ -15,9 +15,8 @@ use mlx5_prm::{Field, HealthBuffer, HealthSyndrome, InitialSeg, NicInterface};
 use super::bus::{Bus, PCI_COMMAND, PCI_DEVICE_ID, PciCommand};
 use super::iova::AddressSpace;
 use crate::backend::inbox::Inbox;
-use crate::backend::{LARGEST_PAGE, lock};
-use crate::device::Identity;
-use crate::{Error, Fault, Result};
+use crate::backend::{Identity, LARGEST_PAGE};
+use crate::values::{Error, Fault, Result, lock};
 
 #[derive(Debug)]
 pub(super) struct Function {

@@ -29,8 +29,15 @@ use self::port::Link;
 use self::umem::Umem;
 use super::inbox::Inbox;
 use super::{ADAPTER_PAGE, Backend, Memory, RawObject, Resource, Server, UarPage};
-use crate::device::{Gid, Identity, LocalAddress, OpenOptions, Port, typed};
-use crate::{Error, Result};
+use crate::backend::{Identity, typed};
+use crate::values::{Error, Gid, LocalAddress, Port, Result};
+
+/// What the caller chooses for a function that no kernel driver runs.
+#[derive(Debug, Clone)]
+pub(crate) struct Settings {
+    pub(crate) command_timeout: std::time::Duration,
+    pub(crate) ip_address: Option<std::net::IpAddr>,
+}
 
 /// A UAR's other two BlueFlame registers are for the fast path, which no driver uses.
 const REGISTERS_PER_UAR: usize = 2;
@@ -44,7 +51,7 @@ pub(crate) struct Pci {
 
 impl Pci {
     /// Resets the function and starts it.
-    pub(crate) fn open(bus: impl Bus + 'static, options: &OpenOptions) -> Result<Self> {
+    pub(crate) fn open(bus: impl Bus + 'static, options: &Settings) -> Result<Self> {
         let firmware = Arc::new(Firmware::start(Box::new(bus), options.command_timeout)?);
         let served = firmware.clone();
         let server = Server::spawn(move || served.serve())?;

@@ -11,9 +11,8 @@ use mlx5_prm::{
 
 use super::firmware::Firmware;
 use super::function::poll_until;
-use crate::backend::{RawObject, Resource, header};
-use crate::device::Signal;
-use crate::{Error, Result};
+use crate::backend::{RawObject, Resource, Signal, header};
+use crate::values::{Error, Result};
 
 /// Commands that make an object and answer with its number, each with the one that undoes it.
 const UNDO: &[(Opcode, Opcode)] = &[

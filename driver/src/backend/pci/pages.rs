@@ -9,7 +9,7 @@ use mlx5_prm::{ManagePagesIn, ManagePagesOp, ManagePagesOut, QueryPagesIn, Query
 use super::command::CommandQueue;
 use super::shared::SharedMemory;
 use crate::backend::ADAPTER_PAGE;
-use crate::{Error, Fault, Result};
+use crate::values::{Error, Fault, Result};
 
 /// A request for more pages than this, 16 GiB of them, is taken for garbage.
 const MOST_ASKED: usize = 1 << 22;

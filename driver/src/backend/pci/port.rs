@@ -12,8 +12,7 @@ use mlx5_prm::{
 use super::boot::access_register;
 use super::command::CommandQueue;
 use super::firmware::Firmware;
-use crate::device::{Gid, GidEntry, GidType, LinkLayer, Mtu, Port, PortState};
-use crate::{Error, Result};
+use crate::values::{Error, Gid, GidEntry, GidType, LinkLayer, Mtu, Port, PortState, Result};
 
 /// A function has one port.
 const PORT: u8 = 1;

@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use mlx5_prm::{Field, Layout};
 
 use super::function::Function;
-use crate::Result;
-use crate::dma::Pages;
+use crate::backend::Pages;
+use crate::values::Result;
 
 /// Zeroed pages, mapped for the function until they are dropped.
 #[derive(Debug)]

@@ -11,9 +11,8 @@ use mlx5_prm::{CreateUmemIn, Log2, Mtt};
 
 use super::firmware::Firmware;
 use super::object::PciObject;
-use crate::backend::{ADAPTER_PAGE, LARGEST_PAGE, Memory, Resource};
-use crate::device::typed;
-use crate::{Error, Result};
+use crate::backend::{ADAPTER_PAGE, LARGEST_PAGE, Memory, Resource, typed};
+use crate::values::{Error, Result};
 
 #[derive(Debug)]
 pub(super) struct Umem {

@@ -1,0 +1,88 @@
+//! Asking for an event when a completion queue has something.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use mlx5_prm::{CqArm, u2};
+
+use super::Cq;
+use crate::backend::Signal;
+use crate::values::Result;
+
+/// Which completions end a sleep.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub enum Wake {
+    /// Any.
+    #[default]
+    Any,
+    /// Errors, and receives of [solicited](crate::Request::solicited) messages.
+    Solicited,
+}
+
+/// A queue's subscription to its completion events.
+#[derive(Debug)]
+pub(super) struct Alarm {
+    signal: Arc<Signal>,
+    /// How many events have been seen. The device ignores an arming that repeats the count with
+    /// which it last fired; that event is then still on its way to `signal`.
+    events: u64,
+}
+
+impl Cq {
+    /// Prepares to sleep in an event loop of the caller's, and says whether sleeping is right.
+    ///
+    /// After `true`, the [descriptor](Cq::descriptor) becomes readable at the next completion that
+    /// `wake` asks for, or when the device fails; sometimes also for no reason. After `false`,
+    /// there is something to poll already. So no completion is ever slept through by this loop:
+    ///
+    /// ```
+    /// use std::os::fd::BorrowedFd;
+    /// use mlx5::{Cq, Wake};
+    ///
+    /// fn serve(cq: &mut Cq, sleep_on: impl Fn(BorrowedFd<'_>)) -> mlx5::Result<()> {
+    ///     loop {
+    ///         for completion in cq.poll() {
+    ///             println!("request {} is done", completion?.cookie());
+    ///         }
+    ///         if cq.arm(Wake::Any)? {
+    ///             sleep_on(cq.descriptor()?);
+    ///         }
+    ///     }
+    /// }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`Cq::wait`].
+    pub fn arm(&mut self, wake: Wake) -> Result<bool> {
+        // A child of `fork` has no ring, and must not take its parent's signal.
+        self.handle.device().backend()?;
+        if self.ring.has_entry() {
+            return Ok(false);
+        }
+        let alarm = self.alarm()?;
+        alarm.events = alarm.events.wrapping_add(alarm.signal.clear());
+        let sequence = u2::extract_u64(alarm.events, 0);
+        // After the clearing, which may have taken the one signal that a failure gives.
+        self.handle.device().check()?;
+
+        let request =
+            CqArm::new().with_sequence(sequence).with_solicited_only(wake == Wake::Solicited);
+        self.ring.arm(request, self.handle.id(), &self.handle.0.register);
+        Ok(!self.ring.has_entry())
+    }
+
+    /// The descriptor that [`Cq::arm`] speaks of, for `poll` or `epoll`. It is the same for the
+    /// queue's whole life. Do not read it: arming resets it.
+    pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
+        Ok(self.alarm()?.signal.as_fd())
+    }
+
+    /// Made on first use, so that a queue that is only polled costs no descriptor.
+    fn alarm(&mut self) -> Result<&mut Alarm> {
+        match &mut self.alarm {
+            Some(alarm) => Ok(alarm),
+            none => Ok(none.insert(Alarm { signal: self.handle.0.object.subscribe()?, events: 0 })),
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! Creating a completion queue.
+
+use std::sync::Arc;
+
+use mlx5_prm::{Cqc, CqeCompressionLayout, CqeSize, CreateCqIn};
+
+use super::routes::Routes;
+use super::{Cq, CqHandle, Shared};
+use crate::device::{Device, DmaBuffer, Record, Register};
+use crate::ring::{CqRing, CqView, Table};
+use crate::values::{Error, Result, at_most, log2};
+
+/// The size of a completion queue's entries.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub enum EntrySize {
+    /// Holds up to 32 bytes of data.
+    #[default]
+    Bytes64 = 64,
+    /// Holds up to 64 bytes of data, and suits CPUs with cache lines of 128 bytes.
+    Bytes128 = 128,
+}
+
+/// The options of a [`Cq`].
+///
+/// ```
+/// use mlx5::{CqBuilder, Device, EntrySize};
+///
+/// let device = Device::open("sim:cx8")?;
+/// let cq = CqBuilder::new(&device, 1000).entry_size(EntrySize::Bytes128).compressed(true).create()?;
+/// assert!(cq.capacity() >= 1000);
+/// # Ok::<(), mlx5::Error>(())
+/// ```
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct CqBuilder {
+    device: Device,
+    capacity: u32,
+    entry_size: EntrySize,
+    compressed: bool,
+}
+
+impl CqBuilder {
+    /// For at least `capacity` completions: the sum of the depths of the queues that will use it.
+    pub fn new(device: &Device, capacity: u32) -> Self {
+        Self {
+            device: device.clone(),
+            capacity,
+            entry_size: EntrySize::default(),
+            compressed: false,
+        }
+    }
+
+    /// The size of an entry. The default is 64 bytes.
+    pub fn entry_size(self, entry_size: EntrySize) -> Self {
+        Self { entry_size, ..self }
+    }
+
+    /// Lets the device pack up to seven completions into one entry. That saves PCI bandwidth and
+    /// costs CPU time; polling gives the same completions. Off by default.
+    pub fn compressed(self, compressed: bool) -> Self {
+        Self { compressed, ..self }
+    }
+
+    /// Creates the queue.
+    pub fn create(&self) -> Result<Cq> {
+        let Self { ref device, capacity, entry_size, compressed } = *self;
+        self.check()?;
+        let entries = (capacity + CqView::SPARE + 1).next_power_of_two();
+        let entry_bytes = entry_size as usize;
+        let buffer = DmaBuffer::new(device, entries as usize * entry_bytes, true)?;
+        let view = CqView::new(buffer, Record::new(device)?, entries, entry_bytes, compressed);
+        let (view, register) = (Arc::new(view), Arc::new(Register::shared(device)?));
+
+        let mut context = Cqc::new()
+            .with_log_cq_size(log2(entries))
+            .with_cqe_sz(match entry_size {
+                EntrySize::Bytes64 => CqeSize::BYTES_64,
+                EntrySize::Bytes128 => CqeSize::BYTES_128,
+            })
+            .with_c_eqn_or_apu_element(device.completion_eqn()?)
+            .with_uar_page(register.page_id())
+            .with_dbr_umem_id(view.doorbell_record().page().umem_id())
+            .with_dbr_addr(view.doorbell_record().offset() as u64);
+        if compressed {
+            context.set_cqe_comp_en(true);
+            context.set_cqe_compression_layout(CqeCompressionLayout::ENHANCED);
+        }
+        let command =
+            CreateCqIn::new().with_cq_context(context).with_cq_umem_id(view.buffer().umem_id());
+        let (mut object, output) = device.create(&command, &[])?;
+        object.keep((view.clone(), register.clone()));
+
+        let (number, routes) = (output.cqn().value(), Routes::new(view.clone()));
+        let shared = Shared { object, number, entry_size, compressed, register, routes };
+        Ok(Cq {
+            ring: CqRing::new(view),
+            routes: Table::zeroed(1),
+            handle: CqHandle(shared.into()),
+            alarm: None,
+        })
+    }
+
+    fn check(&self) -> Result<()> {
+        let caps = self.device.caps().general();
+        Error::require(caps.cqe_version().value() >= 1, "user indices in CQEs", "cqe_version")?;
+        if self.compressed {
+            let feature = "CQE compression";
+            Error::require(caps.enhanced_cqe_compression(), feature, "enhanced_cqe_compression")?;
+            match self.entry_size {
+                EntrySize::Bytes64 => {
+                    Error::require(caps.cqe_compression(), feature, "cqe_compression")
+                }
+                EntrySize::Bytes128 => {
+                    Error::require(caps.cqe_compression_128(), feature, "cqe_compression_128")
+                }
+            }?;
+        }
+        // The 24-bit consumer index must tell one lap from the next.
+        let entries = caps.log_max_cq_sz().count().min(1 << 23);
+        let most = entries.saturating_sub((CqView::SPARE + 1).into());
+        at_most("the CQ's capacity", self.capacity.into(), most, "log_max_cq_sz")
+    }
+}

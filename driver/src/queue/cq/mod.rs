@@ -1,0 +1,145 @@
+//! Completion queues.
+
+mod arm;
+mod builder;
+mod poll;
+mod routes;
+
+use std::sync::Arc;
+
+pub use arm::Wake;
+pub use builder::{CqBuilder, EntrySize};
+pub use poll::Poll;
+pub(crate) use routes::{Attachment, Claim, attach};
+
+use self::arm::Alarm;
+use self::routes::{Route, Routes};
+use crate::device::{Device, Object, Register};
+use crate::ring::{CqMemory, CqRing, CqView, Table};
+use crate::values::Result;
+
+/// A completion queue, which any number of queues may share.
+///
+/// It cannot overrun: each queue reserves an entry for every request that it can have outstanding,
+/// and is refused at creation if there are not enough. The one exception is a flood of empty
+/// messages for a [message-based](crate::Topology::MessageBased) inbox, as those take no buffer.
+///
+/// ```
+/// use mlx5::{Cq, Device};
+///
+/// let mut cq = Cq::new(&Device::open("sim")?, 256)?;
+/// for completion in cq.poll().take(16) {
+///     println!("request {} is done", completion?.cookie());
+/// }
+/// # Ok::<(), mlx5::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Cq {
+    ring: CqRing,
+    /// The poller's own copy of the routes, by `user_index`.
+    routes: Table<Route>,
+    handle: CqHandle,
+    alarm: Option<Alarm>,
+}
+
+impl Cq {
+    /// A queue with room for at least `capacity` completions. [`CqBuilder`] has more options.
+    pub fn new(device: &Device, capacity: u32) -> Result<Self> {
+        CqBuilder::new(device, capacity).create()
+    }
+
+    /// Takes the completions that are ready, oldest first. It never waits.
+    ///
+    /// A queue's completions still come out after the queue has been dropped.
+    #[inline(always)]
+    pub fn poll(&mut self) -> Poll<'_> {
+        Poll::new(self)
+    }
+
+    /// A handle with which to create queues while another thread polls.
+    pub fn handle(&self) -> CqHandle {
+        self.handle.clone()
+    }
+
+    /// How many completions it holds; at least what was asked for.
+    pub fn capacity(&self) -> u32 {
+        self.ring.view().entries() - CqView::SPARE
+    }
+
+    /// The device's number for it.
+    pub fn number(&self) -> u32 {
+        self.handle.0.number
+    }
+
+    /// Whether there is something to poll.
+    pub(crate) fn has_entry(&self) -> bool {
+        self.ring.has_entry()
+    }
+
+    /// Where it is; see [`raw`](crate::raw).
+    pub fn memory(&self) -> CqMemory {
+        self.ring.view().memory(self.number(), self.handle.0.register.page())
+    }
+}
+
+/// Stands for a [`Cq`] when a queue is created. It keeps the CQ alive, but cannot poll it.
+#[derive(Debug, Clone)]
+pub struct CqHandle(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    object: Object,
+    number: u32,
+    entry_size: EntrySize,
+    compressed: bool,
+    register: Arc<Register>,
+    routes: Routes,
+}
+
+impl CqHandle {
+    pub(crate) fn device(&self) -> &Device {
+        self.0.object.device()
+    }
+
+    pub(crate) fn object(&self) -> &Object {
+        &self.0.object
+    }
+
+    pub(crate) fn id(&self) -> mlx5_prm::u24 {
+        mlx5_prm::u24::new(self.0.number)
+    }
+
+    pub(crate) fn entry_size(&self) -> EntrySize {
+        self.0.entry_size
+    }
+
+    pub(crate) fn is_compressed(&self) -> bool {
+        self.0.compressed
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// Refuses a CQ of another device.
+    pub(crate) fn check_on(&self, device: &Device) -> Result<()> {
+        if self.device() != device {
+            return Err(crate::values::Error::invalid(
+                "the CQ and the PD belong to different devices",
+            ));
+        }
+        Ok(())
+    }
+}
+
+impl AsRef<CqHandle> for Cq {
+    fn as_ref(&self) -> &CqHandle {
+        &self.handle
+    }
+}
+
+impl AsRef<Self> for CqHandle {
+    fn as_ref(&self) -> &Self {
+        self
+    }
+}

@@ -1,0 +1,162 @@
+//! Memory that something else owns: the caller, a GPU, or another verbs program.
+
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::os::fd::AsFd;
+use std::ptr::NonNull;
+
+use super::Region;
+use crate::device::{DmaBuffer, Pd};
+use crate::values::{Access, Error, LocalSlice, OutOfBounds, RemoteSlice, Result};
+
+/// Registered memory that this crate did not allocate, and never reads or writes itself.
+///
+/// Requests and peers use it as they use a [`Region`], and dropping it ends their access likewise.
+///
+/// ```
+/// use std::ptr::NonNull;
+/// use mlx5::{Access, Device, ExternalRegion, Pd};
+///
+/// let pd = Pd::new(&Device::open("sim")?)?;
+/// let mut weights = vec![0.5f32; 1 << 16];
+/// let start = NonNull::new(weights.as_mut_ptr()).unwrap().cast();
+/// let len = size_of_val(&*weights);
+/// // SAFETY: the region owns the vector from here on, and the device only reads it.
+/// let region = unsafe { ExternalRegion::from_raw_parts(&pd, start, len, Access::REMOTE_READ, weights) }?;
+/// let for_a_peer = region.remote().to_bytes();
+/// # Ok::<(), mlx5::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct ExternalRegion {
+    local: LocalSlice,
+    remote: RemoteSlice,
+    /// `None` if the registration is not ours either. Its ways of copying must not be used.
+    _registration: Option<Region>,
+}
+
+impl ExternalRegion {
+    /// Registers `len` bytes at `start`, at any alignment.
+    ///
+    /// `owner` is dropped once the device can no longer reach the memory: normally with the
+    /// region, and never if the device refuses to let go. Pass whatever frees the memory.
+    ///
+    /// # Safety
+    ///
+    /// - Until `owner` is dropped, the bytes must stay mapped, and writable if `access` lets the
+    ///   device write.
+    /// - While a request or a peer may be writing some of them, no reference may cover those; while
+    ///   one may be reading them, no `&mut` may.
+    pub unsafe fn from_raw_parts(
+        pd: &Pd,
+        start: NonNull<u8>,
+        len: usize,
+        access: Access,
+        owner: impl Send + Sync + 'static,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let buffer =
+            |writes| unsafe { DmaBuffer::borrowed(pd.device(), start, len, writes, owner) };
+        Region::register(pd, access, buffer).map(Self::registered)
+    }
+
+    /// Registers `len` bytes at `offset` in a dma-buf, such as GPU memory that CUDA or ROCm has
+    /// exported. The descriptor may be closed afterwards.
+    ///
+    /// Through the kernel this needs Linux 6.1 and an exporter that lets its buffer be pinned.
+    /// The model takes any descriptor that can be mapped, a memfd too. So does VFIO, except that
+    /// Linux refuses it a dma-buf in system memory, such as udmabuf's.
+    ///
+    /// ```
+    /// use std::os::fd::OwnedFd;
+    /// use mlx5::{Access, ExternalRegion, Pd};
+    ///
+    /// fn register_cache(pd: &Pd, exported: OwnedFd) -> mlx5::Result<ExternalRegion> {
+    ///     ExternalRegion::from_dma_buf(pd, exported, 0, 8 << 30, Access::REMOTE_WRITE)
+    /// }
+    /// ```
+    pub fn from_dma_buf(
+        pd: &Pd,
+        fd: impl AsFd,
+        offset: u64,
+        len: usize,
+        access: Access,
+    ) -> Result<Self> {
+        let buffer = |writes| DmaBuffer::dma_buf(pd.device(), fd.as_fd(), offset, len, writes);
+        Region::register(pd, access, buffer).map(Self::registered)
+    }
+
+    /// Describes an `ibv_mr` of the domain that [`Device::from_verbs`](crate::Device::from_verbs)
+    /// was given. Dropping the result does nothing to it.
+    ///
+    /// # Safety
+    ///
+    /// - `region` must point to an `ibv_mr` whose device address is its `addr`, as `ibv_reg_mr`
+    ///   makes them.
+    /// - No request may use its slices once it is deregistered: keys and addresses are reused.
+    /// - The rule on references of [`ExternalRegion::from_raw_parts`] holds.
+    pub unsafe fn from_verbs(pd: &Pd, region: NonNull<c_void>) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let Some(region) = (unsafe { pd.device().backend()?.verbs_region(region) }) else {
+            return Err(Error::invalid("the ibv_mr is not in an ibv_pd that this device adopted"));
+        };
+        Ok(Self {
+            local: LocalSlice { address: region.address, len: region.len, key: region.local_key },
+            remote: RemoteSlice::new(region.address, region.len, region.remote_key),
+            _registration: None,
+        })
+    }
+
+    fn registered(region: Region) -> Self {
+        Self { local: region.local(), remote: region.remote(), _registration: Some(region) }
+    }
+
+    /// The length in bytes.
+    #[expect(clippy::len_without_is_empty, reason = "a region is never empty")]
+    pub fn len(&self) -> u64 {
+        self.local.len
+    }
+
+    /// All of it, for requests.
+    #[inline(always)]
+    pub fn local(&self) -> LocalSlice {
+        self.local
+    }
+
+    /// `len` bytes from `offset` on, for requests.
+    #[inline(always)]
+    pub fn slice(&self, offset: u64, len: u64) -> Result<LocalSlice, OutOfBounds> {
+        self.local.slice(offset, len)
+    }
+
+    /// All of it, for a peer's requests.
+    pub fn remote(&self) -> RemoteSlice {
+        self.remote
+    }
+}
+
+impl AsRef<LocalSlice> for ExternalRegion {
+    fn as_ref(&self) -> &LocalSlice {
+        &self.local
+    }
+}
+
+/// A size of huge page; see [`Region::on_huge_pages`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum HugePage {
+    /// 2 MiB.
+    Mib2 = 21,
+    /// 512 MiB, which aarch64 has when its ordinary pages are 64 KiB.
+    Mib512 = 29,
+    /// 1 GiB.
+    Gib1 = 30,
+}
+
+impl Region {
+    /// As [`Region::new`], from the system's reserve of huge pages, which the device translates
+    /// with fewer entries. It never falls back to ordinary pages.
+    pub fn on_huge_pages(pd: &Pd, len: usize, page: HugePage, access: Access) -> Result<Self> {
+        Self::register(pd, access, |writes| DmaBuffer::huge(pd.device(), len, page as u8, writes))
+    }
+}

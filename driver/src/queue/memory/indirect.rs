@@ -1,0 +1,210 @@
+//! Keys that stand for slices of other keys.
+
+use mlx5_prm::{AccessMode, CreateMkeyIn, Klm, Mkc, Mkey};
+use zerocopy::IntoBytes;
+
+use super::key::{Key, MAX_TRANSLATION, fresh_address};
+use crate::backend::ADAPTER_PAGE;
+use crate::device::Pd;
+use crate::ring::op::{Bind, Invalidate, Map};
+use crate::ring::{Request, translation, translation_slots};
+use crate::values::{Access, Error, LocalSlice, OutOfBounds, RemoteSlice, Result};
+
+/// The start of an indirect key's creation, with room for `entries`.
+fn indirect(pd: &Pd, entries: usize) -> Result<Mkc> {
+    let most = pd.device().caps().general().log_max_klm_list_size().count().min(1 << 24);
+    if entries == 0 || entries as u64 > most {
+        return Err(Error::invalid(format!(
+            "an indirect key takes 1 to {most} parts (capability `log_max_klm_list_size`), and \
+             not {entries}"
+        )));
+    }
+    let slots = translation_slots(entries) as u32;
+    Ok(Mkc::new().with_access_mode(AccessMode::KLM).with_translations_octword_size(slots))
+}
+
+/// A key that stands for nothing until a request maps it.
+fn unmapped(pd: &Pd, context: Mkc) -> Result<Key> {
+    let disabled = pd.device().caps().general().umr_indirect_mkey_disabled();
+    Error::require(!disabled, "changing an indirect key", "umr_indirect_mkey_disabled")?;
+    let context = context.with_free(true).with_umr_en(true);
+    Key::new(pd, CreateMkeyIn::new().with_memory_key_mkey_entry(context), &[])
+}
+
+/// Refuses what one entry of a UMR cannot hold.
+fn check_part(part: &LocalSlice) -> Result<()> {
+    if part.is_empty() || part.len > MAX_TRANSLATION {
+        let why = format!("a request maps parts of 1 byte to 2 GiB, and not of {}", part.len());
+        return Err(Error::invalid(why));
+    }
+    Ok(())
+}
+
+fn check_access(access: Access) -> Result<()> {
+    if access.contains(Access::RELAXED_ORDERING) {
+        return Err(Error::invalid("an indirect key has the ordering of the regions under it"));
+    }
+    Ok(())
+}
+
+/// New addresses for `parts` laid end to end, aligned as the first part is.
+fn lay_out(parts: &[LocalSlice], key: u32) -> Result<LocalSlice> {
+    let len = parts.iter().fold(0u64, |sum, part| sum.saturating_add(part.len));
+    let address = fresh_address(ADAPTER_PAGE, parts.first().map_or(0, |part| part.address), len)?;
+    Ok(LocalSlice { address, len, key })
+}
+
+/// Slices of any regions of one protection domain, joined into one range under one key.
+///
+/// It does not keep those regions alive: access to a part that is gone is a protection error.
+/// A part is written only if its own region allows local writes.
+///
+/// ```
+/// use mlx5::{Access, Device, IndirectRegion, Pd, Region};
+///
+/// let pd = Pd::new(&Device::open("sim")?)?;
+/// let head = Region::new(&pd, 4096, Access::LOCAL_WRITE)?;
+/// let body = Region::new(&pd, 65536, Access::LOCAL_WRITE)?;
+/// let both = IndirectRegion::new(&pd, &[head.slice(0, 64)?, body.local()], Access::REMOTE)?;
+/// assert_eq!(both.remote().len(), 65600);
+/// # Ok::<(), mlx5::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct IndirectRegion {
+    whole: LocalSlice,
+    /// How many parts a request may map; 0 if it was mapped at creation.
+    capacity: usize,
+    _key: Key,
+}
+
+impl IndirectRegion {
+    /// Joins `parts` for good, by a firmware command.
+    pub fn new(pd: &Pd, parts: &[LocalSlice], access: Access) -> Result<Self> {
+        check_access(access)?;
+        access.check(pd.device().caps())?;
+        let pieces = |part: &LocalSlice| part.len.div_ceil(MAX_TRANSLATION) as usize;
+        let count = parts.iter().map(pieces).sum();
+        let context = indirect(pd, count)?;
+        let mut entries = Vec::new();
+        for part in parts {
+            for offset in (0..part.len).step_by(MAX_TRANSLATION as usize) {
+                let piece = part.slice(offset, (part.len - offset).min(MAX_TRANSLATION))?;
+                entries.push(translation(&piece));
+            }
+        }
+        entries.resize(translation_slots(count), Klm::new());
+
+        let whole = lay_out(parts, 0)?;
+        let context =
+            access.completed().grant(context).with_start_addr(whole.address).with_len(whole.len);
+        let command = CreateMkeyIn::new()
+            .with_memory_key_mkey_entry(context)
+            .with_translations_octword_actual_size(count as u32);
+        let key = Key::new(pd, command, entries.as_bytes())?;
+        Ok(Self { whole: LocalSlice { key: key.value, ..whole }, capacity: 0, _key: key })
+    }
+
+    /// An empty region that [`IndirectRegion::map`] can give up to `parts` parts, any number of
+    /// times and without a firmware command.
+    pub fn with_capacity(pd: &Pd, parts: usize) -> Result<Self> {
+        let key = unmapped(pd, indirect(pd, parts)?)?;
+        Ok(Self { whole: lay_out(&[], key.value)?, capacity: parts, _key: key })
+    }
+
+    /// The request that makes this region stand for `parts`, for a queue with enough
+    /// [`max_key_parts`](crate::QpBuilder::max_key_parts).
+    ///
+    /// From this call on, the region gives out slices of the new mapping. They work for requests
+    /// posted after it on the same queue, and elsewhere once it has completed. Slices of the old
+    /// mapping then fail, so let the requests that use them complete first.
+    pub fn map<'a>(
+        &mut self,
+        parts: &'a [LocalSlice],
+        access: Access,
+    ) -> Result<Request<Map<'a>, ()>> {
+        if parts.is_empty() || parts.len() > self.capacity {
+            let (count, capacity) = (parts.len(), self.capacity);
+            let why = format!("cannot map {count} parts into a region with capacity {capacity}");
+            return Err(Error::invalid(why));
+        }
+        check_access(access)?;
+        parts.iter().try_for_each(check_part)?;
+        self.whole = lay_out(parts, self.whole.key)?;
+        Ok(Request::new(Map { whole: self.whole, parts, access: access.completed() }, ()))
+    }
+
+    /// All of it, for requests.
+    pub fn local(&self) -> LocalSlice {
+        self.whole
+    }
+
+    /// `len` bytes from `offset` on, for requests.
+    pub fn slice(&self, offset: u64, len: u64) -> Result<LocalSlice, OutOfBounds> {
+        self.whole.slice(offset, len)
+    }
+
+    /// All of it, for a peer's requests.
+    pub fn remote(&self) -> RemoteSlice {
+        RemoteSlice::new(self.whole.address, self.whole.len, self.whole.key)
+    }
+}
+
+impl AsRef<LocalSlice> for IndirectRegion {
+    fn as_ref(&self) -> &LocalSlice {
+        &self.whole
+    }
+}
+
+/// A type 2 memory window: opens part of a region to the peer of one connection, and closes it
+/// again, each by a request.
+///
+/// ```
+/// use mlx5::{Access, Qp, Region, RemoteSlice, Window};
+///
+/// fn lend(qp: &mut Qp, window: &mut Window, region: &Region) -> mlx5::Result<RemoteSlice> {
+///     qp.post(window.bind(region.slice(0, 512)?, Access::REMOTE_WRITE)?)?;
+///     Ok(window.remote()) // A send posted now tells the peer no sooner than the window is open.
+/// }
+/// ```
+#[derive(Debug)]
+pub struct Window {
+    view: LocalSlice,
+    _key: Key,
+}
+
+impl Window {
+    /// A closed window.
+    pub fn new(pd: &Pd) -> Result<Self> {
+        let key = unmapped(pd, indirect(pd, 1)?.with_en_rinval(true))?;
+        Ok(Self { view: LocalSlice { address: 0, len: 0, key: key.value }, _key: key })
+    }
+
+    /// The request that opens the closed window onto `memory`, under a new key. Post it to the
+    /// connection that is to use the window; it needs
+    /// [`max_key_parts`](crate::QpBuilder::max_key_parts) of 1 or more.
+    ///
+    /// The window takes its new key at this call, so if the queue is full, post the same request
+    /// again.
+    ///
+    /// The region needs no remote rights, only [`Access::LOCAL_WRITE`] if the peer is to write.
+    pub fn bind(&mut self, memory: LocalSlice, access: Access) -> Result<Request<Bind, ()>> {
+        check_access(access)?;
+        check_part(&memory)?;
+        let old_key = Mkey::new().with_key(self.view.key);
+        let key = old_key.with_tag(old_key.tag().wrapping_add(1)).key();
+        self.view = LocalSlice { key, ..memory };
+        let bind = Bind { old_key: old_key.key(), window: self.view, memory, access };
+        Ok(Request::new(bind, ()))
+    }
+
+    /// What the peer needs to use the latest binding.
+    pub fn remote(&self) -> RemoteSlice {
+        RemoteSlice::new(self.view.address, self.view.len, self.view.key)
+    }
+
+    /// The request that closes the window, for the connection that opened it. The peer can close
+    /// it too, with [`Request::send_invalidate`].
+    pub fn invalidate(&self) -> Request<Invalidate, ()> {
+        Request::new(Invalidate { key: self.view.key }, ())
+    }
+}

@@ -1,0 +1,143 @@
+//! Reliable connections: connecting, posting, and starting over.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::{Qp, Ring, SendBatch};
+use crate::queue::recv::RecvQueue;
+use crate::ring::op::{Class, KeepAlive, Operation};
+use crate::ring::{Payload, Request};
+use crate::tracking::{Mark, NoReplay, Tracking};
+use crate::values::{Endpoint, Error, Placement, PostError, Rc, Result};
+
+/// An RC queue pair that waits for its peer's [`Endpoint`]. It cannot post.
+#[derive(Debug)]
+pub struct Unconnected<R = NoReplay>(pub(super) Qp<Rc, R>);
+
+impl<R: Tracking> Unconnected<R> {
+    /// What the peer needs to connect to it.
+    pub fn endpoint(&self) -> Endpoint {
+        self.0.setup.endpoint
+    }
+
+    /// Connects it. Post only once the peer has connected too, or the first packets wait out the
+    /// [timeout](crate::QpBuilder::ack_timeout).
+    pub fn connect(self, peer: &Endpoint) -> Result<Qp<Rc, R>, Refused<Self>> {
+        if let Err(error) = self.0.core.start(&self.0.setup, Some(peer)) {
+            return Err(Refused(Box::new((error, self))));
+        }
+        let mut qp = self.0;
+        let ours = &qp.setup.endpoint;
+        qp.sender.may_reorder = ours.placement.max(peer.placement) > Placement::InOrder;
+        qp.tracking = R::start(ours.psn, ours.mtu.min(peer.mtu));
+        Ok(qp)
+    }
+}
+
+/// An error from a call that would have used up a queue pair, together with that queue pair.
+pub struct Refused<Q>(Box<(Error, Q)>);
+
+impl<Q> Refused<Q> {
+    /// Why, and the queue pair.
+    pub fn into_parts(self) -> (Error, Q) {
+        *self.0
+    }
+}
+
+impl<Q> From<Refused<Q>> for Error {
+    fn from(refused: Refused<Q>) -> Self {
+        refused.into_parts().0
+    }
+}
+
+impl<Q> fmt::Debug for Refused<Q> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Refused").field(&self.0.0).finish_non_exhaustive()
+    }
+}
+
+impl<Q> fmt::Display for Refused<Q> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.0.fmt(f)
+    }
+}
+
+impl<Q> std::error::Error for Refused<Q> {}
+
+impl<R: Tracking> Qp<Rc, R> {
+    /// Posts a request and rings the doorbell.
+    #[inline(always)]
+    pub fn post<O: Operation, P: Payload>(
+        &mut self,
+        request: Request<O, P>,
+    ) -> Result<(), PostError> {
+        self.submit(None, request, 0, Ring::Now)
+    }
+
+    /// Makes the next write, read, atomic or scatter list take effect after all that was posted
+    /// before this call. It posts nothing; that request gets the cheapest fence mode that will do,
+    /// and a write goes through the strictly ordered key.
+    ///
+    /// A send needs no fence to follow earlier writes, and leaves this one for the request after it.
+    #[inline]
+    pub fn fence(&mut self) {
+        self.sender.fence();
+    }
+
+    /// Posts an empty write that completes in silence, or else with an error that has no cookie.
+    /// So an idle connection finds out that its peer is gone.
+    pub fn keep_alive(&mut self) -> Result<(), PostError> {
+        self.submit(None, Request::new(KeepAlive, ()).signalled(), Mark::HIDDEN, Ring::Now)?;
+        self.tracking.count(Class::Write, 0);
+        Ok(())
+    }
+
+    /// Disconnects it, so that it can connect again, to any peer, under a new [`Endpoint`].
+    ///
+    /// It must be [drained](Qp::drain). If it has its own receive queue, pass that in with nothing
+    /// outstanding: [`Qp::fail`] and polling empty it.
+    pub fn reset(
+        mut self,
+        receives: Option<&mut RecvQueue>,
+    ) -> Result<Unconnected<R>, Refused<Self>> {
+        match self.try_reset(receives) {
+            Ok(()) => Ok(Unconnected(self)),
+            Err(error) => Err(Refused(Box::new((error, self)))),
+        }
+    }
+
+    fn try_reset(&mut self, receives: Option<&mut RecvQueue>) -> Result<()> {
+        match &receives {
+            Some(queue) if !Arc::ptr_eq(&queue.core, &self.core) => {
+                Err("the receive queue is another's")
+            }
+            Some(queue) if queue.outstanding() > 0 => {
+                Err("receives are outstanding; fail the QP and poll the CQ until none is")
+            }
+            None if self.setup.has_recv_queue => Err("its receive queue must be reset with it"),
+            _ if self.sender.progress.first_failed().is_some() => {
+                Err("it holds failed requests; take them with `take_outstanding`")
+            }
+            _ => Ok(()),
+        }
+        .map_err(|why| Error::invalid(format!("cannot reset QP {:#x}: {why}", self.number())))?;
+        self.check_drained()?;
+
+        self.core.reset()?;
+        self.sender.restart();
+        receives.into_iter().for_each(RecvQueue::restart);
+        self.setup.renew_psn();
+        self.core.initialize(&self.setup)
+    }
+}
+
+impl<R: Tracking> SendBatch<'_, Rc, R> {
+    /// Adds a request. If it is refused, those before it still go.
+    #[inline(always)]
+    pub fn push<O: Operation, P: Payload>(
+        &mut self,
+        request: Request<O, P>,
+    ) -> Result<(), PostError> {
+        self.0.submit(None, request, 0, Ring::Later)
+    }
+}

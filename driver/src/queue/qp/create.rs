@@ -1,0 +1,257 @@
+//! Laying out a queue pair's memory, and creating it in firmware.
+
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use mlx5_prm::wqe::{BLOCK_BYTES, SEGMENT_BYTES};
+use mlx5_prm::{
+    CqeGranularity, CreateQpExtIn, CreateQpIn, DoorbellCounter, Field, PmState, QpDoorbellRecord,
+    Qpc, QpcExt, RequesterScatter, RqType, Strides, TimestampFormat,
+};
+
+use super::sender::Sender;
+use super::{Core, Options, Qp, QpBuilder, Setup};
+use crate::device::{Device, DmaBuffer, Object, Record, Register};
+use crate::queue::cq::{Claim, CqHandle, EntrySize, attach};
+use crate::queue::recv::{RecvQueue, SrqHandle, placeholder};
+use crate::ring::{
+    BLOCK_SEGMENTS, RecvMemory, RecvRing, SendMemory, SendRing, SendView, address_in,
+};
+use crate::tracking::{RecvRoute, SendProgress, Tracker, Tracking};
+use crate::values::{
+    Capabilities, Error, Placement, Result, Transport, TransportKind, at_most, log2,
+};
+
+/// Where a queue pair's incoming sends go.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Receives<'a> {
+    None,
+    /// To a queue of its own, which completes on this CQ.
+    Own(&'a CqHandle),
+    Shared(&'a SrqHandle),
+}
+
+/// The two rings, which lie in one buffer with the receive ring first.
+#[derive(Debug, Clone, Copy)]
+struct Rings {
+    /// How many receives may be outstanding.
+    recv_room: u32,
+    recv_wqes: u32,
+    recv_stride: usize,
+    send_blocks: u32,
+}
+
+impl Rings {
+    fn new(
+        options: &Options,
+        caps: &Capabilities,
+        segments: usize,
+        placement: Placement,
+        receives: Receives,
+    ) -> Result<Self> {
+        let caps = caps.general();
+        // A context holds each size as a 4-bit exponent.
+        let longest = caps.log_max_qp_sz().count().min(1 << 15);
+        if options.send_depth < 2 {
+            return Err(Error::invalid("send_depth is at least 2"));
+        }
+        let blocks = segments.div_ceil(BLOCK_SEGMENTS) as u32;
+        let most = longest / u64::from(blocks);
+        at_most(
+            "send_depth, at this size of request,",
+            options.send_depth.into(),
+            most,
+            "log_max_qp_sz",
+        )?;
+        let send_blocks = (options.send_depth * blocks).next_power_of_two();
+        if !matches!(receives, Receives::Own(_)) {
+            return Ok(Self { recv_room: 0, recv_wqes: 0, recv_stride: 0, send_blocks });
+        }
+
+        if options.recv_depth == 0 {
+            return Err(Error::invalid("recv_depth is at least 1"));
+        }
+        // Receives that complete early keep their places until the oldest does. libmlx5 doubles
+        // such a ring too, so that a new one can be posted for each.
+        let factor = if placement == Placement::All { 2 } else { 1 };
+        let most = longest / u64::from(factor);
+        at_most("recv_depth", options.recv_depth.into(), most, "log_max_qp_sz")?;
+        let recv_room = options.recv_depth * factor;
+        let most = (usize::from(caps.max_wqe_sz_rq().get()) / SEGMENT_BYTES).min(128);
+        at_most("recv_slices", options.recv_slices as u64, most as u64, "max_wqe_sz_rq")?;
+        let recv_stride = RecvRing::<false>::stride_for(options.recv_slices);
+        // The send ring must start on a block.
+        let least = (BLOCK_BYTES / recv_stride) as u32;
+        Ok(Self {
+            recv_room,
+            recv_wqes: recv_room.next_power_of_two().max(least),
+            recv_stride,
+            send_blocks,
+        })
+    }
+
+    fn send_offset(self) -> usize {
+        self.recv_wqes as usize * self.recv_stride
+    }
+
+    fn bytes(self) -> usize {
+        self.send_offset() + self.send_blocks as usize * BLOCK_BYTES
+    }
+}
+
+/// Creates a queue pair and takes it to the INIT state.
+pub(super) fn create<T: Transport, R: Tracking>(
+    builder: &QpBuilder<T, R>,
+    receives: Receives<'_>,
+) -> Result<(Qp<T, R>, Option<RecvQueue>)> {
+    let QpBuilder { pd, cq, options, .. } = builder;
+    let (device, caps) = (pd.device(), pd.device().caps());
+    let mut setup = Setup::new(pd, options, T::KIND)?;
+    let segments = options.max_segments(caps, T::KIND)?;
+    let rings = Rings::new(options, caps, segments, setup.placement.level, receives)?;
+    cq.check_on(device)?;
+
+    let mut context = Qpc::new()
+        .with_st(T::KIND.service_type())
+        .with_pm_state(PmState::MIGRATED)
+        .with_pd(pd.id())
+        .with_log_sq_size(log2(rings.send_blocks))
+        .with_cqn_snd(cq.id())
+        .with_cqn_rcv(cq.id())
+        .with_rq_type(RqType::ZERO_LENGTH)
+        .with_ts_format(timestamp_format(caps));
+    if options.replies_in_completions {
+        context.set_cs_req(match cq.entry_size() {
+            EntrySize::Bytes64 => {
+                let offered = T::KIND != TransportKind::Dc || caps.general().dc_req_scat_data_cqe();
+                Error::require(
+                    offered,
+                    "DC replies in 64-byte completions",
+                    "dc_req_scat_data_cqe",
+                )?;
+                RequesterScatter::UP_TO_32B
+            }
+            EntrySize::Bytes128 => RequesterScatter::UP_TO_64B,
+        });
+    }
+    let (mut tracker, mut srq, mut idle_srq) = (None, None, None);
+    let recv_claim = match receives {
+        Receives::None if T::KIND == TransportKind::Dc => {
+            context.set_rq_type(RqType::SRQ);
+            context.set_srqn_rmpn_xrqn(idle_srq.insert(placeholder(pd)?).1);
+            None
+        }
+        Receives::None => None,
+        Receives::Own(cq) => {
+            cq.check_on(device)?;
+            context.set_rq_type(RqType::REGULAR);
+            context.set_cqn_rcv(cq.id());
+            context.set_log_rq_size(log2(rings.recv_wqes));
+            context.set_log_rq_stride(log2((rings.recv_stride / SEGMENT_BYTES) as u32));
+            let own = Arc::new(Tracker::cyclic(rings.recv_wqes, rings.recv_stride));
+            let recv = RecvRoute::Posted(tracker.insert(own).clone());
+            Some(Claim { cq: cq.clone(), entries: rings.recv_room.into(), send: None, recv })
+        }
+        Receives::Shared(shared) => {
+            let claim = srq.insert(shared.clone()).claim(device, T::KIND, setup.placement)?;
+            context.set_rq_type(RqType::SRQ);
+            context.set_cqn_rcv(claim.cq.id());
+            context.set_srqn_rmpn_xrqn(shared.id());
+            context.set_cs_res(shared.scatter(T::KIND));
+            Some(claim)
+        }
+    };
+
+    let buffer = Arc::new(DmaBuffer::new(device, rings.bytes(), false)?);
+    let record = Record::new(device)?;
+    let register = if options.blueflame { Register::exclusive } else { Register::shared }(device)?;
+    let view = SendView::new(buffer.clone(), rings.send_offset(), rings.send_blocks as usize);
+    let progress = SendProgress::new(view, T::KIND, R::KEEPS_FAILED);
+    let (entries, send) = (options.send_depth.into(), Some(progress.clone()));
+    let send_claim = Claim { cq: cq.clone(), entries, send, recv: RecvRoute::None };
+    let (user_index, attachments) = attach(send_claim, recv_claim)?;
+    let context = context
+        .with_user_index(user_index)
+        .with_uar_page(register.page_id())
+        .with_dbr_umem_id(record.page().umem_id())
+        .with_dbr_addr(record.offset() as u64);
+    let message_limit = srq.as_ref().and_then(SrqHandle::message_limit);
+    let (mut object, number) = create_object(device, context, &buffer, message_limit)?;
+
+    let counter = |field: Field| {
+        address_in(record.page(), record.offset() + field.byte_offset(), DoorbellCounter::BYTES)
+    };
+    let start = address_in(&buffer, rings.send_offset(), BLOCK_BYTES);
+    // SAFETY: a register's offset is within its page.
+    let doorbell = unsafe { register.page().add(register.offset()) };
+    let mut memory = SendMemory::new(
+        number,
+        start,
+        rings.send_blocks,
+        counter(QpDoorbellRecord::SEND),
+        doorbell,
+    );
+    if register.allows_blueflame() && caps.general().bf() {
+        memory.blueflame_bytes = caps.general().log_bf_reg_size().count().min(512) as usize / 2;
+    }
+    let recv_counter = counter(QpDoorbellRecord::RECEIVE);
+    let recv_memory =
+        RecvMemory::new(buffer.as_ptr(), rings.recv_wqes, rings.recv_stride, recv_counter);
+    // SAFETY: the object keeps the buffer, the record and the register, and each ring's owner keeps
+    // the object.
+    let (ring, recv_ring) =
+        unsafe { (SendRing::new(memory), tracker.is_some().then(|| RecvRing::new(recv_memory))) };
+    let on_srq = srq.is_some();
+    object.keep((buffer, record, register, attachments, srq, idle_srq, pd.clone()));
+
+    let core = Arc::new(Core::new(object, number, on_srq));
+    setup.endpoint.number = number;
+    setup.has_recv_queue = tracker.is_some();
+    core.initialize(&setup)?;
+    let receives = recv_ring
+        .zip(tracker)
+        .map(|(ring, tracker)| RecvQueue::new(ring, tracker, rings.recv_room, core.clone()));
+    let sender =
+        Sender::new(ring, progress, options.send_depth, segments, setup.placement.may_reorder);
+    let tracking = R::start(setup.endpoint.psn, setup.endpoint.mtu);
+    Ok((Qp { sender, tracking, setup: setup.into(), core, transport: PhantomData }, receives))
+}
+
+/// Only a queue on a message-based SRQ needs the context's extension.
+fn create_object(
+    device: &Device,
+    context: Qpc,
+    rings: &DmaBuffer,
+    message_limit: Option<Strides<u16>>,
+) -> Result<(Object, u32)> {
+    let (object, output) = match message_limit {
+        None => {
+            let command = CreateQpIn::new().with_qpc(context).with_wq_umem_id(rings.umem_id());
+            device.create(&command, &[])
+        }
+        Some(limit) => {
+            let extension = QpcExt::new()
+                .with_receive_send_cqe_granularity(CqeGranularity::PER_MESSAGE)
+                .with_max_receive_send_message_size(limit);
+            let command = CreateQpExtIn::new()
+                .with_qpc(context)
+                .with_wq_umem_id(rings.umem_id())
+                .with_qpc_ext(true)
+                .with_qpc_data_extension(extension);
+            device.create(&command, &[])
+        }
+    }?;
+    Ok((object, output.qpn().value()))
+}
+
+/// As Linux's `mlx5_get_qp_default_ts`: a device with a real-time clock refuses the other value.
+fn timestamp_format(caps: &Capabilities) -> TimestampFormat {
+    let offered = if caps.general().roce() {
+        caps.roce().qp_ts_format()
+    } else {
+        caps.general().sq_ts_format()
+    };
+    if offered.value() == 0 { TimestampFormat::FREE_RUNNING } else { TimestampFormat::DEFAULT }
+}

@@ -1,0 +1,161 @@
+//! The transports that name a destination in each request: UD and DC.
+
+use std::marker::PhantomData;
+
+use mlx5_prm::{WqeAv, u24};
+
+use super::{Qp, Ring, SendBatch};
+use crate::ring::op::{self, RemoteOperation};
+use crate::ring::{Payload, Request};
+use crate::values::{Dc, Endpoint, Placement, PostError, Result, Ud};
+
+/// The address of a UD queue pair or a DC target, resolved and ready to go into requests: an
+/// address handle. It serves every queue of its transport on the device that made it.
+///
+/// ```
+/// use mlx5::{Endpoint, Inline, Qp, Request, Ud};
+///
+/// fn greet(qp: &mut Qp<Ud>, peer: &Endpoint) -> mlx5::Result<()> {
+///     let peer = qp.destination(peer)?;
+///     Ok(qp.post_to(&peer, Request::send(Inline(b"hello")))?)
+/// }
+/// ```
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Destination<T> {
+    address: WqeAv,
+    /// UD: the longest datagram.
+    mtu: u32,
+    /// DC: whether the target may place data out of order.
+    may_reorder: bool,
+    transport: PhantomData<T>,
+}
+
+impl<T: super::Transport> Qp<T> {
+    fn resolve(&self, peer: &Endpoint, key: u64) -> Result<Destination<T>> {
+        let path = self.setup.path_to(self.core.device(), peer)?;
+        Ok(Destination {
+            address: path.address_vector(u24::new(peer.number), key),
+            mtu: peer.mtu.min(self.setup.endpoint.mtu).bytes(),
+            may_reorder: peer.placement > Placement::InOrder,
+            transport: PhantomData,
+        })
+    }
+}
+
+impl Qp<Ud> {
+    /// What peers need to send to it.
+    pub fn endpoint(&self) -> Endpoint {
+        self.setup.endpoint
+    }
+
+    /// Resolves a peer's address. On RoCE this may wait for the neighbour's MAC, so keep the result.
+    pub fn destination(&self, peer: &Endpoint) -> Result<Destination<Ud>> {
+        self.resolve(peer, WqeAv::new().with_qkey(peer.key as u32).dc_key())
+    }
+
+    /// Posts a send of at most one MTU and rings the doorbell.
+    #[inline(always)]
+    pub fn post_to<P: Payload>(
+        &mut self,
+        to: &Destination<Ud>,
+        request: Request<op::Send, P>,
+    ) -> Result<(), PostError> {
+        self.send(to, request, Ring::Now)
+    }
+
+    /// Lets it send again after a request has failed. It must be [drained](Qp::drain), and in
+    /// [`QpState::SendError`](crate::QpState::SendError).
+    pub fn recover(&mut self) -> Result<()> {
+        self.check_drained()?;
+        self.core.resume()
+    }
+
+    #[inline(always)]
+    fn send<P: Payload>(
+        &mut self,
+        to: &Destination<Ud>,
+        request: Request<op::Send, P>,
+        ring: Ring,
+    ) -> Result<(), PostError> {
+        if request.payload.bytes() > to.mtu.into() {
+            return Err(PostError::TooLong);
+        }
+        self.submit(Some(&to.address), request, 0, ring)
+    }
+}
+
+impl SendBatch<'_, Ud> {
+    /// Adds a send. If it is refused, those before it still go.
+    #[inline(always)]
+    pub fn push_to<P: Payload>(
+        &mut self,
+        to: &Destination<Ud>,
+        request: Request<op::Send, P>,
+    ) -> Result<(), PostError> {
+        self.0.send(to, request, Ring::Later)
+    }
+}
+
+impl Qp<Dc> {
+    /// Resolves a target's address. On RoCE this may wait for the neighbour's MAC, so keep the
+    /// result. The target's MTU must be at least the initiator's.
+    pub fn destination(&self, target: &Endpoint) -> Result<Destination<Dc>> {
+        let (ours, theirs) = (self.setup.endpoint.mtu.bytes(), target.mtu.bytes());
+        if theirs < ours {
+            return Err(crate::values::Error::invalid(format!(
+                "the target's MTU is {theirs} and the initiator's {ours}; create it with that MTU"
+            )));
+        }
+        self.resolve(target, target.key)
+    }
+
+    /// Posts a request and rings the doorbell. Requests run in order, whatever their targets, so
+    /// one slow target holds up those behind it.
+    #[inline(always)]
+    pub fn post_to<O: RemoteOperation, P: Payload>(
+        &mut self,
+        to: &Destination<Dc>,
+        request: Request<O, P>,
+    ) -> Result<(), PostError> {
+        self.request(to, request, Ring::Now)
+    }
+
+    /// As [`Qp::fence`] on a connection.
+    #[inline]
+    pub fn fence(&mut self) {
+        self.sender.fence();
+    }
+
+    /// Lets it work again after one target has failed it. It must be [drained](Qp::drain); the
+    /// requests that were flushed, to whichever target, are the caller's to post again.
+    pub fn recover(&mut self) -> Result<()> {
+        self.check_drained()?;
+        self.core.reset()?;
+        self.sender.restart();
+        self.core.initialize(&self.setup)?;
+        self.core.start(&self.setup, None)
+    }
+
+    #[inline(always)]
+    fn request<O: RemoteOperation, P: Payload>(
+        &mut self,
+        to: &Destination<Dc>,
+        request: Request<O, P>,
+        ring: Ring,
+    ) -> Result<(), PostError> {
+        self.sender.may_reorder |= to.may_reorder;
+        self.submit(Some(&to.address), request, 0, ring)
+    }
+}
+
+impl SendBatch<'_, Dc> {
+    /// Adds a request. If it is refused, those before it still go.
+    #[inline(always)]
+    pub fn push_to<O: RemoteOperation, P: Payload>(
+        &mut self,
+        to: &Destination<Dc>,
+        request: Request<O, P>,
+    ) -> Result<(), PostError> {
+        self.0.request(to, request, Ring::Later)
+    }
+}

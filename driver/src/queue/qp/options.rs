@@ -1,0 +1,200 @@
+//! A queue pair's settings, and holding them against the device.
+
+use std::time::Duration;
+
+use mlx5_prm::wqe::SEGMENT_BYTES;
+use mlx5_prm::{AtomicMode, WqeAv, u5};
+
+use crate::ring::op::Map;
+use crate::ring::{BLOCK_SEGMENTS, Inline, SendRing};
+use crate::values::{Capabilities, Error, Mtu, PlacementPolicy, Result, TransportKind, at_most};
+
+/// What each of InfiniBand's RNR timer codes from 1 on stands for, in tens of microseconds.
+/// Code 0 is the longest, 655.36 ms.
+const RNR_DELAYS: [u32; 31] = [
+    1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048,
+    3072, 4096, 6144, 8192, 12288, 16384, 24576, 32768, 49152,
+];
+
+/// Each is described at its setter in [`QpBuilder`](super::QpBuilder).
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Options {
+    pub(super) context: u64,
+    pub(super) send_depth: u32,
+    pub(super) send_slices: usize,
+    pub(super) max_inline: usize,
+    pub(super) max_key_parts: usize,
+    pub(super) recv_depth: u32,
+    pub(super) recv_slices: usize,
+    pub(super) blueflame: bool,
+    pub(super) masked_atomics: bool,
+    pub(super) replies_in_completions: bool,
+    pub(super) placement: Option<PlacementPolicy>,
+    pub(super) key: Option<u64>,
+    pub(super) psn: Option<u32>,
+    pub(super) mtu: Option<Mtu>,
+    pub(super) ack_timeout: Duration,
+    pub(super) retries: u8,
+    pub(super) rnr_delay: Duration,
+    pub(super) rnr_retries: Option<u8>,
+    pub(super) read_depth: Option<u8>,
+    pub(super) gid_index: Option<u8>,
+    pub(super) service_level: u8,
+    pub(super) traffic_class: u8,
+    pub(super) hop_limit: u8,
+    pub(super) flow_label: Option<u32>,
+}
+
+impl Options {
+    pub(super) const DEFAULT: Self = Self {
+        context: 0,
+        send_depth: 128,
+        send_slices: 1,
+        max_inline: 0,
+        max_key_parts: 0,
+        recv_depth: 128,
+        recv_slices: 1,
+        blueflame: true,
+        masked_atomics: false,
+        replies_in_completions: false,
+        placement: None,
+        key: None,
+        psn: None,
+        mtu: None,
+        ack_timeout: Duration::from_secs(1),
+        retries: 7,
+        rnr_delay: Duration::from_micros(960),
+        rnr_retries: None,
+        read_depth: None,
+        gid_index: None,
+        service_level: 0,
+        traffic_class: 0,
+        hop_limit: 64,
+        flow_label: None,
+    };
+
+    /// Checks all but the sizes of the rings.
+    pub(super) fn check(&self, caps: &Capabilities, transport: TransportKind) -> Result<()> {
+        let general = caps.general();
+        let ranges = [
+            ("psn", self.psn.unwrap_or(0), 0xff_ffff),
+            ("retries", self.retries.into(), 7),
+            ("rnr_retries", self.rnr_retries.unwrap_or(0).into(), 6),
+            ("service_level", self.service_level.into(), 15),
+            ("flow_label", self.flow_label.unwrap_or(0), 0xf_ffff),
+        ];
+        if let Some((name, value, most)) = ranges.into_iter().find(|(_, value, most)| value > most)
+        {
+            return Err(Error::invalid(format!("{name} is {value}, and can be at most {most}")));
+        }
+        if self.read_depth == Some(0) {
+            return Err(Error::invalid("read_depth is at least 1"));
+        }
+        let most = general.log_max_ra_res_qp().count().min(128);
+        at_most("read_depth", self.read_depth.unwrap_or(1).into(), most, "log_max_ra_res_qp")?;
+
+        let (present, feature, capability) = match transport {
+            TransportKind::Rc => (general.rc(), "RC", "rc"),
+            TransportKind::Ud => (general.ud(), "UD", "ud"),
+            TransportKind::Dc => (general.dct(), "DC", "dct"),
+        };
+        Error::require(present, feature, capability)?;
+        let long_enough = general.log_max_msg().count() >= crate::values::MAX_MESSAGE;
+        Error::require(long_enough, "messages of 1 GiB", "log_max_msg")?;
+        if self.replies_in_completions {
+            Error::require(general.sctr_data_cqe(), "data in completions", "sctr_data_cqe")?;
+        }
+        if self.masked_atomics {
+            let (atomic, feature) = (caps.atomic(), "masked atomics");
+            Error::require(atomic.masked_compare_swap(), feature, "atomic_operations")?;
+            Error::require(atomic.masked_fetch_add(), feature, "atomic_operations")?;
+            let (sizes, capability) = match transport {
+                TransportKind::Dc => (atomic.atomic_size_dc(), "atomic_size_dc"),
+                _ => (atomic.atomic_size_qp(), "atomic_size_qp"),
+            };
+            // Each size in bytes is its own bit.
+            Error::require(sizes & (4 | 8) == 4 | 8, feature, capability)?;
+        }
+        Ok(())
+    }
+
+    /// The segments of the largest WQE, rounded up to whole blocks as far as the device allows.
+    pub(super) fn max_segments(
+        &self,
+        caps: &Capabilities,
+        transport: TransportKind,
+    ) -> Result<usize> {
+        let (bytes, capability) = match transport {
+            TransportKind::Dc => (caps.general().max_wqe_sz_sq_dc(), "max_wqe_sz_sq_dc"),
+            _ => (caps.general().max_wqe_sz_sq(), "max_wqe_sz_sq"),
+        };
+        let most = (usize::from(bytes.get()) / SEGMENT_BYTES).min(SendRing::MAX_SEGMENTS);
+        let address = if transport == TransportKind::Rc { 0 } else { WqeAv::BYTES / SEGMENT_BYTES };
+        let reliable = transport != TransportKind::Ud;
+        let header = 1 + address + usize::from(reliable);
+        let atomic = if reliable { 2 + usize::from(self.masked_atomics) } else { 0 };
+        let (inline, slices) = (Inline::segments_for(self.max_inline), self.send_slices.max(1));
+        let key = if self.max_key_parts == 0 {
+            0
+        } else {
+            Map::segments_for(self.max_key_parts.min(most))
+        };
+
+        let needed = header.saturating_add(inline.max(slices).max(atomic)).max(1 + key);
+        let needed_bytes = (needed.max(BLOCK_SEGMENTS) as u64).saturating_mul(SEGMENT_BYTES as u64);
+        at_most(
+            "the largest WQE, in bytes,",
+            needed_bytes,
+            (most * SEGMENT_BYTES) as u64,
+            capability,
+        )?;
+        Ok(needed.max(header + inline + slices).next_multiple_of(BLOCK_SEGMENTS).min(most))
+    }
+
+    /// How many reads and atomics the responder serves at once: a power of two.
+    pub(super) fn responder_depth(&self, caps: &Capabilities) -> u8 {
+        let most = caps.general().log_max_ra_res_qp().count().min(16) as u8;
+        self.read_depth.unwrap_or(most).next_power_of_two()
+    }
+
+    pub(super) fn atomic_mode(&self, caps: &Capabilities) -> AtomicMode {
+        match (caps.general().atomic(), self.masked_atomics) {
+            (false, _) => AtomicMode::NONE,
+            (true, false) => AtomicMode::IB_SPEC,
+            (true, true) => AtomicMode::UP_TO_8B,
+        }
+    }
+
+    /// The least `n` for which 4.096 µs × 2ⁿ is long enough; 0, which is for ever, if none is.
+    pub(super) fn ack_timeout_code(&self) -> u5 {
+        let enough = |&code: &u8| Duration::from_nanos(4096 << code) >= self.ack_timeout;
+        u5::new((1..32).find(enough).unwrap_or(0))
+    }
+
+    pub(super) fn rnr_delay_code(&self) -> u5 {
+        let enough = |&tens: &u32| Duration::from_micros(10) * tens >= self.rnr_delay;
+        u5::new(RNR_DELAYS.iter().position(enough).map_or(0, |at| at as u8 + 1))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_round_up_to_infinibands_codes() {
+        let codes = |time| {
+            let options = Options { ack_timeout: time, rnr_delay: time, ..Options::DEFAULT };
+            (options.ack_timeout_code().value(), options.rnr_delay_code().value())
+        };
+        assert_eq!(codes(Duration::ZERO), (1, 1));
+        assert_eq!(codes(Duration::from_micros(640)), (8, 12));
+        assert_eq!(codes(Duration::from_millis(67)), (14, 26));
+        assert_eq!(codes(Duration::MAX), (0, 0));
+        let default = Options::DEFAULT;
+        assert_eq!(
+            (default.ack_timeout_code().value(), default.rnr_delay_code().value()),
+            (18, 13)
+        );
+    }
+}

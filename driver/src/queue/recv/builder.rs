@@ -1,0 +1,224 @@
+//! Creating a shared receive queue.
+
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use mlx5_prm::{Bytes, CreateRmpIn, DoorbellCounter, RmpState, Rmpc, Strides, Wq, u24};
+
+use super::queue::Poster;
+use super::shared::Shared;
+use super::{Inbox, Srq, SrqHandle};
+use crate::device::{DmaBuffer, Object, Pd, Record};
+use crate::queue::cq::{Attachment, CqHandle};
+use crate::queue::memory::Region;
+use crate::ring::{RecvLinks, RecvMemory, RecvRing, address_in};
+use crate::tracking::{Geometry, Lender, RecvRoute, Tracker};
+use crate::values::{
+    Access, Error, MAX_MESSAGE, PlacementPolicy, Resolved, Result, Topology, TransportKind,
+    at_most, log2,
+};
+
+/// No upstream driver makes a smaller ring.
+const LEAST_WQES: u32 = 64;
+
+/// The options of an [`Srq`] or an [`Inbox`].
+///
+/// ```
+/// use mlx5::{Bytes, Cq, Device, Pd, SrqBuilder, Strides, Striding, Topology};
+///
+/// let device = Device::open("sim:cx5")?;
+/// let (pd, cq) = (Pd::new(&device)?, Cq::new(&device, 4096)?);
+/// let striding = Striding::new(Bytes::new(256), Strides::new(256));
+/// let inbox = SrqBuilder::new(&pd, &cq, 16)
+///     .prefer(&[Topology::MessageBased(striding), Topology::Cyclic])
+///     .create_inbox(Bytes::new(8192))?;
+/// assert_eq!(inbox.handle().topology(), Topology::Cyclic); // ConnectX-5 lacks the first.
+/// # Ok::<(), mlx5::Error>(())
+/// ```
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct SrqBuilder {
+    pd: Pd,
+    cq: CqHandle,
+    depth: u32,
+    max_slices: usize,
+    preference: Vec<Topology>,
+    transport: TransportKind,
+    placement: Option<PlacementPolicy>,
+    cookie: u64,
+}
+
+impl SrqBuilder {
+    /// For a queue of `depth` buffers, all of whose receives complete on `cq`.
+    ///
+    /// It reserves `depth` entries there, or if it is striding one for each stride.
+    pub fn new(pd: &Pd, cq: &impl AsRef<CqHandle>, depth: u32) -> Self {
+        Self {
+            pd: pd.clone(),
+            cq: cq.as_ref().clone(),
+            depth,
+            max_slices: 1,
+            preference: vec![Topology::List],
+            transport: TransportKind::Rc,
+            placement: None,
+            cookie: 0,
+        }
+    }
+
+    /// The topologies to try, best first. The first that the device, the transport and the
+    /// placement allow is taken. The default is a list.
+    pub fn prefer(self, topologies: &[Topology]) -> Self {
+        Self { preference: topologies.to_vec(), ..self }
+    }
+
+    /// The transport that the topology must suit. The default is RC.
+    pub fn transport(self, transport: TransportKind) -> Self {
+        Self { transport, ..self }
+    }
+
+    /// The placement that the topology must suit: what the queue's users will be given.
+    pub fn placement(self, policy: PlacementPolicy) -> Self {
+        Self { placement: Some(policy), ..self }
+    }
+
+    /// For an [`Srq`]: how many slices one receive may have. The default is 1.
+    pub fn max_slices(self, max_slices: usize) -> Self {
+        Self { max_slices, ..self }
+    }
+
+    /// For an [`Inbox`]: the cookie of all its completions. The default is 0.
+    pub fn cookie(self, cookie: u64) -> Self {
+        Self { cookie, ..self }
+    }
+
+    /// Creates a queue that takes its buffers from the user. It cannot be striding.
+    pub fn create(&self) -> Result<Srq> {
+        let topology = self.choose(false)?;
+        let (srq, ()) = self.build(topology, self.max_slices, None, |tracker| {
+            Ok((RecvRoute::Posted(tracker), ()))
+        })?;
+        Ok(srq)
+    }
+
+    /// Creates a queue that owns its buffers, for messages of up to `max_message` bytes; for UD,
+    /// add the 40 of the [`Grh`](crate::Grh). With 0 it has no buffers, and serves only writes with
+    /// immediate and empty sends.
+    pub fn create_inbox(&self, max_message: Bytes<u32>) -> Result<Inbox> {
+        at_most("the longest message", max_message.get().into(), MAX_MESSAGE, "log_max_msg")?;
+        let topology = self.choose(true)?;
+        // A filler may end a buffer after its last message has been released. That buffer is posted
+        // again by the next release, so the next message needs another to land in.
+        if topology.striding().is_some() && self.depth < 2 {
+            return Err(Error::invalid("a striding queue needs at least 2 buffers"));
+        }
+        let limit = topology.check_sizes(self.pd.device().caps(), max_message)?;
+        let geometry = Geometry::new(topology, max_message);
+        let (srq, (region, lender)) = self.build(topology, 1, limit, |tracker| {
+            let bytes = (geometry.spacing * self.depth as usize).max(1);
+            let region = Region::new(&self.pd, bytes, Access::LOCAL_WRITE)?;
+            let lender = Arc::new(Lender::new(
+                tracker,
+                region.memory().clone(),
+                region.local().address,
+                geometry,
+                self.depth,
+                self.cookie,
+            ));
+            Ok((RecvRoute::Lent(lender.clone()), (region, lender)))
+        })?;
+        Ok(Inbox::new(srq, region, lender, self.depth))
+    }
+
+    fn choose(&self, owns_buffers: bool) -> Result<Topology> {
+        let caps = self.pd.device().caps();
+        self.cq.check_on(self.pd.device())?;
+        let has_rmps = caps.general().log_max_rmp().count() > 1;
+        Error::require(has_rmps, "shared receive queues", "log_max_rmp")?;
+        let placement = Resolved::new(caps, self.transport, self.placement)?.level;
+        let mut refusals = Vec::new();
+        for &topology in &self.preference {
+            match topology.check(caps, self.cq.is_compressed(), self.transport, placement) {
+                Ok(()) if owns_buffers || topology.striding().is_none() => return Ok(topology),
+                Ok(()) => refusals.push(format!("{topology}: only an inbox can be striding")),
+                Err(why) => refusals.push(format!("{topology}: {why}")),
+            }
+        }
+        let why = if refusals.is_empty() { "none was named".into() } else { refusals.join("; ") };
+        Err(Error::invalid(format!("no topology can be used for {}: {why}", self.transport)))
+    }
+
+    fn build<T>(
+        &self,
+        topology: Topology,
+        slices: usize,
+        message_limit: Option<Strides<u16>>,
+        route: impl FnOnce(Arc<Tracker>) -> Result<(RecvRoute, T)>,
+    ) -> Result<(Srq, T)> {
+        let Self { ref pd, ref cq, depth, .. } = *self;
+        let (device, caps) = (pd.device(), pd.device().caps().general());
+        if depth == 0 {
+            return Err(Error::invalid("a shared receive queue's depth is at least 1"));
+        }
+        let most = caps.log_max_srq_sz().count().min(1 << 15) - 1;
+        at_most("the shared receive queue's depth", depth.into(), most, "log_max_srq_sz")?;
+        let most = (u64::from(caps.max_wqe_sz_rq().get()) / 16).saturating_sub(1);
+        at_most("the slices of a receive", slices as u64, most, "max_wqe_sz_rq")?;
+
+        let strides = topology.striding().map_or(1, |striding| striding.per_buffer.get());
+        let reservation = Attachment::reserve(cq, u64::from(depth) * u64::from(strides))?;
+        let wqes = (depth + 1).next_power_of_two().max(LEAST_WQES);
+        let stride = RecvRing::<true>::stride_for(slices);
+        let buffer = Arc::new(DmaBuffer::new(device, wqes as usize * stride, false)?);
+        let record = Record::new(device)?;
+        let counter = address_in(record.page(), record.offset(), DoorbellCounter::BYTES);
+        // SAFETY: the object keeps the buffer and the record, and the `Srq` keeps the object.
+        let ring = unsafe {
+            RecvRing::<true>::new(RecvMemory::new(buffer.as_ptr(), wqes, stride, counter))
+        };
+        let tracker = Arc::new(match topology.relinks() {
+            true => Tracker::list(wqes, stride, RecvLinks::new(buffer.clone(), wqes, stride)),
+            false => Tracker::cyclic(wqes, stride),
+        });
+        let (route, extra) = route(tracker.clone())?;
+
+        let (mut object, number) = create_rmp(pd, topology, wqes, buffer, record)?;
+        object.keep(reservation);
+
+        // An inbox is bounded by its buffers, so it can use the whole ring to get past a stall.
+        let room = if matches!(route, RecvRoute::Lent(_)) { wqes - 1 } else { depth };
+        let shared =
+            Shared { object, number, depth, topology, message_limit, route, cq: cq.clone() };
+        let handle = SrqHandle(Arc::new(shared));
+        Ok((Srq { poster: Poster::new(ring, tracker, room), handle }, extra))
+    }
+}
+
+/// A queue that stays empty. Linux and UCX name one in every DC initiator, although it receives
+/// nothing, so firmware may insist on it.
+pub(crate) fn placeholder(pd: &Pd) -> Result<(Object, u24)> {
+    let bytes = LEAST_WQES as usize * RecvRing::<true>::stride_for(1);
+    let buffer = DmaBuffer::new(pd.device(), bytes, false)?;
+    create_rmp(pd, Topology::List, LEAST_WQES, buffer.into(), Record::new(pd.device())?)
+}
+
+/// The firmware object for `wqes` entries that fill `buffer`.
+fn create_rmp(
+    pd: &Pd,
+    topology: Topology,
+    wqes: u32,
+    buffer: Arc<DmaBuffer>,
+    record: Record,
+) -> Result<(Object, u24)> {
+    let queue = Wq::new()
+        .with_pd(pd.id())
+        .with_log_wq_sz(log2(wqes))
+        .with_log_wq_stride(log2((buffer.len() / wqes as usize) as u32))
+        .with_wq_umem_id(buffer.umem_id())
+        .with_dbr_umem_id(record.page().umem_id())
+        .with_dbr_addr(record.offset() as u64);
+    let context = Rmpc::new().with_state(RmpState::RDY).with_wq(topology.describe(queue));
+    let (mut object, output) = pd.device().create(&CreateRmpIn::new().with_ctx(context), &[])?;
+    object.keep((buffer, record, pd.clone()));
+    Ok((object, output.rmpn()))
+}

@@ -1,0 +1,221 @@
+//! Receive rings: a QP's own, and a shared one whose WQEs are linked.
+
+use std::ptr::NonNull;
+use std::slice;
+use std::sync::Arc;
+
+use mlx5_prm::wqe::{SEGMENT_BYTES, TERMINATOR_LKEY};
+use mlx5_prm::{DoorbellCounter, WqeDataSeg, WqeSrqNextSeg};
+use zerocopy::transmute;
+
+use crate::backend::barrier;
+use crate::device::DmaBuffer;
+use crate::ring::{Buffers, Segment};
+
+/// Ends a WQE that has fewer buffers than it could hold.
+const END_OF_LIST: WqeDataSeg = WqeDataSeg::new().with_lkey(TERMINATOR_LKEY);
+
+/// Where a receive queue is.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct RecvMemory {
+    /// The ring, aligned to 16 bytes.
+    pub ring: NonNull<u8>,
+    /// How many WQEs it holds; a power of two.
+    pub wqes: u32,
+    /// The bytes of each; a power of two, at least 16, or 32 for a shared queue.
+    pub stride: usize,
+    /// The receive counter of the doorbell record, aligned to 4 bytes.
+    pub record: NonNull<u8>,
+}
+
+impl RecvMemory {
+    /// Gathers the fields.
+    pub fn new(ring: NonNull<u8>, wqes: u32, stride: usize, record: NonNull<u8>) -> Self {
+        Self { ring, wqes, stride, record }
+    }
+}
+
+/// Fills the WQEs of a receive ring, in an order that its user keeps.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct RecvWriter {
+    memory: RecvMemory,
+    /// The first WQE's first data segment.
+    segments: NonNull<Segment>,
+    /// The data segments of one WQE.
+    capacity: usize,
+}
+
+// SAFETY: the ring's memory is written only by whoever holds its queue mutably.
+unsafe impl Send for RecvWriter {}
+// SAFETY: no method of `&self` touches shared memory.
+unsafe impl Sync for RecvWriter {}
+
+impl RecvWriter {
+    pub(crate) fn memory(&self) -> RecvMemory {
+        self.memory
+    }
+
+    #[inline(always)]
+    pub(crate) fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// # Safety
+    ///
+    /// As for [`RecvRing::push`]; `offset` must be that of a WQE in the ring.
+    #[inline(always)]
+    pub(crate) unsafe fn write(&mut self, offset: usize, buffers: impl Buffers) {
+        let count = buffers.segments();
+        // SAFETY: the WQE is ours, and holds `capacity` segments after its header.
+        unsafe {
+            let segments = self.segments.byte_add(offset);
+            if count < self.capacity {
+                segments.add(count).write(END_OF_LIST.to_array());
+            }
+            buffers.write(slice::from_raw_parts_mut(segments.as_ptr(), count));
+        }
+    }
+
+    /// Tells the device how many WQEs have been posted in all.
+    #[inline(always)]
+    pub(crate) fn publish(&mut self, posted: u16) {
+        let counter = transmute!(DoorbellCounter::new().with_counter(posted));
+        barrier::to_device();
+        // SAFETY: the record is mapped and aligned.
+        unsafe { self.memory.record.cast::<u32>().write_volatile(counter) };
+    }
+}
+
+/// Writes WQEs into a QP's receive ring or, if `SHARED`, into a shared receive queue, where each
+/// WQE names the one to fill after it.
+#[derive(Debug)]
+pub struct RecvRing<const SHARED: bool> {
+    writer: RecvWriter,
+    posted: u16,
+    /// For a shared queue: the WQE to fill next.
+    next: u16,
+}
+
+impl<const SHARED: bool> RecvRing<SHARED> {
+    const HEADER_SEGMENTS: usize = if SHARED { WqeSrqNextSeg::BYTES / SEGMENT_BYTES } else { 0 };
+
+    /// The bytes of a WQE that holds `buffers` buffers.
+    pub fn stride_for(buffers: usize) -> usize {
+        ((Self::HEADER_SEGMENTS + buffers.max(1)) * SEGMENT_BYTES).next_power_of_two()
+    }
+
+    /// Starts at index 0. If `SHARED`, links each WQE to the next.
+    ///
+    /// # Safety
+    ///
+    /// The ring and the record must be as [`RecvMemory`] describes, and stay mapped while the value
+    /// lives. Nothing else may write them meanwhile, except the links of WQEs that are not posted.
+    ///
+    /// # Panics
+    ///
+    /// If `wqes` or `stride` is out of range.
+    pub unsafe fn new(memory: RecvMemory) -> Self {
+        assert!(memory.wqes.is_power_of_two() && memory.wqes <= 1 << 16, "not a ring's size");
+        assert!(memory.stride.is_power_of_two() && memory.stride >= Self::stride_for(1));
+        // SAFETY: within the first WQE.
+        let segments = unsafe { memory.ring.cast::<Segment>().add(Self::HEADER_SEGMENTS) };
+        let capacity = memory.stride / SEGMENT_BYTES - Self::HEADER_SEGMENTS;
+        let mut ring =
+            Self { writer: RecvWriter { memory, segments, capacity }, posted: 0, next: 0 };
+        for slot in (0..memory.wqes).filter(|_| SHARED) {
+            let link = WqeSrqNextSeg::new().with_next_wqe_index(((slot + 1) % memory.wqes) as u16);
+            // SAFETY: the WQE is in the ring, and not posted.
+            unsafe { memory.ring.add(slot as usize * memory.stride).cast().write(link) };
+        }
+        ring.publish();
+        ring
+    }
+
+    /// Where it is.
+    pub fn memory(&self) -> RecvMemory {
+        self.writer.memory
+    }
+
+    /// How many buffers one WQE holds.
+    #[inline(always)]
+    pub fn capacity(&self) -> usize {
+        self.writer.capacity
+    }
+
+    /// Sets the count of WQEs posted so far, in the doorbell record too, and for a shared queue
+    /// the WQE to fill next.
+    pub fn seek(&mut self, posted: u16, next: u16) {
+        (self.posted, self.next) = (posted, next);
+        self.publish();
+    }
+
+    /// Writes a WQE, for a later [`RecvRing::publish`], and returns its place in the ring.
+    ///
+    /// # Safety
+    ///
+    /// The device must be done with that WQE, and the buffers must be at most
+    /// [`RecvRing::capacity`], each under 2 GiB.
+    #[inline]
+    pub unsafe fn push(&mut self, buffers: impl Buffers) -> u32 {
+        let RecvMemory { ring, wqes, stride, .. } = self.writer.memory;
+        let slot = u32::from(if SHARED { self.next } else { self.posted }) & (wqes - 1);
+        let offset = slot as usize * stride;
+        if SHARED {
+            // SAFETY: the WQE is in the ring. Its link is final, as it is not the last free one.
+            self.next = unsafe { ring.add(offset).cast::<WqeSrqNextSeg>().read() }.next_wqe_index();
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.writer.write(offset, buffers) };
+        self.posted = self.posted.wrapping_add(1);
+        slot
+    }
+
+    /// Makes the WQEs pushed so far the device's.
+    #[inline]
+    pub fn publish(&mut self) {
+        self.writer.publish(self.posted);
+    }
+
+    pub(crate) fn into_writer(self) -> RecvWriter {
+        self.writer
+    }
+}
+
+/// The links of a shared queue, for the poller that puts finished WQEs back on its list.
+#[derive(Debug)]
+pub(crate) struct RecvLinks {
+    /// The first WQE's link.
+    first: NonNull<u8>,
+    mask: u32,
+    stride: usize,
+    _buffer: Arc<DmaBuffer>,
+}
+
+// SAFETY: a link is written only while neither the device nor the poster reads it.
+unsafe impl Send for RecvLinks {}
+// SAFETY: as for `Send`; only the one poller calls `link`.
+unsafe impl Sync for RecvLinks {}
+
+impl RecvLinks {
+    /// For a ring at the start of `buffer`.
+    pub(crate) fn new(buffer: Arc<DmaBuffer>, wqes: u32, stride: usize) -> Self {
+        assert!(
+            wqes.is_power_of_two() && stride.is_multiple_of(WqeSrqNextSeg::BYTES) && stride > 0
+        );
+        let ring = super::address_in(&buffer, 0, wqes as usize * stride);
+        // SAFETY: within the first WQE.
+        let first = unsafe { ring.add(WqeSrqNextSeg::NEXT_WQE_INDEX.byte_offset()) };
+        Self { first, mask: wqes - 1, stride, _buffer: buffer }
+    }
+
+    /// Makes `next` follow `last`, which must be the end of the list.
+    #[inline(always)]
+    pub(crate) fn link(&self, last: u16, next: u16) {
+        // SAFETY: the masked index is within the ring, and the field is aligned.
+        unsafe {
+            let field = self.first.add((u32::from(last) & self.mask) as usize * self.stride);
+            field.cast::<u16>().write_volatile(next.to_be());
+        }
+    }
+}

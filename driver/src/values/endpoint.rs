@@ -1,0 +1,95 @@
+//! What a peer needs to know to reach a queue pair.
+
+use super::{Placement, TransportKind};
+use crate::values::{Error, Gid, LocalAddress, Mtu, Result};
+
+/// The description of a queue pair or DC target that its peers need. Send it to them by any
+/// means, for example as [`Endpoint::to_bytes`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Endpoint {
+    /// What kind of queue it is.
+    pub transport: TransportKind,
+    /// The QP or DC target number; 24 bits.
+    pub number: u32,
+    /// RC: the sequence number of the first packet that it sends; 24 bits.
+    pub psn: u32,
+    /// UD: the Q_Key, 32 bits. DC: the access key.
+    pub key: u64,
+    /// The port's local identifier; 0 on Ethernet.
+    pub lid: u16,
+    /// The port's global identifier; may be zeros within an InfiniBand subnet.
+    pub gid: Gid,
+    /// The port's MAC address. A device that has a kernel driver asks the kernel instead.
+    pub mac: [u8; 6],
+    /// The largest packet that it takes. A connection uses the smaller of its two ends'.
+    pub mtu: Mtu,
+    /// RC: how many reads and atomics it serves at once; at least 1.
+    pub read_depth: u8,
+    /// How far it reorders the data that it receives.
+    pub placement: Placement,
+}
+
+impl Endpoint {
+    /// Starts the description of a peer that runs another stack, such as verbs. Fill in the rest.
+    ///
+    /// ```
+    /// use mlx5::{Endpoint, Mtu, TransportKind};
+    ///
+    /// let mut peer = Endpoint::new(TransportKind::Rc, 0x1a4, Mtu::Bytes1024);
+    /// peer.lid = 7;
+    /// peer.psn = 0x5ac3e1;
+    /// ```
+    pub fn new(transport: TransportKind, number: u32, mtu: Mtu) -> Self {
+        Self {
+            transport,
+            number,
+            psn: 0,
+            key: 0,
+            lid: 0,
+            gid: Gid::default(),
+            mac: [0; 6],
+            mtu,
+            read_depth: 1,
+            placement: Placement::InOrder,
+        }
+    }
+
+    pub(crate) fn at(local: &LocalAddress, transport: TransportKind, number: u32) -> Self {
+        Self {
+            lid: local.lid,
+            gid: local.gid,
+            mac: local.mac,
+            ..Self::new(transport, number, local.mtu)
+        }
+    }
+
+    /// Checks the ranges of the fields.
+    pub(crate) fn check(&self) -> Result<()> {
+        let key_bits = if self.transport == TransportKind::Ud { 32 } else { 64 };
+        let fields = [
+            ("number", self.number.into(), 24),
+            ("psn", self.psn.into(), 24),
+            ("key", self.key, key_bits),
+        ];
+        for (name, value, bits) in fields {
+            if u64::BITS - u64::leading_zeros(value) > bits {
+                let why = format!("the endpoint's {name}, {value:#x}, does not fit in {bits} bits");
+                return Err(Error::invalid(why));
+            }
+        }
+        if self.read_depth == 0 {
+            return Err(Error::invalid("the endpoint's read_depth is 0; the least is 1"));
+        }
+        Ok(())
+    }
+
+    /// Checks the fields, and that a queue of kind `transport` can talk to it.
+    pub(crate) fn check_for(&self, transport: TransportKind) -> Result<()> {
+        if self.transport != transport {
+            let found = self.transport;
+            return Err(Error::invalid(format!("{transport} cannot reach an endpoint of {found}")));
+        }
+        self.check()
+    }
+}

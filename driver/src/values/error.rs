@@ -1,0 +1,236 @@
+//! What can go wrong on the control path.
+
+use std::io;
+use std::time::Duration;
+
+use mlx5_prm::explain::CommandFailure;
+use mlx5_prm::{CommandOpcode, CommandStatus, DeliveryStatus, HealthSyndrome};
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+
+use crate::values::{CompletionError, PostError};
+
+/// The result of a control-path operation.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a device could not be opened, or an object not be created, changed or queried.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Firmware refused a command.
+    #[error("{}", CommandFailure::new(*opcode, *op_mod, *status, *syndrome))]
+    #[non_exhaustive]
+    Command {
+        /// The command.
+        opcode: CommandOpcode,
+        /// Its opcode modifier.
+        op_mod: u16,
+        /// The class of failure.
+        status: CommandStatus,
+        /// Firmware's own code for the check that failed.
+        syndrome: u32,
+    },
+
+    /// The device rejected a command before firmware saw it.
+    #[error("command {opcode} was not delivered: {status}")]
+    #[non_exhaustive]
+    Undelivered {
+        /// The command.
+        opcode: CommandOpcode,
+        /// What was wrong with its mailboxes.
+        status: DeliveryStatus,
+    },
+
+    /// The kernel does not pass a command on to firmware.
+    #[error(
+        "the kernel refuses {opcode}: DEVX allows it only as another kind of command, only on \
+         another object, or not at all"
+    )]
+    #[non_exhaustive]
+    NotPermitted {
+        /// The command.
+        opcode: CommandOpcode,
+    },
+
+    /// The device did not answer in time.
+    #[error("{operation} did not finish within {after:?}")]
+    #[non_exhaustive]
+    Timeout {
+        /// What was waited for.
+        operation: String,
+        /// For how long.
+        after: Duration,
+    },
+
+    /// The device has failed for good. Drop everything made from it, then open it again.
+    #[error("the device has failed: {0}")]
+    Fatal(Fault),
+
+    /// A child of `fork` used a handle of its parent's.
+    #[error("the device was opened before `fork`, and is the parent's; open it again")]
+    Forked,
+
+    /// The device lacks a capability.
+    #[error("the device does not support {feature} (capability `{capability}`)")]
+    Unsupported {
+        /// What was asked for.
+        feature: &'static str,
+        /// The capability field that denies it.
+        capability: &'static str,
+    },
+
+    /// An argument was out of range or contradicted another.
+    #[error("{0}")]
+    InvalidArgument(String),
+
+    /// No device goes by this name.
+    #[error("no device `{name}`: {advice}")]
+    #[non_exhaustive]
+    NoDevice {
+        /// The name asked for.
+        name: String,
+        /// What there is instead, or what to do.
+        advice: String,
+    },
+
+    /// A library of rdma-core could not be loaded, or is too old.
+    #[error(
+        "cannot use {library}: {reason}; install rdma-core 44 or later (Debian and Ubuntu: \
+         libibverbs1 and ibverbs-providers; RHEL and Fedora: libibverbs)"
+    )]
+    #[non_exhaustive]
+    MissingLibrary {
+        /// Its file name.
+        library: &'static str,
+        /// What the dynamic loader said.
+        reason: String,
+    },
+
+    /// The process may not open a device file.
+    #[error(
+        "no permission to open {path}; give this user read and write access to it (in a \
+         container, pass the device in)"
+    )]
+    #[non_exhaustive]
+    PermissionDenied {
+        /// The file.
+        path: String,
+    },
+
+    /// The kernel has the device, but refuses DEVX on it.
+    #[error(
+        "{name} does not offer DEVX; it needs Linux 5.3 or later and firmware with user contexts \
+         (capability `log_max_uctx`; turn them on with `mlxconfig set UCTX_EN=1` and reboot), and \
+         an adopted context must have been opened with MLX5DV_CONTEXT_FLAGS_DEVX"
+    )]
+    #[non_exhaustive]
+    DevxDisabled {
+        /// The kernel's name for the device.
+        name: String,
+    },
+
+    /// Memory could not be pinned.
+    #[error(
+        "cannot pin {requested} more bytes: the process may lock {limit} bytes in all; raise the \
+         limit (`ulimit -l unlimited`, LimitMEMLOCK=infinity in a systemd unit, --ulimit \
+         memlock=-1 for a container)"
+    )]
+    #[non_exhaustive]
+    MemlockLimit {
+        /// The size of the registration that failed.
+        requested: u64,
+        /// `RLIMIT_MEMLOCK`.
+        limit: u64,
+    },
+
+    /// A PCI function cannot be taken over through VFIO.
+    #[error("cannot take over {address}: {advice}")]
+    #[non_exhaustive]
+    NotAssignable {
+        /// Its PCI address.
+        address: String,
+        /// What stands in the way, and what to do.
+        advice: String,
+    },
+
+    /// The port has no usable address, or no way to reach a peer's.
+    #[error("{0}")]
+    Address(String),
+
+    /// A request was refused. Only `?` turns a [`PostError`] into this.
+    #[error(transparent)]
+    Post(#[from] PostError),
+
+    /// A request or receive failed. Only `?` turns a [`CompletionError`] into this.
+    #[error(transparent)]
+    Completion(#[from] CompletionError),
+
+    /// The operating system refused.
+    #[error("cannot {operation}: {cause}")]
+    #[non_exhaustive]
+    Io {
+        /// What was tried.
+        operation: String,
+        /// What the system said.
+        cause: io::Error,
+    },
+}
+
+/// How a device failed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Fault {
+    /// It no longer answers on the bus, or the kernel has taken it away.
+    #[error("it was removed or reset")]
+    Removed,
+    /// Firmware reported an error in its health buffer.
+    #[error("firmware reports {syndrome}, extended syndrome {extended:#x}")]
+    #[non_exhaustive]
+    Health {
+        /// The class of error.
+        syndrome: HealthSyndrome,
+        /// Firmware's own code.
+        extended: u16,
+    },
+    /// A command never completed, so the driver cut the device off from memory.
+    #[error("command {opcode} never completed")]
+    #[non_exhaustive]
+    CommandTimeout {
+        /// The command.
+        opcode: CommandOpcode,
+    },
+    /// It broke the rules of the command interface.
+    #[error("{0}")]
+    Protocol(&'static str),
+}
+
+impl Error {
+    /// For `map_err`: says what was being tried when the system refused.
+    pub(crate) fn io<E: Into<io::Error>>(operation: impl Into<String>) -> impl FnOnce(E) -> Self {
+        move |cause| Self::Io { operation: operation.into(), cause: cause.into() }
+    }
+
+    /// Why `len` bytes could not be pinned. Both ways of pinning say ENOMEM at the limit, and
+    /// verbs says EPERM if the limit is zero.
+    pub(crate) fn pinning(len: usize, cause: io::Error) -> Self {
+        match (Errno::from_io_error(&cause), getrlimit(Resource::Memlock).current) {
+            (Some(Errno::NOMEM | Errno::PERM), Some(limit)) => {
+                Self::MemlockLimit { requested: len as u64, limit }
+            }
+            _ => Self::io(format!("register {len} bytes of memory"))(cause),
+        }
+    }
+
+    /// Refuses `feature` unless the device has `capability`, as `present` says.
+    pub(crate) fn require(
+        present: bool,
+        feature: &'static str,
+        capability: &'static str,
+    ) -> Result<()> {
+        if present { Ok(()) } else { Err(Self::Unsupported { feature, capability }) }
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::InvalidArgument(message.into())
+    }
+}

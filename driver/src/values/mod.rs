@@ -1,0 +1,41 @@
+//! Plain values: errors, limits, addresses, slices, endpoints and events. None owns anything of a device.
+
+mod access;
+mod bytes;
+mod caps;
+mod endpoint;
+mod error;
+mod event;
+mod failure;
+mod grh;
+mod limits;
+mod lock;
+mod path;
+mod placement;
+mod port;
+mod post_error;
+mod slice;
+mod topology;
+mod transport;
+
+pub use access::Access;
+pub use caps::{Capabilities, CapabilitySet};
+pub use endpoint::Endpoint;
+pub use error::{Error, Fault, Result};
+pub use event::Event;
+pub use failure::CompletionError;
+pub use grh::Grh;
+pub(crate) use limits::{at_most, log2};
+pub(crate) use lock::lock;
+pub use path::Path;
+pub(crate) use path::{dscp, priority};
+pub(crate) use placement::Resolved;
+pub use placement::{Placement, PlacementPolicy, Preference};
+pub(crate) use port::LocalAddress;
+pub use port::{Gid, GidEntry, GidType, LinkLayer, Mtu, Port, PortState};
+pub use post_error::{MAX_MESSAGE, PostError};
+pub(crate) use slice::check_range;
+pub use slice::{LocalSlice, OutOfBounds, RemoteSlice};
+pub(crate) use topology::MAX_STRIDING_MESSAGE;
+pub use topology::{Striding, Topology};
+pub use transport::{Dc, Rc, Transport, TransportKind, Ud};

@@ -1,0 +1,184 @@
+//! How a shared receive queue hands its buffers to the device, and when each way can be used.
+
+use std::fmt;
+
+use mlx5_prm::{Bytes, Strides, Wq, WqType, u3, u4};
+
+use crate::values::{Capabilities, Error, Placement, Result, TransportKind, at_most};
+
+/// The longest message whose length a striding CQE can give.
+pub(crate) const MAX_STRIDING_MESSAGE: u32 = 1 << 16;
+
+/// How a shared receive queue hands its buffers to the device.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Topology {
+    /// A linked list, so that a stalled message holds up no other buffer. It suits everything.
+    List,
+    /// A ring, which the device reads ahead more easily. A stalled message keeps the buffers
+    /// behind it from being posted again.
+    Cyclic,
+    /// A list whose links never change, which behaves as a ring does.
+    EmulatedCyclic,
+    /// Messages share a buffer, each taking only the strides that it needs, with one completion
+    /// each. It needs ConnectX-8, and rests on an unmerged upstream change.
+    MessageBased(Striding),
+    /// As `MessageBased`, but with a completion for each packet; see
+    /// [`Message::is_last`](crate::Message::is_last).
+    PerPacket(Striding),
+}
+
+/// How the buffers of a striding queue are cut up.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Striding {
+    pub(crate) stride: Bytes<u32>,
+    pub(crate) per_buffer: Strides<u32>,
+}
+
+impl Striding {
+    /// Buffers of `per_buffer` strides (8 to 65,536) of `stride` bytes (64 to 8,192). Both are
+    /// powers of two.
+    pub const fn new(stride: Bytes<u32>, per_buffer: Strides<u32>) -> Self {
+        Self { stride, per_buffer }
+    }
+
+    /// The size of one buffer.
+    pub(crate) fn buffer_bytes(self) -> u32 {
+        self.stride.get() * self.per_buffer.get()
+    }
+
+    fn check(self, caps: &Capabilities) -> Result<()> {
+        let caps = caps.general();
+        let (stride, count) = (self.stride.get(), self.per_buffer.get());
+        let least = caps.log_min_stride_sz_rq().count().max(64);
+        let most = caps.log_max_stride_sz_rq().count().min(8192);
+        if !stride.is_power_of_two() || !(least..=most).contains(&stride.into()) {
+            return Err(Error::invalid(format!(
+                "a stride is a power of two from {least} to {most} bytes (capabilities \
+                 `log_min_stride_sz_rq` and `log_max_stride_sz_rq`), and not {stride}"
+            )));
+        }
+        if !count.is_power_of_two() || !(8..=65536).contains(&count) {
+            let why =
+                format!("a buffer has a power of two from 8 to 65536 strides, and not {count}");
+            return Err(Error::invalid(why));
+        }
+        let feature = "buffers of fewer than 512 strides";
+        Error::require(count >= 512 || caps.ext_stride_num_range(), feature, "ext_stride_num_range")
+    }
+}
+
+impl Topology {
+    pub(crate) fn striding(self) -> Option<Striding> {
+        match self {
+            Self::MessageBased(striding) | Self::PerPacket(striding) => Some(striding),
+            Self::List | Self::Cyclic | Self::EmulatedCyclic => None,
+        }
+    }
+
+    /// Whether finished WQEs are linked in again, and not reused in ring order.
+    pub(crate) fn relinks(self) -> bool {
+        !matches!(self, Self::Cyclic | Self::EmulatedCyclic)
+    }
+
+    /// Says why a queue, whose CQ is `compressed` or not, cannot have this topology for such a user.
+    pub(crate) fn check(
+        self,
+        caps: &Capabilities,
+        compressed: bool,
+        transport: TransportKind,
+        placement: Placement,
+    ) -> Result<(), String> {
+        let needs = |present: bool, capability: &str| match present {
+            true => Ok(()),
+            false => Err(format!("the device lacks capability `{capability}`")),
+        };
+        if !self.relinks() && placement == Placement::All {
+            return Err("direct placement uses buffers out of order".into());
+        }
+        if self.striding().is_some() {
+            if transport == TransportKind::Ud {
+                return Err("striding is for RC and DC".into());
+            }
+            if compressed {
+                return Err("a compressed CQE has no stride index".into());
+            }
+        }
+        match (self, transport) {
+            (Self::MessageBased(_), TransportKind::Rc) => {
+                needs(caps.adv_rdma().message_based_rc(), "message_based_qp_and_striding_wq")?;
+                needs(caps.general().qpc_extension(), "qpc_extension")
+            }
+            (Self::MessageBased(_), _) => {
+                needs(caps.adv_rdma().message_based_dc(), "message_based_qp_and_striding_wq")
+            }
+            (Self::PerPacket(_), _) => needs(caps.general().ib_striding_wq(), "ib_striding_wq"),
+            _ => Ok(()),
+        }
+    }
+
+    /// Checks the sizes for messages of up to `message` bytes. For a message-based queue, returns
+    /// that limit as the device takes it.
+    pub(crate) fn check_sizes(
+        self,
+        caps: &Capabilities,
+        message: Bytes<u32>,
+    ) -> Result<Option<Strides<u16>>> {
+        let Some(striding) = self.striding() else { return Ok(None) };
+        striding.check(caps)?;
+        if matches!(self, Self::PerPacket(_)) {
+            return Ok(None);
+        }
+        let stride = u64::from(striding.stride.get());
+        let strides = u64::from(message.get()).div_ceil(stride).max(1);
+        let (bytes, caps) = (strides * stride, caps.adv_rdma());
+        at_most(
+            "the longest message, in strides,",
+            strides,
+            caps.max_receive_send_message_size_stride().get().into(),
+            "max_receive_send_message_size_stride",
+        )?;
+        at_most(
+            "the longest message, in bytes and rounded up to whole strides,",
+            bytes,
+            caps.max_receive_send_message_size_byte().get().into(),
+            "max_receive_send_message_size_byte",
+        )?;
+        for (most, what) in [
+            (striding.buffer_bytes(), "a buffer holds"),
+            (MAX_STRIDING_MESSAGE, "a completion can report"),
+        ] {
+            if bytes > most.into() {
+                let why = format!("the longest message is {bytes} bytes, but {what} only {most}");
+                return Err(Error::invalid(why));
+            }
+        }
+        Ok(Some(Strides::new(strides as u16)))
+    }
+
+    /// Sets the fields that follow from a topology whose sizes have been checked.
+    pub(crate) fn describe(self, queue: Wq) -> Wq {
+        let Some(Striding { stride, per_buffer }) = self.striding() else {
+            let cyclic = self == Self::Cyclic;
+            return queue.with_wq_type(if cyclic { WqType::CYCLIC } else { WqType::LINKED_LIST });
+        };
+        // The count's exponent is signed and counts from 512; the size's counts from 64.
+        let count = u4::new(per_buffer.get().ilog2() as u8 % 16).wrapping_sub(u4::new(9));
+        queue
+            .with_wq_type(WqType::LINKED_LIST_STRIDING)
+            .with_log_wqe_num_of_strides(count)
+            .with_log_wqe_stride_size(u3::new((stride.get() / 64).ilog2() as u8))
+    }
+}
+
+impl fmt::Display for Topology {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::List => "list",
+            Self::Cyclic => "cyclic",
+            Self::EmulatedCyclic => "emulated cyclic",
+            Self::MessageBased(_) => "message-based",
+            Self::PerPacket(_) => "per-packet striding",
+        })
+    }
+}
