@@ -7,6 +7,7 @@
 //! |---|---|
 //! | [`Fabric`] | A network of functions, in real time or stepped from a seed |
 //! | [`Profile`] | The card that a function imitates |
+//! | [`Quirk`] | Ways in which a card might differ from what the model assumes |
 //! | [`Function`] | Its PCI doors, and what a test may ask of it |
 //! | [`LinkFault`], [`CommandFault`] | Making things go wrong |
 //! | [`Violation`], [`Refusal`], [`Record`] | Learning what a driver did wrong |
@@ -23,23 +24,48 @@
 //! assert_eq!(function.take_violations(), []);
 //! ```
 
-mod engine;
-mod fabric;
-mod firmware;
-mod function;
-mod log;
-mod memory;
-mod profile;
-#[cfg(feature = "vfio-user")]
-mod serve;
+// The layers, from the bottom. Each imports only from those before it.
+
+// Objects by number.
 mod table;
+
+// Why a command failed.
+mod refusal;
+
+// What a function tells its observer.
+mod log;
+
+// The card that a function imitates.
+mod profile;
+
+// Host memory, as a function reaches it.
+mod memory;
+
+// Packets, links, sockets and captures.
 mod wire;
 
+// The data path of a function.
+mod engine;
+
+// Its control path, which sets up the engine's queues.
+mod firmware;
+
+// The network and the clock that move functions.
+mod fabric;
+
+// The handle to one function of a fabric.
+mod function;
+
+// A function as a virtual machine's device.
+#[cfg(feature = "vfio-user")]
+mod serve;
+
 pub use fabric::Fabric;
-pub use firmware::{CommandFault, Refusal};
+pub use firmware::CommandFault;
 pub use function::Function;
 pub use log::{Record, Violation};
-pub use profile::{LinkLayer, Profile, UnknownProfile};
+pub use profile::{LinkLayer, Profile, Quirk, UnknownProfile};
+pub use refusal::Refusal;
 #[cfg(feature = "vfio-user")]
 pub use serve::VfioUserServer;
 pub use wire::fault::{LinkFault, Traffic};

@@ -9,7 +9,7 @@ use mlx5_prm::wqe::{SendWqe, Transport};
 use mlx5_prm::{CommandIn, CommandOut, Layout, rt};
 use zerocopy::FromBytes;
 
-use crate::Refusal;
+use crate::refusal::Refusal;
 
 /// Later violations are not kept.
 const MAX_VIOLATIONS: usize = 1024;

@@ -16,8 +16,8 @@ use vfio_bindings::bindings::vfio::{
 };
 use vfio_user::{DmaMapFlags, DmaUnmapFlags, IrqInfo, ServerBackend, ServerRegion};
 
-use crate::Function;
 use crate::firmware::config::{BAR_SIZE, CONFIG_SIZE, VECTORS};
+use crate::function::Function;
 
 /// A socket on which a virtual machine finds a function, as with QEMU's `vfio-user-pci` device.
 ///

@@ -8,8 +8,8 @@ use mlx5_prm::{
 use zerocopy::{IntoBytes, transmute};
 
 use super::{Core, Ring, TooSmall};
-use crate::Record;
 use crate::log::Log;
+use crate::log::Record;
 use crate::memory::dma::{Dma, Word};
 use crate::memory::pages::Pages;
 

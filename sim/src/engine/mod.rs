@@ -29,6 +29,7 @@ use crate::log::Log;
 pub(crate) use crate::memory::keys::Translation;
 use crate::memory::pages::Pages;
 use crate::memory::{Memory, Order, Stream};
+use crate::profile::{Quirk, Quirks};
 use crate::table::Table;
 use crate::wire::packet::{Address, Disorder, Packet, Part, Route};
 
@@ -56,6 +57,7 @@ pub(crate) struct Conditions {
     pub(crate) adaptive_routing: bool,
     pub(crate) scrambled_messages: bool,
     pub(crate) has_socket: bool,
+    pub(crate) quirks: Quirks,
 }
 
 /// A queue's memory.
@@ -127,6 +129,10 @@ struct Core {
 }
 
 impl Core {
+    fn has(&self, quirk: Quirk) -> bool {
+        self.conditions.quirks.has(quirk)
+    }
+
     /// An empty buffer.
     fn payload(&mut self) -> Vec<u8> {
         self.spare_payloads.pop().unwrap_or_default()

@@ -5,15 +5,14 @@ mod world;
 
 use std::io::{self, Write};
 use std::sync::{Arc, MutexGuard};
+use std::thread::Thread;
 use std::time::Duration;
 use std::{fmt, mem};
 
 use worker::{Shared, Worker};
-pub(crate) use world::{Station, World};
+pub(crate) use world::{Device, Station, World};
 
 use crate::wire::pcap::Capture;
-use crate::wire::udp::Socket;
-use crate::{Function, Profile, Udp};
 
 /// A network of functions, and the clock that they share. Clones are handles to the same fabric.
 ///
@@ -52,26 +51,6 @@ impl Fabric {
     /// and [`skip_to_timer`](Self::skip_to_timer). The same seed and calls give the same run.
     pub fn stepped(seed: u64) -> Self {
         Self { shared: Arc::new(Shared::new(World::new(seed, false))), worker: None }
-    }
-
-    /// Adds a function, which stays until its last handle is dropped.
-    ///
-    /// # Panics
-    /// If the fabric has 4,095 functions already.
-    pub fn add(&self, profile: Profile) -> Function {
-        let slot = self.lock().add(profile, None);
-        Function::new(self.clone(), slot.expect("the fabric has a free address"))
-    }
-
-    /// Adds a function that also talks to those of other fabrics and processes, in RoCE v2 over UDP.
-    /// Its profile should be on Ethernet, as a LID does not hold a whole address.
-    ///
-    /// # Errors
-    /// If the address is in use or is not one of this machine.
-    pub fn add_udp(&self, profile: Profile, udp: Udp) -> io::Result<Function> {
-        let socket = Socket::bind(udp, self.worker.as_ref().map(|worker| worker.thread().clone()))?;
-        let slot = self.lock().add(profile, Some(socket));
-        Ok(Function::new(self.clone(), slot.ok_or(io::ErrorKind::AddrInUse)?))
     }
 
     /// Gives every queue with work one turn. Returns whether anything happened.
@@ -131,6 +110,11 @@ impl Fabric {
     fn replace_capture(&self, capture: Option<Capture>) -> io::Result<()> {
         let old = mem::replace(&mut self.lock().capture, capture);
         old.map_or(Ok(()), Capture::finish)
+    }
+
+    /// The thread that runs the fabric, if it runs by itself.
+    pub(crate) fn thread(&self) -> Option<Thread> {
+        self.worker.as_ref().map(|worker| worker.thread().clone())
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, World> {

@@ -5,10 +5,9 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
-use crate::Profile;
 use crate::engine::Engine;
 use crate::firmware::Firmware;
-use crate::function::Device;
+use crate::profile::Profile;
 use crate::wire::fault::{Fate, Link};
 use crate::wire::packet::{Address, Packet};
 use crate::wire::pcap::Capture;
@@ -19,6 +18,12 @@ use crate::wire::udp::{SOCKET_LIDS, Socket};
 const LONGEST_STEP: Duration = Duration::from_micros(200);
 /// The datagrams that a function takes from its socket in a step.
 const DATAGRAMS_PER_STEP: usize = 256;
+
+/// Both halves of a function.
+pub(crate) struct Device {
+    pub(crate) firmware: Firmware,
+    pub(crate) engine: Engine,
+}
 
 /// A function, and how it is attached.
 pub(crate) struct Station {
@@ -66,7 +71,7 @@ impl World {
     }
 
     /// Returns the new function's slot, unless there is no address for it.
-    pub(super) fn add(&mut self, profile: Profile, socket: Option<Socket>) -> Option<usize> {
+    pub(crate) fn add(&mut self, profile: Profile, socket: Option<Socket>) -> Option<usize> {
         // Addresses come round as late as they can, as packets may still be bound for an old one.
         let mut lids =
             (self.last_lid + 1..SOCKET_LIDS.start).chain(1..=self.last_lid).map(Address::loopback);

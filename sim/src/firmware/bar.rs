@@ -7,8 +7,8 @@ use zerocopy::IntoBytes;
 
 use super::queue::{Entry, LOG_SLOTS};
 use super::{Firmware, PAGE};
-use crate::Profile;
 use crate::engine::Engine;
+use crate::profile::Profile;
 
 /// The first page of BAR0 that is a UAR. Below it are the initialization segment and MSI-X.
 pub(super) const FIRST_UAR: u32 = 0x10;

@@ -15,8 +15,8 @@ use super::Firmware;
 use super::call::{Call, addresses};
 use super::objects::{Kind, Uid, Uses};
 use super::pages::{self, BOOT_PAGES, INIT_PAGES};
-use super::refusal::{Refusal, Result, require, require_or};
 use crate::engine::{Engine, Settings};
+use crate::refusal::{Refusal, Result, require, require_or};
 
 /// The step of the command set that the layouts describe.
 const ISSI: u16 = 1;

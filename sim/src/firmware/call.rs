@@ -5,7 +5,7 @@ use zerocopy::big_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::objects::Uid;
-use super::refusal::{Refusal, Result};
+use crate::refusal::{Refusal, Result};
 
 const TOO_SHORT: Refusal =
     Refusal::new(CommandStatus::BAD_INPUT_LENGTH, "the input is shorter than the command's layout");

@@ -10,9 +10,9 @@ use super::Firmware;
 use super::call::Call;
 use super::config::VECTORS;
 use super::objects::{Kind, Uses};
-use super::refusal::{Refusal, Result, require};
 use super::ring::{Place, SIZED, Shape};
 use crate::engine::{Engine, Ring};
+use crate::refusal::{Refusal, Result, require};
 
 impl Firmware {
     pub(super) fn create_eq(

@@ -10,9 +10,9 @@ use super::call::Call;
 use super::cq::is_wide;
 use super::objects::{Kind, Uid, Uses};
 use super::port::check_port_number;
-use super::refusal::{Result, require, require_or};
 use super::rules::{Reliable, check_mtu};
 use crate::engine::Engine;
+use crate::refusal::{Result, require, require_or};
 
 impl Firmware {
     pub(super) fn create_dct(

@@ -10,11 +10,11 @@ use super::Firmware;
 use super::boot::Stage;
 use super::call::{Call, Request};
 use super::objects::{Kind, Uid};
-use super::refusal::{Result, require, require_or};
 use super::transition::Transition;
-use crate::Record;
 use crate::engine::Engine;
+use crate::log::Record;
 use crate::log::header;
+use crate::refusal::{Result, require, require_or};
 
 /// The commands that a user context may not send.
 const PRIVILEGED: &[Op] = &[

@@ -2,12 +2,13 @@
 
 use mlx5_prm::{CommandIn, CommandOpcode, CommandStatus, HealthSyndrome, u3};
 
-use super::refusal::{Refusal, Result};
-use crate::Function;
-use crate::function::Device;
+use super::Firmware;
+use crate::engine::Engine;
 use crate::log::header;
+use crate::refusal::{Refusal, Result};
 
-/// Something that goes wrong with a command, for [`Function::add_command_fault`].
+/// Something that goes wrong with a command, for
+/// [`Function::add_command_fault`](crate::Function::add_command_fault).
 ///
 /// It strikes the next command, once, unless told otherwise:
 ///
@@ -42,7 +43,8 @@ impl CommandFault {
         Self { status: Some(status), ..Self::stall() }
     }
 
-    /// The firmware keeps the command until [`Function::resume_commands`], or for ever.
+    /// The firmware keeps the command until
+    /// [`Function::resume_commands`](crate::Function::resume_commands), or for ever.
     pub fn stall() -> Self {
         Self { status: None, opcode: None, spared: 0, repeats: false }
     }
@@ -101,51 +103,32 @@ impl Faults {
     }
 }
 
-/// Faults of the device.
-impl Function {
-    /// Plans a fault. It outlasts resets.
-    pub fn add_command_fault(&self, fault: CommandFault) {
-        self.with(|device| device.firmware.faults.planned.push(fault));
+impl Firmware {
+    pub(crate) fn planned_faults(&mut self) -> &mut Vec<CommandFault> {
+        &mut self.faults.planned
     }
 
-    /// Drops the faults that are still planned, and says how many there were.
-    pub fn clear_command_faults(&self) -> usize {
-        self.with(|device| std::mem::take(&mut device.firmware.faults.planned).len())
+    pub(crate) fn resume_commands(&mut self, engine: &mut Engine) {
+        let slots = std::mem::take(&mut self.faults.stalled);
+        self.faults.resuming = true;
+        self.ring_commands(engine, slots);
+        self.faults.resuming = false;
     }
 
-    /// Runs the commands that have stalled since the last reset. They are read from the driver's
-    /// memory afresh and answered there, however long ago the driver gave up.
-    pub fn resume_commands(&self) {
-        self.drive(|Device { firmware, engine }| {
-            let slots = std::mem::take(&mut firmware.faults.stalled);
-            firmware.faults.resuming = true;
-            firmware.ring_commands(engine, slots);
-            firmware.faults.resuming = false;
-        });
-    }
-
-    /// Makes the firmware die. Its health buffer shows `syndrome` and asks for a reset. Until it
-    /// gets one, the health counter stands still and neither commands nor WQEs complete.
-    pub fn fail_health(&self, syndrome: HealthSyndrome) {
+    pub(crate) fn fail_health(&mut self, engine: &mut Engine, syndrome: HealthSyndrome) {
         /// Linux's level for "critical".
         const SEVERITY: u3 = u3::new(2);
-        self.with(|Device { firmware, engine }| {
-            let report = firmware.segment.health_buffer_mut();
-            *report =
-                report.with_synd(syndrome).with_rfr(true).with_valid(true).with_severity(SEVERITY);
-            firmware.segment.set_health_syndrome(syndrome.raw());
-            firmware.faults.dead = true;
-            engine.set_halted(true);
-        });
+        let report = self.segment.health_buffer_mut();
+        *report =
+            report.with_synd(syndrome).with_rfr(true).with_valid(true).with_severity(SEVERITY);
+        self.segment.set_health_syndrome(syndrome.raw());
+        self.faults.dead = true;
+        engine.set_halted(true);
     }
 
-    /// Takes the function off its bus for good. Reads give all ones, writes and resets do nothing,
-    /// and it touches no memory.
-    pub fn unplug(&self) {
-        self.with(|Device { firmware, engine }| {
-            (firmware.faults.dead, firmware.faults.removed) = (true, true);
-            engine.set_halted(true);
-            engine.dma_mut().set_bus_master(false);
-        });
+    pub(crate) fn unplug(&mut self, engine: &mut Engine) {
+        (self.faults.dead, self.faults.removed) = (true, true);
+        engine.set_halted(true);
+        engine.dma_mut().set_bus_master(false);
     }
 }

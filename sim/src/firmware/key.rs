@@ -8,11 +8,11 @@ use zerocopy::IntoBytes;
 
 use super::call::{Call, list};
 use super::objects::{Kind, Uses};
-use super::refusal::{Refusal, Result, require};
 use super::ring::Shape;
 use super::{Firmware, PAGE};
 use crate::engine::{Engine, Translation};
 use crate::memory::pages::LOG_PAGE;
+use crate::refusal::{Refusal, Result, require};
 
 /// The unit of a translation table's size.
 type Octword = [u8; 16];

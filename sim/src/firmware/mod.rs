@@ -17,7 +17,6 @@ mod pages;
 mod port;
 mod qp;
 mod queue;
-mod refusal;
 mod register;
 mod ring;
 mod rmp;
@@ -31,11 +30,9 @@ use mlx5_prm::{InitialSeg, QpcExt};
 
 pub use self::fault::CommandFault;
 use self::objects::{Kind, Objects, Uses};
-pub use self::refusal::Refusal;
-use self::refusal::Result;
 use crate::engine::Engine;
-use crate::profile::CapPages;
-use crate::{Function, LinkLayer, Profile};
+use crate::profile::{CapPages, LinkLayer, Profile};
+use crate::refusal::{Refusal, Result};
 
 /// The adapter's page.
 const PAGE: u64 = 1 << crate::memory::pages::LOG_PAGE;
@@ -66,6 +63,7 @@ impl Firmware {
     pub(crate) fn new(profile: Profile, engine: &mut Engine) -> Self {
         let ethernet = profile.link_layer() == LinkLayer::Ethernet;
         engine.port_mut().ethernet = ethernet;
+        engine.conditions_mut().quirks = profile.quirk_set();
         let firmware = Self {
             config: config::ConfigSpace::new(profile.device_id(), ethernet),
             segment: bar::initial_segment(&profile),
@@ -108,22 +106,17 @@ impl Firmware {
         self.last_refusal = old.last_refusal;
     }
 
+    /// How many objects exist, by kind.
+    pub(crate) fn census(&self) -> Vec<(&'static str, usize)> {
+        self.objects.census().collect()
+    }
+
+    pub(crate) fn last_refusal(&self) -> Option<Refusal> {
+        self.last_refusal
+    }
+
     /// Gives a new object its number. Nothing may refuse the command after this.
     fn create(&mut self, kind: Kind, uses: Uses) -> Result<u32> {
         self.objects.create(self.caps.general(), kind, uses)
-    }
-}
-
-/// What the firmware knows and a card would not tell.
-impl Function {
-    /// How many objects exist, by kind (`"QP"`, `"CQ"`, `"PD"`, `"umem"`, `"memory key"` ...).
-    /// Kinds that have none are left out.
-    pub fn objects(&self) -> Vec<(&'static str, usize)> {
-        self.with(|device| device.firmware.objects.census().collect())
-    }
-
-    /// Why the firmware last refused a command.
-    pub fn last_refusal(&self) -> Option<Refusal> {
-        self.with(|device| device.firmware.last_refusal)
     }
 }

@@ -6,7 +6,7 @@ use mlx5_prm::{CmdHcaCap, CommandStatus};
 
 use super::bar::FIRST_UAR;
 use super::config::BAR_SIZE;
-use super::refusal::{Refusal, Result, require_or};
+use crate::refusal::{Refusal, Result, require_or};
 
 /// The user context that a command runs in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -8,8 +8,8 @@ use std::collections::BTreeSet;
 use mlx5_prm::CommandStatus;
 
 use super::PAGE;
-use super::refusal::{Result, require, require_or};
 use crate::memory::dma::Dma;
+use crate::refusal::{Result, require, require_or};
 
 /// Needed before `SET_HCA_CAP`.
 pub(super) const BOOT_PAGES: usize = 6;

@@ -13,8 +13,8 @@ use mlx5_prm::{
 
 use super::Firmware;
 use super::call::Call;
-use super::refusal::{Refusal, Result, require, require_or};
 use crate::engine::{Engine, Port};
+use crate::refusal::{Refusal, Result, require, require_or};
 
 /// A function has one port.
 const PORT: u8 = 1;

@@ -12,12 +12,12 @@ use super::Firmware;
 use super::call::Call;
 use super::cq::is_wide;
 use super::objects::{Kind, Uid, Uses};
-use super::refusal::{Refusal, Result, require};
 use super::ring::{BASIC_BLOCK, Place, SIZED, Shape};
 use super::rmp::striding;
 use super::rules::Reliable;
 use super::transition::{Change, Transition};
 use crate::engine::{Engine, Ring};
+use crate::refusal::{Refusal, Result, require};
 
 /// The RMP that a QP receives from. A DC initiator receives nothing, whatever it names.
 fn shared_queue(engine: &Engine, qpc: &Qpc) -> Option<Wq> {

@@ -9,8 +9,8 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::Firmware;
 use super::call::Call;
 use super::port::check_port_number;
-use super::refusal::{Refusal, Result, require, require_or};
 use crate::engine::Engine;
+use crate::refusal::{Refusal, Result, require, require_or};
 
 /// The values of PAOS's status fields.
 const UP: u4 = u4::new(1);

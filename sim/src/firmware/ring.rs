@@ -6,9 +6,9 @@ use mlx5_prm::{CreateUmemIn, CreateUmemOut, DestroyUmemIn, DestroyUmemOut, Log2,
 
 use super::call::{Call, addresses, list};
 use super::objects::{Kind, Uses};
-use super::refusal::{Refusal, Result, require};
 use super::{Firmware, PAGE};
 use crate::memory::pages::{LOG_PAGE, Pages};
+use crate::refusal::{Refusal, Result, require};
 
 /// A context's `page_offset` counts in this fraction of a page.
 const OFFSET_STEPS: u64 = 64;

@@ -9,9 +9,9 @@ use mlx5_prm::{
 use super::Firmware;
 use super::call::Call;
 use super::objects::{Kind, Uses};
-use super::refusal::{Refusal, Result, require, require_or};
 use super::ring::{Place, SIZED, Shape};
 use crate::engine::{Engine, Ring};
+use crate::refusal::{Refusal, Result, require, require_or};
 
 /// What a `log_wqe_num_of_strides` of 0 stands for. Fewer strides need `ext_stride_num_range`.
 const LOG_STRIDES_BASE: u8 = 9;

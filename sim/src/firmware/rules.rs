@@ -7,8 +7,8 @@ use mlx5_prm::{
 
 use super::Firmware;
 use super::objects::{Kind, Uid};
-use super::refusal::{Refusal, Result, require};
 use super::rmp::striding;
+use crate::refusal::{Refusal, Result, require};
 
 /// The transports that have capabilities of their own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -9,9 +9,9 @@ use zerocopy::IntoBytes;
 use super::Firmware;
 use super::objects::Uid;
 use super::port::check_port_number;
-use super::refusal::{Result, require, require_or};
 use super::rules::{Reliable, check_mtu};
 use crate::engine::Port;
+use crate::refusal::{Result, require, require_or};
 
 /// A transition that comes with a context.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

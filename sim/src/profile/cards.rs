@@ -10,7 +10,7 @@ use mlx5_prm::{
 };
 use zerocopy::IntoBytes;
 
-use super::{CapPages, LinkLayer, Profile};
+use super::{CapPages, LinkLayer, Profile, Quirk};
 
 #[derive(Clone, Copy)]
 pub(super) struct Card {
@@ -57,7 +57,14 @@ impl Card {
         general.set_dct(false);
         general.set_log_max_qp(log(17));
         let Self { name, device_id, firmware, .. } = self;
-        Profile { name: name.into(), device_id, firmware, current, maximum }
+        Profile {
+            name: name.into(),
+            device_id,
+            firmware,
+            current,
+            maximum,
+            quirks: Default::default(),
+        }
     }
 
     fn reported(self) -> CmdHcaCap {
@@ -169,6 +176,9 @@ fn advanced_rdma() -> AdvRdmaCap {
         .with_max_receive_send_message_size_stride(Strides::new(512))
         .with_max_receive_send_message_size_byte(Bytes::new(65536))
 }
+
+/// Sets the capabilities by which a card says that it has a quirk. Most quirks have none.
+pub(super) fn announce(_pages: &mut CapPages, _quirk: Quirk) {}
 
 pub(super) fn set_link_layer(pages: &mut CapPages, link_layer: LinkLayer) {
     let ethernet = link_layer == LinkLayer::Ethernet;

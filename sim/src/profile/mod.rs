@@ -1,6 +1,7 @@
 //! What a function says about itself: its identity and its capability pages.
 
 mod cards;
+mod quirk;
 mod saved;
 
 use std::collections::BTreeMap;
@@ -9,6 +10,9 @@ use std::str::FromStr;
 
 use mlx5_prm::{CapType, CmdHcaCap, HcaCapUnion, Layout, PortType, u15};
 use zerocopy::IntoBytes;
+
+pub use quirk::Quirk;
+pub(crate) use quirk::Quirks;
 
 /// What a function's port is attached to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -41,6 +45,7 @@ pub struct Profile {
     firmware: [u16; 3],
     current: CapPages,
     maximum: CapPages,
+    quirks: Quirks,
 }
 
 /// One set of capability pages. A page that is absent reads as zeros.
@@ -83,9 +88,9 @@ impl Profile {
     ///
     /// Until they are set, its device id and firmware version are those of [`Profile::cx8`].
     pub fn empty(name: impl Into<String>) -> Self {
-        let (current, maximum) = Default::default();
+        let (current, maximum, quirks) = Default::default();
         let (device_id, firmware) = (cards::CX8.device_id, cards::CX8.firmware);
-        Self { name: name.into(), device_id, firmware, current, maximum }
+        Self { name: name.into(), device_id, firmware, current, maximum, quirks }
     }
 
     /// A ConnectX-5 on InfiniBand.
@@ -130,6 +135,16 @@ impl Profile {
         self
     }
 
+    /// Has the function depart from the model's usual behaviour in one more way.
+    #[must_use]
+    pub fn with_quirk(mut self, quirk: Quirk) -> Self {
+        self.quirks.add(quirk);
+        for pages in [&mut self.current, &mut self.maximum] {
+            cards::announce(pages, quirk);
+        }
+        self
+    }
+
     /// Changes the PCI device id.
     #[must_use]
     pub fn with_device_id(self, device_id: u16) -> Self {
@@ -165,6 +180,11 @@ impl Profile {
         }
     }
 
+    /// Whether the profile was given this quirk.
+    pub fn has(&self, quirk: Quirk) -> bool {
+        self.quirks.has(quirk)
+    }
+
     /// The most that the card can do, by its general capabilities.
     pub fn general(&self) -> &CmdHcaCap {
         self.maximum.general()
@@ -178,6 +198,10 @@ impl Profile {
     /// The capability pages that the card has, in order.
     pub fn page_types(&self) -> impl Iterator<Item = CapType> {
         self.maximum.0.keys().map(|&number| CapType::from_raw(u15::new(number)))
+    }
+
+    pub(crate) fn quirk_set(&self) -> Quirks {
+        self.quirks
     }
 
     pub(crate) fn power_on(&self) -> &CapPages {

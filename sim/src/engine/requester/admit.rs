@@ -8,10 +8,10 @@ use zerocopy::IntoBytes;
 
 use super::ring::{self, WqeBytes};
 use super::{Destination, Kind, Request, Requester, psn};
-use crate::Record;
 use crate::engine::Core;
 use crate::engine::failure::Failure;
 use crate::engine::umr::Umr;
+use crate::log::Record;
 use crate::wire::packet::{Route, Service, Session};
 
 /// A Q_Key from here up stands for the QP's own.

@@ -12,6 +12,7 @@ use crate::engine::receive::{Broken, Claim, Receives, Rmp, Slot};
 use crate::engine::{Core, Ordering, mtu_bytes};
 use crate::memory::keys::User;
 use crate::memory::{Order, Stream};
+use crate::profile::Quirk;
 use crate::table::Table;
 use crate::wire::packet::{Disorder, Extra, Packet, Verdict};
 
@@ -183,7 +184,9 @@ impl Target {
             && rmp.receives.unclaimed(&core.memory.dma) < limit.into()
         {
             rmp.context.wq_mut().set_lwm(0);
-            core.raise_about(EventType::SRQ_RQ_LIMIT, EventQueueType::QP, rmpn);
+            if !core.has(Quirk::NoSrqEvents) {
+                core.raise_about(EventType::SRQ_RQ_LIMIT, EventQueueType::QP, rmpn);
+            }
         }
     }
 

@@ -17,8 +17,8 @@ use crate::engine::{Engine, Ring};
 use crate::firmware::Firmware;
 use crate::firmware::call::{Call, list};
 use crate::firmware::objects::{Kind, Uid, Uses};
-use crate::firmware::refusal::{Refusal, Result, require, require_or};
 use crate::firmware::ring::{BASIC_BLOCK, Place, SIZED, Shape};
+use crate::refusal::{Refusal, Result, require, require_or};
 
 /// Checks a queue's step from `now`, which the command believes to be `claimed`, to `next`.
 fn check_transition(now: State, claimed: State, next: State) -> Result {

@@ -13,7 +13,7 @@ use mlx5_prm::{
 use crate::firmware::Firmware;
 use crate::firmware::call::{Call, list};
 use crate::firmware::objects::{Kind, Uses};
-use crate::firmware::refusal::{Refusal, Result, require, require_or};
+use crate::refusal::{Refusal, Result, require, require_or};
 
 const NIC_RECEIVE: u8 = 0;
 /// The `op_mod` that changes an entry, or leaves a type of table without a root.

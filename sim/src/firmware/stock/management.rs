@@ -11,7 +11,7 @@ use crate::firmware::Firmware;
 use crate::firmware::call::Call;
 use crate::firmware::objects::{Kind, Uses};
 use crate::firmware::port::check_port_number;
-use crate::firmware::refusal::{Result, require};
+use crate::refusal::{Result, require};
 
 /// The port is in no bond.
 pub(super) fn query_lag(_: Call<'_, QueryLagIn>) -> Result<QueryLagOut> {

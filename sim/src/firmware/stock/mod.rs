@@ -13,9 +13,9 @@ use mlx5_prm::{CommandOpcode as Op, EthernetQueueState, NodeDescReg, RegisterId}
 
 use super::Firmware;
 use super::call::Request;
-use super::refusal::{Refusal, Result};
 use super::register::Access;
 use crate::engine::Engine;
+use crate::refusal::{Refusal, Result};
 
 /// What must be remembered of these objects beyond their numbers.
 #[derive(Debug, Default)]

@@ -8,7 +8,7 @@ use mlx5_prm::{
 use crate::firmware::Firmware;
 use crate::firmware::call::Call;
 use crate::firmware::objects::{Kind, Uses};
-use crate::firmware::refusal::{Result, require};
+use crate::refusal::{Result, require};
 
 impl Firmware {
     pub(super) fn alloc_xrcd(&mut self, call: Call<'_, AllocXrcdIn>) -> Result<AllocXrcdOut> {

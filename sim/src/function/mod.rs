@@ -1,19 +1,37 @@
 //! The doors of one PCI function.
 
-use std::fmt;
-use std::net::SocketAddrV4;
+mod faults;
+mod link;
+
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::{fmt, io};
 
-use crate::engine::Engine;
-use crate::fabric::Station;
-use crate::firmware::Firmware;
-use crate::{Fabric, LinkFault, Record, Traffic, Violation};
+use crate::fabric::{Device, Fabric, Station};
+use crate::log::{Record, Violation};
+use crate::profile::Profile;
+use crate::wire::udp::{Socket, Udp};
 
-/// Both halves of a function.
-pub(crate) struct Device {
-    pub(crate) firmware: Firmware,
-    pub(crate) engine: Engine,
+impl Fabric {
+    /// Adds a function, which stays until its last handle is dropped.
+    ///
+    /// # Panics
+    /// If the fabric has 4,095 functions already.
+    pub fn add(&self, profile: Profile) -> Function {
+        let slot = self.lock().add(profile, None);
+        Function::new(self.clone(), slot.expect("the fabric has a free address"))
+    }
+
+    /// Adds a function that also talks to those of other fabrics and processes, in RoCE v2 over UDP.
+    /// Its profile should be on Ethernet, as a LID does not hold a whole address.
+    ///
+    /// # Errors
+    /// If the address is in use or is not one of this machine.
+    pub fn add_udp(&self, profile: Profile, udp: Udp) -> io::Result<Function> {
+        let socket = Socket::bind(udp, self.thread())?;
+        let slot = self.lock().add(profile, Some(socket));
+        Ok(Function::new(self.clone(), slot.ok_or(io::ErrorKind::AddrInUse)?))
+    }
 }
 
 /// Takes the function off its fabric when the last handle goes.
@@ -61,7 +79,7 @@ impl fmt::Debug for Function {
 }
 
 impl Function {
-    pub(crate) fn new(fabric: Fabric, slot: usize) -> Self {
+    fn new(fabric: Fabric, slot: usize) -> Self {
         Self(Arc::new(Plug { fabric, slot }))
     }
 
@@ -70,12 +88,12 @@ impl Function {
     }
 
     /// Runs `access` under the fabric's lock.
-    pub(crate) fn with<T>(&self, access: impl FnOnce(&mut Device) -> T) -> T {
+    fn with<T>(&self, access: impl FnOnce(&mut Device) -> T) -> T {
         self.station(|station| access(&mut station.device))
     }
 
     /// Like `with`, for an access that may give the fabric work.
-    pub(crate) fn drive<T>(&self, access: impl FnOnce(&mut Device) -> T) -> T {
+    fn drive<T>(&self, access: impl FnOnce(&mut Device) -> T) -> T {
         let mut world = self.0.fabric.lock();
         let result = access(&mut world.station(self.0.slot).device);
         self.0.fabric.nudge(world);
@@ -168,48 +186,5 @@ impl Function {
     /// into the fabric or its functions. If it panics, that becomes a violation.
     pub fn set_trace(&self, tracer: impl FnMut(Record<'_>) + Send + 'static) {
         self.with(|device| device.engine.log().tracer.replace(Box::new(tracer)));
-    }
-}
-
-/// The link, and faults of the data path.
-impl Function {
-    /// Plans a fault of the link. Faults add up, and outlast resets.
-    pub fn add_link_fault(&self, fault: LinkFault) {
-        self.station(|station| station.link.faults.push(fault));
-    }
-
-    /// Mends the link. Packets that are already delayed stay so.
-    pub fn clear_link_faults(&self) {
-        self.station(|station| station.link.faults.clear());
-    }
-
-    /// What has crossed the link since the function was added.
-    pub fn traffic(&self) -> Traffic {
-        self.station(|station| Traffic {
-            bad_datagrams: station.socket.as_ref().map_or(0, |socket| socket.bad_datagrams()),
-            ..station.link.traffic
-        })
-    }
-
-    /// Where the function listens, if it was added with [`Fabric::add_udp`].
-    pub fn udp_address(&self) -> Option<SocketAddrV4> {
-        self.station(|station| station.socket.as_ref().map(|socket| socket.local()))
-    }
-
-    /// Takes the port down or brings it up, with an event. A port that is down passes no packet.
-    pub fn set_port_up(&self, up: bool) {
-        self.with(|device| device.engine.set_port_up(up));
-    }
-
-    /// Switches adaptive routing on for the whole adapter, as an administrator can. Reads and
-    /// writes are then placed out of order, unless either end forces its QP's ordering level.
-    pub fn set_adaptive_routing(&self, on: bool) {
-        self.with(|device| device.engine.conditions_mut().adaptive_routing = on);
-    }
-
-    /// Has the bytes within a message land out of order on every QP without `data_in_order`, as
-    /// the standard allows, and not only on those that enable out-of-order placement.
-    pub fn set_scrambled_messages(&self, on: bool) {
-        self.with(|device| device.engine.conditions_mut().scrambled_messages = on);
     }
 }
