@@ -9,7 +9,7 @@ use std::process;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
-use mlx5_sim::{Fabric, Function, LinkLayer, Profile, Udp};
+use mlx5_sim::{Fabric, Function, LinkLayer, Profile, Quirk, Udp};
 
 use super::pci::bus::Bus;
 use crate::backend::Signal;
@@ -102,10 +102,16 @@ impl Bus for SimBus {
 /// Makes the function that a name describes, given what follows its `sim`.
 pub(crate) fn function(description: &str) -> Result<Function, String> {
     let (mut card, mut link_layer, mut udp, mut pcap) = (description, None, None, None);
+    let mut quirks = Vec::new();
     // From the end, as a file's name may have commas too.
     while let Some((rest, option)) = card.rsplit_once(',') {
         if let Some(path) = option.trim().strip_prefix("pcap=") {
             (card, pcap) = (rest, pcap.or(Some(path)));
+            continue;
+        }
+        if let Some(quirk) = Quirk::from_name(option.trim()) {
+            quirks.push(quirk);
+            card = rest;
             continue;
         }
         let wanted = match option.trim() {
@@ -126,6 +132,7 @@ pub(crate) fn function(description: &str) -> Result<Function, String> {
     if let Some(link_layer) = link_layer {
         profile = profile.with_link_layer(link_layer);
     }
+    let profile = quirks.into_iter().fold(profile, Profile::with_quirk);
     let function = match udp {
         None => fabric().add(profile),
         Some(udp) => fabric()
@@ -163,7 +170,10 @@ fn profile(card: &str) -> Result<Profile, String> {
     card.parse::<Profile>().or_else(|unknown| {
         File::open(card).and_then(Profile::read).map_err(|error| match error.kind() {
             ErrorKind::NotFound if card.contains(',') => {
-                "there is no such file, and a model's options are ib, roce, udp, udp=ADDRESS[:PORT] and pcap=FILE".into()
+                let quirks = Vec::from_iter(Quirk::ALL.iter().map(|quirk| quirk.name())).join(", ");
+                format!(
+                    "there is no such file, and a model's options are ib, roce, udp, udp=ADDRESS[:PORT] and pcap=FILE; its quirks are {quirks}"
+                )
             }
             ErrorKind::NotFound => format!("{unknown}, and no file has that name"),
             _ => format!("cannot read {card}: {error}"),
