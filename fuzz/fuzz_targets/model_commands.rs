@@ -4,12 +4,6 @@
 //! that counts its changes.
 
 #![no_main]
-#![allow(dead_code)]
-
-#[path = "../../sim/tests/sim/host.rs"]
-mod host;
-#[path = "../../sim/tests/sim/scene.rs"]
-mod scene;
 
 use std::sync::mpsc::{Receiver, channel};
 
@@ -18,7 +12,8 @@ use mlx5_prm::reflect::{self, Kind, LayoutInfo};
 use mlx5_prm::zerocopy::{FromBytes, IntoBytes};
 use mlx5_prm::{CommandOpcode as Op, *};
 use mlx5_sim::{LinkLayer, Profile, Record};
-use scene::Scene;
+use mlx5_testkit::host;
+use mlx5_testkit::scene::Scene;
 
 /// Each kind of object that the driver uses, with the commands that make and unmake it.
 const KINDS: [(&str, Op, Op); 9] = [

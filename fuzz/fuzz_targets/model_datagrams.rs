@@ -4,21 +4,15 @@
 //! 64 bytes of filling that follow it, and its bytes. Each is given the right invariant CRC.
 
 #![no_main]
-#![allow(dead_code)]
 
-#[path = "../../sim/tests/sim/end.rs"]
-mod end;
-#[path = "../../sim/tests/sim/host.rs"]
-mod host;
 mod model;
-#[path = "../../sim/tests/sim/scene.rs"]
-mod scene;
 
 use std::net::{Ipv4Addr, SocketAddrV4, UdpSocket};
 use std::sync::LazyLock;
 
 use mlx5_prm::*;
 use mlx5_sim::{Fabric, LinkLayer, Profile, Udp};
+use mlx5_testkit::{host, scene};
 
 /// The function's only peer, whose port it shares.
 static PEER: LazyLock<UdpSocket> =

@@ -4,22 +4,15 @@
 //! picks the end and whose rest picks the action, and the action's own bytes.
 
 #![no_main]
-#![allow(dead_code)]
 
-#[path = "../../sim/tests/sim/end.rs"]
-mod end;
-#[path = "../../sim/tests/sim/host.rs"]
-mod host;
 mod model;
-#[path = "../../sim/tests/sim/scene.rs"]
-mod scene;
 
 use std::time::Duration;
 
 use arbitrary::{Result, Unstructured};
-use end::{End, Wqe};
 use mlx5_prm::{WqeOpcode as Op, *};
 use mlx5_sim::LinkFault;
+use mlx5_testkit::end::{End, Wqe};
 
 struct Side {
     end: End,

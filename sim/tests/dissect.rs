@@ -2,22 +2,13 @@
 //!
 //! `cargo test -p mlx5-sim --test dissect` needs Debian's `tshark` and `python3-scapy`.
 
-#![allow(dead_code, reason = "the other tests use more of these modules")]
-
-#[path = "sim/end.rs"]
-mod end;
-#[path = "sim/host.rs"]
-mod host;
-#[path = "sim/scene.rs"]
-mod scene;
-
 use std::fs::File;
 use std::process::Command;
 
-use end::{End, MTU, QKEY, RC, Setup, UD, Wqe};
 use mlx5_prm::*;
 use mlx5_sim::{Fabric, LinkFault, LinkLayer, Profile};
-use scene::Scene;
+use mlx5_testkit::end::{End, MTU, QKEY, RC, Setup, UD, Wqe};
+use mlx5_testkit::scene::Scene;
 
 const FIRST_PSN: u24 = u24::new(0xff_fffe);
 

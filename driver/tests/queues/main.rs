@@ -9,6 +9,7 @@ mod garbage;
 mod lifetimes;
 mod lists;
 mod ordering;
-mod rig;
 mod shared;
 mod soundness;
+
+use mlx5_testkit::rig;

@@ -2,9 +2,8 @@
 
 mod cases;
 mod hosts;
-#[allow(dead_code, unsafe_code)]
-#[path = "../queues/rig.rs"]
-mod rig;
 mod run;
 mod sweeps;
 mod workload;
+
+use mlx5_testkit::rig;

@@ -2,8 +2,8 @@
 
 use mlx5_prm::*;
 
-use crate::end::{DC, End, RC, Setup, UD};
-use crate::scene::{DATA, UMEM};
+use mlx5_testkit::end::{DC, End, RC, Setup, UD};
+use mlx5_testkit::scene::{DATA, UMEM};
 
 /// How much of an end's data its key covers.
 const COVERED: u64 = 16 << 10;

@@ -1,8 +1,6 @@
 //! Drives the model through its PCI doors alone, with no driver.
 
-mod end;
 mod firmware;
-mod host;
-mod scene;
-mod tap;
 mod traffic;
+
+use mlx5_testkit::{end, host, scene, tap};

@@ -71,13 +71,14 @@ fn the_bar_is_sized_by_writing_ones_and_identity_is_read_only() {
 
 #[test]
 fn any_width_and_any_offset_can_be_read() {
-    let function = &attached().function;
+    let host = attached();
+    let function = &host.function;
     let mut byte = [0xff];
     function.bar_read(0x17, &mut byte);
     assert_eq!(byte, [0x56]);
     for offset in [InitialSeg::BYTES as u64 - 3, 1 << 25, u64::MAX] {
         let (mut from_bar, mut from_config) = ([0xff; 8], [0xff; 8]);
-        crate::host::bar_write(function, offset, &from_bar);
+        host.bar_write(offset, &from_bar);
         function.config_write(offset, &from_config);
         function.bar_read(offset, &mut from_bar);
         function.config_read(offset, &mut from_config);
@@ -88,7 +89,7 @@ fn any_width_and_any_offset_can_be_read() {
 #[test]
 fn the_queue_address_may_come_low_half_first() {
     let host = attached();
-    crate::host::bar_write(&host.function, 0x10, &[0xf0; 8]);
+    host.bar_write(0x10, &[0xf0; 8]);
     host.set_register(InitialSeg::CMDQ_PHY_ADDR_31_12, QUEUE as u32);
     host.set_register(InitialSeg::CMDQ_PHY_ADDR_63_32, (QUEUE >> 32) as u32);
     assert!(host.run(&NopIn::new()).is_ok());
@@ -180,7 +181,7 @@ fn commands_complete_by_event_once_an_eq_asks() {
     assert_eq!(scene.events(ring), []);
 
     let arm = u64::from(scene.uar) * PAGE + UarPage::EQ_ARM.byte_offset() as u64;
-    crate::host::bar_write(&scene.function, arm, EqDoorbell::new().with_eqn(eq).as_bytes());
+    scene.bar_write(arm, EqDoorbell::new().with_eqn(eq).as_bytes());
     let entry = scene.prepare(NopIn::new().as_bytes(), 16);
     for slot in [3, 31] {
         scene.write(QUEUE + slot * CmdQueueEntry::BYTES as u64, entry.as_bytes());

@@ -55,9 +55,9 @@ fn a_doorbell_must_be_on_its_queues_page_and_in_a_register() {
     let (_, mut a, _b) = RC.pair();
     let control = recorded(&mut a);
     let other = u64::from(a.run(&AllocUarIn::new()).unwrap().uar());
-    crate::host::bar_write(&a.function, other * PAGE + REGISTER as u64, &control.doorbell());
+    a.bar_write(other * PAGE + REGISTER as u64, &control.doorbell());
     violated(&a, "is not on UAR");
-    crate::host::bar_write(&a.function, (other + 1) * PAGE + REGISTER as u64, &control.doorbell());
+    a.bar_write((other + 1) * PAGE + REGISTER as u64, &control.doorbell());
     violated(&a, "not allocated");
     a.ring(control.with_qpn(u24::new(0xabc)));
     violated(&a, "names QP 0xabc");

@@ -10,35 +10,53 @@ use mlx5_sim::{Fabric, Profile};
 use crate::host::{Host, PAGE, list};
 
 /// The size of the scene's umem.
-pub(crate) const UMEM: u64 = 1 << 20;
-/// Offsets in the umem. The rest of it is free.
-pub(crate) const CQ_RECORD: u64 = 0;
-pub(crate) const QP_RECORD: u64 = 64;
-pub(crate) const RMP_RECORD: u64 = 128;
-pub(crate) const CQ_RING: u64 = PAGE;
-pub(crate) const QP_RING: u64 = 3 * PAGE;
-pub(crate) const RMP_RING: u64 = 5 * PAGE;
-pub(crate) const DATA: u64 = 16 * PAGE;
-/// Of the EQ, the CQ, each work queue and the RMP.
-pub(crate) const ENTRIES: u64 = 64;
-pub(crate) const ROCE_GID: [u8; 16] =
-    std::net::Ipv4Addr::new(192, 0, 2, 1).to_ipv6_mapped().octets();
+pub const UMEM: u64 = 1 << 20;
+/// The offset in the umem of the CQ's doorbell record.
+pub const CQ_RECORD: u64 = 0;
+/// The offset of a QP's doorbell record.
+pub const QP_RECORD: u64 = 64;
+/// The offset of the doorbell record of an RMP, which is a shared receive queue.
+pub const RMP_RECORD: u64 = 128;
+/// The offset of the CQ's ring.
+pub const CQ_RING: u64 = PAGE;
+/// The offset of a QP's rings.
+pub const QP_RING: u64 = 3 * PAGE;
+/// The offset of an RMP's ring.
+pub const RMP_RING: u64 = 5 * PAGE;
+/// The offset from which the umem is free for data.
+pub const DATA: u64 = 16 * PAGE;
+/// The entries of the EQ, the CQ, each work queue and the RMP.
+pub const ENTRIES: u64 = 64;
+/// The GID of every scene on Ethernet.
+pub const ROCE_GID: [u8; 16] = std::net::Ipv4Addr::new(192, 0, 2, 1).to_ipv6_mapped().octets();
 
-pub(crate) fn log<T: UnsignedInteger>(count: u64) -> Log2<T> {
+/// The logarithm of a power of two.
+pub fn log<T: UnsignedInteger>(count: u64) -> Log2<T> {
     Log2::from_count(count).unwrap()
 }
 
-pub(crate) struct Scene {
-    pub(crate) host: Host,
-    pub(crate) pd: u24,
-    pub(crate) uar: u24,
-    /// Subscribed to every event but finished commands.
-    pub(crate) eq: u8,
-    pub(crate) eq_ring: u64,
-    pub(crate) umem: u32,
+/// A host with the objects that queues need.
+///
+/// A method with a noun for its name gives a valid command, for a test to change and [run](Host::run).
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Scene {
+    /// The scene dereferences to it.
+    pub host: Host,
+    /// The protection domain.
+    pub pd: u24,
+    /// The doorbell page.
+    pub uar: u24,
+    /// An event queue that is subscribed to every event but finished commands.
+    pub eq: u8,
+    /// The address of its ring.
+    pub eq_ring: u64,
+    /// The registered memory that holds the other rings, their records and the data.
+    pub umem: u32,
     /// The address of the umem's first byte.
-    pub(crate) memory: u64,
-    pub(crate) cq: u24,
+    pub memory: u64,
+    /// The completion queue.
+    pub cq: u24,
 }
 
 impl Deref for Scene {
@@ -50,16 +68,18 @@ impl Deref for Scene {
 }
 
 impl Scene {
-    pub(crate) fn new(profile: Profile) -> Self {
+    /// A scene on a stepped fabric of its own.
+    pub fn new(profile: Profile) -> Self {
         Self::on(&Fabric::stepped(0), profile)
     }
 
-    /// On Ethernet, RoCE is on and GID 0 is `ROCE_GID`.
-    pub(crate) fn on(fabric: &Fabric, profile: Profile) -> Self {
+    /// A scene on a new function of `fabric`. On Ethernet, RoCE is on and GID 0 is [`ROCE_GID`].
+    pub fn on(fabric: &Fabric, profile: Profile) -> Self {
         Self::of(Host::boot(fabric, profile))
     }
 
-    pub(crate) fn of(mut host: Host) -> Self {
+    /// A scene on a host that has started.
+    pub fn of(mut host: Host) -> Self {
         let caps = host.run(&QueryHcaCapIn::new()).unwrap();
         let ethernet = caps.capability().cmd_hca_cap().port_type() == PortType::ETH;
         let pd = host.run(&AllocPdIn::new()).unwrap().pd();
@@ -76,14 +96,16 @@ impl Scene {
         scene
     }
 
-    pub(crate) fn set_roce(&self, on: bool) {
+    /// Switches RoCE on or off.
+    pub fn set_roce(&self, on: bool) {
         let mut command = ModifyNicVportContextIn::new();
         command.field_select_mut().set_roce_en(true);
         command.nic_vport_context_mut().set_roce_en(on);
         self.run(&command).unwrap();
     }
 
-    pub(crate) fn roce_address(&self) -> SetRoceAddressIn {
+    /// Sets GID 0.
+    pub fn roce_address(&self) -> SetRoceAddressIn {
         let vport = *self.run(&QueryNicVportContextIn::new()).unwrap().nic_vport_context();
         let entry = RoceAddrLayout::new()
             .with_source_l3_address(ROCE_GID)
@@ -93,13 +115,14 @@ impl Scene {
         SetRoceAddressIn::new().with_roce_address(entry)
     }
 
-    pub(crate) fn eq(&self, events: u64) -> CreateEqIn {
+    /// An EQ for the events whose bits are set. Its list of pages must follow.
+    pub fn eq(&self, events: u64) -> CreateEqIn {
         let eqc = Eqc::new().with_log_eq_size(log(ENTRIES)).with_uar_page(self.uar);
         CreateEqIn::new().with_eq_context_entry(eqc).with_event_bitmask(0, events)
     }
 
     /// An EQ that every user context may refer to.
-    pub(crate) fn create_eq(&self, ring: u64, events: u64) -> u8 {
+    pub fn create_eq(&self, ring: u64, events: u64) -> u8 {
         self.write(
             ring,
             Eqe::new().with_owner(true).as_bytes().repeat(ENTRIES as usize).as_slice(),
@@ -108,20 +131,21 @@ impl Scene {
     }
 
     /// The events written on an EQ's first lap.
-    pub(crate) fn events(&self, ring: u64) -> Vec<Eqe> {
+    pub fn events(&self, ring: u64) -> Vec<Eqe> {
         let entries = (0..ENTRIES).map(|index| self.read::<Eqe>(ring + index * Eqe::BYTES as u64));
         entries.take_while(|event| !event.owner()).collect()
     }
 
     /// A umem of one large page over `memory`.
-    pub(crate) fn create_umem(&self, uid: u16, writable: bool) -> u32 {
+    pub fn create_umem(&self, uid: u16, writable: bool) -> u32 {
         let umem = Umem::new().with_log_page_size(log(UMEM / PAGE)).with_num_of_mtt(1);
         let page = Mtt::new().with_ptag(self.memory).with_rd_en(true).with_wr_en(writable);
         let command = CreateUmemIn::new().with_uid(uid).with_umem(umem);
         self.run_with(&command, page.as_bytes()).unwrap().umem_id().value()
     }
 
-    pub(crate) fn cq(&self) -> CreateCqIn {
+    /// A CQ at [`CQ_RING`].
+    pub fn cq(&self) -> CreateCqIn {
         let cqc = Cqc::new()
             .with_log_cq_size(log(ENTRIES))
             .with_uar_page(self.uar)
@@ -137,7 +161,7 @@ impl Scene {
     }
 
     /// A key with every right to the whole umem, at its I/O address.
-    pub(crate) fn key(&self) -> CreateMkeyIn {
+    pub fn key(&self) -> CreateMkeyIn {
         let mkc = Mkc::new()
             .with_access_mode(AccessMode::MTT)
             .with_pd(self.pd)
@@ -156,7 +180,7 @@ impl Scene {
     }
 
     /// A QP with, unless it is a DC initiator, a receive queue of one segment a WQE.
-    pub(crate) fn qp(&self, service: ServiceType) -> CreateQpIn {
+    pub fn qp(&self, service: ServiceType) -> CreateQpIn {
         let initiator = service == ServiceType::DCI;
         let qpc = Qpc::new()
             .with_st(service)
@@ -178,12 +202,13 @@ impl Scene {
             .with_wq_umem_offset(QP_RING)
     }
 
-    pub(crate) fn create_qp(&self, service: ServiceType) -> u24 {
+    /// Runs [`Scene::qp`], and gives the number.
+    pub fn create_qp(&self, service: ServiceType) -> u24 {
         self.run(&self.qp(service)).unwrap().qpn()
     }
 
-    /// A striding one has 512 strides of 64 bytes a WQE.
-    pub(crate) fn rmp(&self, wq_type: WqType) -> CreateRmpIn {
+    /// An RMP at [`RMP_RING`]. A striding one has 512 strides of 64 bytes a WQE.
+    pub fn rmp(&self, wq_type: WqType) -> CreateRmpIn {
         let wq = Wq::new()
             .with_wq_type(wq_type)
             .with_pd(self.pd)
@@ -198,11 +223,13 @@ impl Scene {
         CreateRmpIn::new().with_ctx(Rmpc::new().with_state(RmpState::RDY).with_wq(wq))
     }
 
-    pub(crate) fn create_rmp(&self, wq_type: WqType) -> u24 {
+    /// Runs [`Scene::rmp`], and gives the number.
+    pub fn create_rmp(&self, wq_type: WqType) -> u24 {
         self.run(&self.rmp(wq_type)).unwrap().rmpn()
     }
 
-    pub(crate) fn dct(&self, rmp: u24) -> CreateDctIn {
+    /// A DC target that receives from this RMP.
+    pub fn dct(&self, rmp: u24) -> CreateDctIn {
         let dctc = Dctc::new()
             .with_pd(self.pd)
             .with_cqn(self.cq)
@@ -215,15 +242,15 @@ impl Scene {
     }
 
     /// The path to this scene's port.
-    pub(crate) fn path(&self) -> Ads {
+    pub fn path(&self) -> Ads {
         let lid = self.run(&QueryHcaVportContextIn::new()).unwrap().hca_vport_context().lid();
         let mac = self.roce_address().roce_address().source_mac();
         let path = Ads::new().with_vhca_port_num(1).with_rlid(lid).with_rmac(mac);
         path.with_rgid_rip(ROCE_GID).with_udp_sport(0xc000).with_hop_limit(64)
     }
 
-    /// Every right, for a QP that has such things.
-    pub(crate) fn to_init(&self, qpn: u24) -> Rst2initQpIn {
+    /// The first transition. It grants every right, for a QP that has such things.
+    pub fn to_init(&self, qpn: u24) -> Rst2initQpIn {
         let qpc = Qpc::new()
             .with_pm_state(PmState::MIGRATED)
             .with_primary_address_path(Ads::new().with_vhca_port_num(1))
@@ -234,7 +261,8 @@ impl Scene {
         Rst2initQpIn::new().with_qpn(qpn).with_qpc(qpc)
     }
 
-    pub(crate) fn to_rtr(&self, qpn: u24, peer: &Self, peer_qpn: u24) -> Init2rtrQpIn {
+    /// The transition to ready to receive.
+    pub fn to_rtr(&self, qpn: u24, peer: &Self, peer_qpn: u24) -> Init2rtrQpIn {
         let qpc = Qpc::new()
             .with_mtu(Mtu::BYTES_1024)
             .with_log_msg_max(log(1 << 30))
@@ -245,7 +273,8 @@ impl Scene {
         Init2rtrQpIn::new().with_qpn(qpn).with_qpc(qpc)
     }
 
-    pub(crate) fn to_rts(&self, qpn: u24) -> Rtr2rtsQpIn {
+    /// The transition to ready to send.
+    pub fn to_rts(&self, qpn: u24) -> Rtr2rtsQpIn {
         let qpc = Qpc::new()
             .with_log_sra_max(log(16))
             .with_retry_count(u3::new(7))
@@ -255,13 +284,14 @@ impl Scene {
     }
 
     /// Takes a QP from reset to ready to send.
-    pub(crate) fn connect(&self, qpn: u24, peer: &Self, peer_qpn: u24) {
+    pub fn connect(&self, qpn: u24, peer: &Self, peer_qpn: u24) {
         self.run(&self.to_init(qpn)).unwrap();
         self.run(&self.to_rtr(qpn, peer, peer_qpn)).unwrap();
         self.run(&self.to_rts(qpn)).unwrap();
     }
 
-    pub(crate) fn query_qp(&self, qpn: u24) -> Qpc {
+    /// A QP's context, as it is now.
+    pub fn query_qp(&self, qpn: u24) -> Qpc {
         *self.run(&QueryQpIn::new().with_qpn(qpn)).unwrap().qpc()
     }
 }

@@ -9,58 +9,71 @@ use mlx5_sim::{Fabric, Profile};
 use crate::host::PAGE;
 use crate::scene::*;
 
-pub(crate) const MTU: u32 = 1024;
-pub(crate) const QKEY: u32 = 0x1111_2222;
+/// The path MTU of every connection, in bytes.
+pub const MTU: u32 = 1024;
+/// The Q_Key of every UD QP.
+pub const QKEY: u32 = 0x1111_2222;
 const SEND_RING: u64 = QP_RING + ENTRIES * WqeDataSeg::BYTES as u64;
 
 /// A send WQE without its index and QP number. It is signalled.
-#[derive(Clone)]
-pub(crate) struct Wqe {
-    pub(crate) control: WqeCtrlSeg,
+#[derive(Clone, Debug)]
+pub struct Wqe {
+    /// The first segment.
+    pub control: WqeCtrlSeg,
     segments: Vec<u8>,
 }
 
 impl Wqe {
-    pub(crate) fn new(opcode: WqeOpcode) -> Self {
+    /// A WQE that has only its control segment.
+    pub fn new(opcode: WqeOpcode) -> Self {
         let control = WqeCtrlSeg::new().with_opcode(opcode).with_ce(CompletionMode::ALWAYS);
         Self { control, segments: Vec::new() }
     }
 
-    pub(crate) fn with(mut self, segment: impl IntoBytes + Immutable) -> Self {
+    /// Adds a segment.
+    pub fn with(mut self, segment: impl IntoBytes + Immutable) -> Self {
         self.segments.extend(segment.as_bytes());
         self
     }
 
-    pub(crate) fn inline(self, bytes: &[u8]) -> Self {
+    /// Adds inline data.
+    pub fn inline(self, bytes: &[u8]) -> Self {
         let count = Bytes::new(u10::new(bytes.len() as u16));
         let mut wqe = self.with(WqeInlineSeg::new().with_is_inline(true).with_byte_count(count));
         wqe.segments.extend(bytes);
         wqe
     }
 
-    pub(crate) fn edit(self, edit: impl FnOnce(WqeCtrlSeg) -> WqeCtrlSeg) -> Self {
+    /// Changes the control segment.
+    pub fn edit(self, edit: impl FnOnce(WqeCtrlSeg) -> WqeCtrlSeg) -> Self {
         Self { control: edit(self.control), ..self }
     }
 
-    pub(crate) fn unsignalled(self) -> Self {
+    /// Asks for a completion only on error.
+    pub fn unsignalled(self) -> Self {
         self.edit(|control| control.with_ce(CompletionMode::ON_ERROR))
     }
 }
 
 /// How the two ends of a pair are made.
-#[derive(Clone, Copy)]
-pub(crate) struct Setup {
-    pub(crate) seed: u64,
-    pub(crate) profile: fn() -> Profile,
-    pub(crate) service: ServiceType,
+#[derive(Clone, Copy, Debug)]
+pub struct Setup {
+    /// The fabric's seed.
+    pub seed: u64,
+    /// The card.
+    pub profile: fn() -> Profile,
+    /// The transport.
+    pub service: ServiceType,
     /// Applied to the context of every command, each of which takes the fields that concern it.
-    pub(crate) qp: fn(Qpc) -> Qpc,
-    pub(crate) cq: fn(Cqc) -> Cqc,
+    pub qp: fn(Qpc) -> Qpc,
+    /// Applied to the CQ's context.
+    pub cq: fn(Cqc) -> Cqc,
     /// The QP receives from an RMP of this type.
-    pub(crate) rmp: Option<WqType>,
+    pub rmp: Option<WqType>,
 }
 
-pub(crate) const RC: Setup = Setup {
+/// Reliable connections on a ConnectX-8. Other setups start from it: `Setup { seed: 7, ..RC }`.
+pub const RC: Setup = Setup {
     seed: 0,
     profile: Profile::cx8,
     service: ServiceType::RC,
@@ -68,13 +81,14 @@ pub(crate) const RC: Setup = Setup {
     cq: |cqc| cqc,
     rmp: None,
 };
-pub(crate) const UD: Setup = Setup { service: ServiceType::UD, ..RC };
-pub(crate) const DC: Setup =
-    Setup { service: ServiceType::DCI, rmp: Some(WqType::LINKED_LIST), ..RC };
+/// Datagram QPs.
+pub const UD: Setup = Setup { service: ServiceType::UD, ..RC };
+/// DC initiators, with an RMP for [`End::create_dct`].
+pub const DC: Setup = Setup { service: ServiceType::DCI, rmp: Some(WqType::LINKED_LIST), ..RC };
 
 impl Setup {
     /// Two connected ends, each on a function of its own.
-    pub(crate) fn pair(self) -> (Fabric, End, End) {
+    pub fn pair(self) -> (Fabric, End, End) {
         let fabric = Fabric::stepped(self.seed);
         let [a, b] = [(); 2].map(|()| self.end(Scene::on(&fabric, (self.profile)())));
         a.connect(&b);
@@ -83,7 +97,7 @@ impl Setup {
     }
 
     /// An end whose QP is in the reset state.
-    pub(crate) fn end(self, mut scene: Scene) -> End {
+    pub fn end(self, mut scene: Scene) -> End {
         scene.run(&DestroyCqIn::new().with_cqn(scene.cq)).unwrap();
         let cq = scene.cq();
         scene.cq = scene.run(&cq.with_cq_context((self.cq)(*cq.cq_context()))).unwrap().cqn();
@@ -107,17 +121,23 @@ impl Setup {
     }
 }
 
-pub(crate) struct End {
+/// One end of a pair. It dereferences to its scene.
+#[derive(Debug)]
+pub struct End {
     scene: Scene,
     setup: Setup,
-    pub(crate) qpn: u24,
-    pub(crate) rmp: Option<u24>,
+    /// The QP's number.
+    pub qpn: u24,
+    /// The RMP's number, if the setup has one.
+    pub rmp: Option<u24>,
     send_ring: u64,
-    /// Has every right to the umem.
-    pub(crate) key: u32,
-    pub(crate) producer: u16,
+    /// A key with every right to the umem.
+    pub key: u32,
+    /// The index of the next block of the send ring.
+    pub producer: u16,
     receives: u16,
-    pub(crate) polled: u32,
+    /// How many CQEs have been taken.
+    pub polled: u32,
 }
 
 impl Deref for End {
@@ -130,11 +150,13 @@ impl Deref for End {
 
 /// Objects.
 impl End {
-    pub(crate) fn connect(&self, peer: &Self) {
+    /// Takes the QP from reset to ready to send, towards `peer`.
+    pub fn connect(&self, peer: &Self) {
         self.connect_to(peer.qpn, peer.path());
     }
 
-    pub(crate) fn connect_to(&self, qpn: u24, path: Ads) {
+    /// As [`End::connect`], towards any QP on any path.
+    pub fn connect_to(&self, qpn: u24, path: Ads) {
         let edit = |qpc: &Qpc| (self.setup.qp)(qpc.with_q_key(QKEY));
         let (init, rts) = (self.to_init(self.qpn), self.to_rts(self.qpn));
         let mut rtr = self.to_rtr(self.qpn, self, qpn);
@@ -145,7 +167,7 @@ impl End {
     }
 
     /// Resets the QP and its rings, and connects it again.
-    pub(crate) fn restart(&mut self, peer: &Self) {
+    pub fn restart(&mut self, peer: &Self) {
         self.run(&Qp2rstIn::new().with_qpn(self.qpn)).unwrap();
         self.write(self.memory + QP_RECORD, QpDoorbellRecord::new().as_bytes());
         self.producer = 0;
@@ -153,7 +175,8 @@ impl End {
         self.connect(peer);
     }
 
-    pub(crate) fn create_key(&self, edit: impl FnOnce(Mkc) -> Mkc) -> u32 {
+    /// Another key over the umem, with the context that `edit` gives.
+    pub fn create_key(&self, edit: impl FnOnce(Mkc) -> Mkc) -> u32 {
         let command = self.scene.key();
         let mkc = edit(command.memory_key_mkey_entry().with_mkey_7_0(0x42));
         let command = command.with_mkey_umem_valid(mkc.access_mode() == AccessMode::MTT);
@@ -162,7 +185,7 @@ impl End {
     }
 
     /// A DC target with every right, on the end's RMP.
-    pub(crate) fn create_dct(&self, access_key: u64) -> u24 {
+    pub fn create_dct(&self, access_key: u64) -> u24 {
         let mut command = self.dct(self.rmp.unwrap());
         let dctc = command.dct_context_entry_mut();
         *dctc = (dctc.with_dc_access_key(access_key).with_min_rnr_nak(u5::new(1)))
@@ -171,53 +194,60 @@ impl End {
         self.run(&command).unwrap().dctn()
     }
 
-    pub(crate) fn state(&self) -> QpState {
+    /// The QP's state.
+    pub fn state(&self) -> QpState {
         self.query_qp(self.qpn).state()
     }
 
-    pub(crate) fn event_types(&self) -> Vec<EventType> {
+    /// The type of each event so far.
+    pub fn event_types(&self) -> Vec<EventType> {
         self.events(self.eq_ring).iter().map(Eqe::event_type).collect()
     }
 }
 
 /// Memory, by offsets into the part of the umem that holds no ring.
 impl End {
-    pub(crate) fn address(&self, offset: u64) -> u64 {
+    /// The address that the function knows a byte by.
+    pub fn address(&self, offset: u64) -> u64 {
         self.memory + DATA + offset
     }
 
     /// Writes bytes that depend on their place and on the function, and gives them.
-    pub(crate) fn fill(&self, offset: u64, len: u32) -> Vec<u8> {
+    pub fn fill(&self, offset: u64, len: u32) -> Vec<u8> {
         let mut bytes = vec![0; len as usize];
         fastrand::Rng::with_seed(offset << 16 | u64::from(self.path().rlid())).fill(&mut bytes);
         self.write(self.address(offset), &bytes);
         bytes
     }
 
-    pub(crate) fn bytes(&self, offset: u64, len: u32) -> Vec<u8> {
+    /// A copy of these bytes.
+    pub fn bytes(&self, offset: u64, len: u32) -> Vec<u8> {
         self.read_bytes(self.address(offset), len as usize)
     }
 
-    pub(crate) fn word(&self, offset: u64) -> u64 {
+    /// Eight bytes in the host's order.
+    pub fn word(&self, offset: u64) -> u64 {
         u64::from_ne_bytes(self.bytes(offset, 8).try_into().unwrap())
     }
 
     /// The result of an atomic, which is big-endian until a driver asks for the host's order.
-    pub(crate) fn fetched(&self, offset: u64) -> u64 {
+    pub fn fetched(&self, offset: u64) -> u64 {
         u64::from_be(self.word(offset))
     }
 
-    pub(crate) fn local(&self, offset: u64, len: u32) -> WqeDataSeg {
+    /// A data segment for these bytes.
+    pub fn local(&self, offset: u64, len: u32) -> WqeDataSeg {
         let segment = WqeDataSeg::new().with_lkey(self.key).with_addr(self.address(offset));
         segment.with_byte_count(Bytes::new(len))
     }
 
-    pub(crate) fn remote(&self, offset: u64) -> WqeRaddrSeg {
+    /// How a peer names this place.
+    pub fn remote(&self, offset: u64) -> WqeRaddrSeg {
         WqeRaddrSeg::new().with_rkey(self.key).with_raddr(self.address(offset))
     }
 
     /// The way to this end's UD QP.
-    pub(crate) fn vector(&self) -> WqeAv {
+    pub fn vector(&self) -> WqeAv {
         let path = self.path();
         (WqeAv::new().with_ext(true).with_qkey(QKEY).with_dqp_dct(self.qpn))
             .with_rlid(path.rlid())
@@ -229,26 +259,29 @@ impl End {
 
 /// Well-formed requests, which use the same offset at both ends.
 impl End {
-    pub(crate) fn send(&self, offset: u64, len: u32) -> Wqe {
+    /// A send.
+    pub fn send(&self, offset: u64, len: u32) -> Wqe {
         Wqe::new(WqeOpcode::SEND).with(self.local(offset, len))
     }
 
-    pub(crate) fn put(&self, peer: &Self, offset: u64, len: u32) -> Wqe {
+    /// An RDMA write.
+    pub fn put(&self, peer: &Self, offset: u64, len: u32) -> Wqe {
         Wqe::new(WqeOpcode::RDMA_WRITE).with(peer.remote(offset)).with(self.local(offset, len))
     }
 
-    pub(crate) fn get(&self, peer: &Self, offset: u64, len: u32) -> Wqe {
+    /// An RDMA read.
+    pub fn get(&self, peer: &Self, offset: u64, len: u32) -> Wqe {
         Wqe::new(WqeOpcode::RDMA_READ).with(peer.remote(offset)).with(self.local(offset, len))
     }
 
     /// Adds one to the peer's word at `word`, and fetches it to `result`.
-    pub(crate) fn increment(&self, peer: &Self, word: u64, result: u64) -> Wqe {
+    pub fn increment(&self, peer: &Self, word: u64, result: u64) -> Wqe {
         let wqe = Wqe::new(WqeOpcode::ATOMIC_FA).with(peer.remote(word));
         wqe.with(WqeAtomicSeg::new().with_swap_add(1)).with(self.local(result, 8))
     }
 
     /// A free key with room for four entries.
-    pub(crate) fn blank_key(&self, edit: fn(Mkc) -> Mkc) -> u32 {
+    pub fn blank_key(&self, edit: fn(Mkc) -> Mkc) -> u32 {
         self.create_key(|mkc| {
             let mkc = mkc.with_access_mode(AccessMode::KLM).with_translations_octword_size(4);
             edit(mkc.with_umr_en(true).with_free(true).with_en_rinval(true))
@@ -256,7 +289,7 @@ impl End {
     }
 
     /// Makes `key` stand, from address 0, for the first 8 bytes of `child`'s data.
-    pub(crate) fn bind(&self, key: u32, child: u32, octowords: u16) -> Wqe {
+    pub fn bind(&self, key: u32, child: u32, octowords: u16) -> Wqe {
         let mask = UmrMkeyMask::new().with_free(true).with_len(true).with_start_addr(true);
         let control = (WqeUmrCtrlSeg::new().with_inline(true).with_mkey_mask(mask))
             .with_check_free(UmrFreeCheck::FAIL_IF_IN_USE)
@@ -273,12 +306,13 @@ impl End {
 
 /// Rings and doorbells.
 impl End {
-    pub(crate) fn block(&self, index: u16) -> u64 {
+    /// The address of a block of the send ring.
+    pub fn block(&self, index: u16) -> u64 {
         self.memory + self.send_ring + u64::from(index) % ENTRIES * wqe::BLOCK_BYTES as u64
     }
 
     /// Puts a WQE in the ring, and tells nobody. Gives its control segment.
-    pub(crate) fn place(&mut self, Wqe { control, segments }: Wqe) -> WqeCtrlSeg {
+    pub fn place(&mut self, Wqe { control, segments }: Wqe) -> WqeCtrlSeg {
         let ds = u6::new(1 + segments.len().div_ceil(wqe::SEGMENT_BYTES) as u8);
         let control = control.with_wqe_index(self.producer).with_qpn(self.qpn).with_ds(ds);
         for block in [control.as_bytes(), &segments].concat().chunks(wqe::BLOCK_BYTES) {
@@ -293,35 +327,41 @@ impl End {
         self.write(address, DoorbellCounter::new().with_counter(count).as_bytes());
     }
 
-    pub(crate) fn set_send_record(&self, count: u16) {
+    /// Writes the send counter of the doorbell record.
+    pub fn set_send_record(&self, count: u16) {
         self.set_counter(QP_RECORD, QpDoorbellRecord::SEND, count);
     }
 
-    pub(crate) fn set_receive_record(&self, count: u16) {
+    /// Writes the receive counter of the QP's doorbell record, or of the RMP's.
+    pub fn set_receive_record(&self, count: u16) {
         let record = if self.rmp.is_some() { RMP_RECORD } else { QP_RECORD };
         self.set_counter(record, QpDoorbellRecord::RECEIVE, count);
     }
 
-    pub(crate) fn write_uar(&self, offset: usize, bytes: &[u8]) {
-        crate::host::bar_write(&self.function, u64::from(self.uar) * PAGE + offset as u64, bytes);
+    /// Writes to the doorbell page.
+    pub fn write_uar(&self, offset: usize, bytes: &[u8]) {
+        self.bar_write(u64::from(self.uar) * PAGE + offset as u64, bytes);
     }
 
-    pub(crate) fn ring(&self, control: WqeCtrlSeg) {
+    /// Rings the doorbell for the WQE that starts with `control`.
+    pub fn ring(&self, control: WqeCtrlSeg) {
         self.write_uar(UarPage::BLUE_FLAME.byte_offset(), &control.doorbell());
     }
 
-    pub(crate) fn post(&mut self, wqe: Wqe) {
+    /// Places a WQE, writes the record and rings.
+    pub fn post(&mut self, wqe: Wqe) {
         let control = self.place(wqe);
         self.set_send_record(self.producer);
         self.ring(control);
     }
 
     /// The address of an RMP's WQE.
-    pub(crate) fn rmp_wqe(&self, index: u16) -> u64 {
+    pub fn rmp_wqe(&self, index: u16) -> u64 {
         self.memory + RMP_RING + u64::from(index) % ENTRIES * 32
     }
 
-    pub(crate) fn receive(&mut self, buffer: WqeDataSeg) {
+    /// Posts a receive buffer.
+    pub fn receive(&mut self, buffer: WqeDataSeg) {
         let index = self.receives;
         self.receives = index.wrapping_add(1);
         if self.rmp.is_some() {
@@ -335,7 +375,7 @@ impl End {
     }
 
     /// The next entry of a plain CQ, without telling the device that it was taken.
-    pub(crate) fn peek(&mut self) -> Option<Cqe64> {
+    pub fn peek(&mut self) -> Option<Cqe64> {
         let (lap, slot) = (u64::from(self.polled) / ENTRIES, u64::from(self.polled) % ENTRIES);
         let cqe: Cqe64 = self.read(self.memory + CQ_RING + slot * Cqe64::BYTES as u64);
         let written = cqe.opcode() != CqeOpcode::INVALID && cqe.owner() == (lap % 2 == 1);
@@ -344,7 +384,7 @@ impl End {
     }
 
     /// Runs the fabric until it is idle, and takes every completion.
-    pub(crate) fn poll(&mut self) -> Vec<Cqe64> {
+    pub fn poll(&mut self) -> Vec<Cqe64> {
         self.function.fabric().run_until_idle();
         let cqes = std::iter::from_fn(|| self.peek()).collect();
         let index = CqConsumerIndex::new().with_consumer_index(u24::extract_u32(self.polled, 0));
@@ -353,7 +393,7 @@ impl End {
     }
 
     /// The counter of each completion, with its syndrome if it is a failure.
-    pub(crate) fn outcomes(&mut self) -> Vec<(u16, Option<CqeSyndrome>)> {
+    pub fn outcomes(&mut self) -> Vec<(u16, Option<CqeSyndrome>)> {
         let outcome = |cqe: Cqe64| {
             let failed = matches!(cqe.opcode(), CqeOpcode::REQ_ERR | CqeOpcode::RESP_ERR);
             let error: ErrCqe = transmute!(cqe);

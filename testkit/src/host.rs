@@ -8,63 +8,80 @@ use mlx5_prm::zerocopy::IntoBytes;
 use mlx5_prm::*;
 use mlx5_sim::{Fabric, Function, Profile, Refusal};
 
-pub(crate) const PAGE: u64 = 4096;
-/// Where the host's memory starts, as the function sees it.
-pub(crate) const QUEUE: u64 = 1 << 32;
-pub(crate) const MEMORY: u64 = 16 << 20;
+/// The bytes of a page, as the function counts them.
+pub const PAGE: u64 = 4096;
+/// Where the host's memory starts, as the function sees it. The command queue is its first page.
+pub const QUEUE: u64 = 1 << 32;
+/// The bytes of the host's memory.
+pub const MEMORY: u64 = 16 << 20;
 /// The blocks of the input chain, and after them those of the output chain.
-pub(crate) const MAILBOXES: u64 = QUEUE + PAGE;
-pub(crate) const BLOCK_STRIDE: u64 = 1024;
+pub const MAILBOXES: u64 = QUEUE + PAGE;
+/// The distance from one mailbox block to the next.
+pub const BLOCK_STRIDE: u64 = 1024;
 const BLOCKS: u64 = 64;
 const INLINE: usize = CmdQueueEntry::COMMAND_INPUT_INLINE_DATA.count();
 const BLOCK_DATA: usize = CmdIfBox::MAILBOX_DATA.count();
 const TOKEN: u8 = 0x5a;
-/// The command register of configuration space, and its bits for memory and bus mastering.
-pub(crate) const PCI_COMMAND: u64 = 4;
+/// The offset of the command register in configuration space.
+pub const PCI_COMMAND: u64 = 4;
+/// That register's bits for memory and bus mastering.
 const BUS_MASTER: [u8; 1] = [0b110];
 
-pub(crate) struct Host {
-    pub(crate) function: Function,
+/// The owner of a function. It runs one command at a time, and never frees what it allocates.
+#[derive(Debug)]
+pub struct Host {
+    /// For faults and reports.
+    pub function: Function,
+    /// The same function, where nobody can replace it.
+    own: Function,
     memory: MmapRaw,
     free: u64,
 }
 
 impl Drop for Host {
     fn drop(&mut self) {
-        self.function.unmap(QUEUE, MEMORY);
+        self.own.unmap(QUEUE, MEMORY);
     }
 }
 
 impl Host {
     /// A function that has its command queue and has run no command.
-    pub(crate) fn attach(fabric: &Fabric, profile: Profile) -> Self {
+    pub fn attach(fabric: &Fabric, profile: Profile) -> Self {
         Self::take(fabric.add(profile))
     }
 
-    pub(crate) fn take(function: Function) -> Self {
+    /// As [`Host::attach`], for a function that is on its fabric already.
+    pub fn take(function: Function) -> Self {
         let memory = MmapRaw::from(MmapMut::map_anon(MEMORY as usize).unwrap());
         let start = NonNull::new(memory.as_mut_ptr()).unwrap();
         // SAFETY: `drop` unmaps the memory before freeing it, and no reference points into it.
         unsafe { function.map(QUEUE, start, MEMORY as usize, true) };
-        let host = Self { function, memory, free: MAILBOXES + BLOCKS * BLOCK_STRIDE };
+        let host = Self {
+            own: function.clone(),
+            function,
+            memory,
+            free: MAILBOXES + BLOCKS * BLOCK_STRIDE,
+        };
         host.give_queue();
         host
     }
 
     /// A running function, with every capability at its maximum.
-    pub(crate) fn boot(fabric: &Fabric, profile: Profile) -> Self {
+    pub fn boot(fabric: &Fabric, profile: Profile) -> Self {
         let mut host = Self::attach(fabric, profile);
         host.start();
         host
     }
 
-    pub(crate) fn give_queue(&self) {
+    /// Tells the function where the command queue is, which it forgets at a reset.
+    pub fn give_queue(&self) {
         self.function.config_write(PCI_COMMAND, &BUS_MASTER);
         self.set_register(InitialSeg::CMDQ_PHY_ADDR_63_32, (QUEUE >> 32) as u32);
         self.set_register(InitialSeg::CMDQ_PHY_ADDR_31_12, QUEUE as u32);
     }
 
-    pub(crate) fn start(&mut self) {
+    /// Takes an attached function through the rest of its start.
+    pub fn start(&mut self) {
         self.enable();
         let most = self.run(&QueryHcaCapIn::new()).unwrap();
         self.run(&SetHcaCapIn::new().with_capability(*most.capability())).unwrap();
@@ -73,26 +90,28 @@ impl Host {
     }
 
     /// Goes as far as the capabilities may be set.
-    pub(crate) fn enable(&mut self) {
+    pub fn enable(&mut self) {
         self.run(&EnableHcaIn::new()).unwrap();
         self.run(&SetIssiIn::new().with_current_issi(1)).unwrap();
         self.give_pages(QueryPagesOp::BOOT_PAGES);
     }
 
-    pub(crate) fn give_pages(&mut self, stage: QueryPagesOp) -> Vec<u64> {
+    /// Gives firmware the pages that it asks for at this stage, and returns their addresses.
+    pub fn give_pages(&mut self, stage: QueryPagesOp) -> Vec<u64> {
         let count = self.run(&QueryPagesIn::new().with_op_mod(stage)).unwrap().num_pages();
         let pages: Vec<u64> = (0..count).map(|_| self.alloc(PAGE)).collect();
         self.give(&pages).unwrap();
         pages
     }
 
-    pub(crate) fn give(&self, pages: &[u64]) -> Result<ManagePagesOut, Refusal> {
+    /// Gives firmware these pages.
+    pub fn give(&self, pages: &[u64]) -> Result<ManagePagesOut, Refusal> {
         let give = ManagePagesIn::new().with_op_mod(ManagePagesOp::GIVE);
         self.run_with(&give.with_input_num_entries(pages.len() as u32), &list(pages))
     }
 
     /// Zeroed pages, aligned to their size rounded up to a power of two.
-    pub(crate) fn alloc(&mut self, len: u64) -> u64 {
+    pub fn alloc(&mut self, len: u64) -> u64 {
         let start = self.free.next_multiple_of(len.max(PAGE).next_power_of_two());
         self.free = start + len;
         assert!(self.free <= QUEUE + MEMORY);
@@ -100,36 +119,47 @@ impl Host {
     }
 
     fn place(&self, iova: u64, len: usize) -> *mut u8 {
-        assert!(iova >= QUEUE && iova + len as u64 <= QUEUE + MEMORY);
+        let room = (QUEUE + MEMORY).checked_sub(iova).filter(|_| iova >= QUEUE);
+        assert!(room >= Some(len as u64), "{len} bytes at {iova:#x} are not in the host's memory");
         self.memory.as_mut_ptr().wrapping_add((iova - QUEUE) as usize)
     }
 
-    pub(crate) fn write(&self, iova: u64, bytes: &[u8]) {
-        // SAFETY: `place` has checked the range, and a stepped fabric does not run meanwhile.
+    /// Copies bytes into the host's memory.
+    pub fn write(&self, iova: u64, bytes: &[u8]) {
+        // SAFETY: `place` has checked the range, and no reference points into the memory.
         unsafe { self.place(iova, bytes.len()).copy_from(bytes.as_ptr(), bytes.len()) };
     }
 
-    pub(crate) fn read_bytes(&self, iova: u64, len: usize) -> Vec<u8> {
+    /// Copies bytes out of the host's memory.
+    pub fn read_bytes(&self, iova: u64, len: usize) -> Vec<u8> {
         let mut bytes = vec![0; len];
         // SAFETY: as in `write`.
         unsafe { self.place(iova, len).copy_to(bytes.as_mut_ptr(), len) };
         bytes
     }
 
-    pub(crate) fn read<L: Layout>(&self, iova: u64) -> L {
+    /// Copies a structure out of the host's memory.
+    pub fn read<L: Layout>(&self, iova: u64) -> L {
         L::read_from_bytes(&self.read_bytes(iova, size_of::<L>())).unwrap()
     }
 
     /// Reads a field of the initialization segment.
-    pub(crate) fn register(&self, field: Field) -> u32 {
+    pub fn register(&self, field: Field) -> u32 {
         let mut bytes = [0; 4];
         self.function.bar_read(field.dword_offset() as u64, &mut bytes);
         field.extract(u32::from_be_bytes(bytes))
     }
 
     /// Writes the whole dword that holds a field of the initialization segment.
-    pub(crate) fn set_register(&self, field: Field, dword: u32) {
-        bar_write(&self.function, field.dword_offset() as u64, &dword.to_be_bytes());
+    pub fn set_register(&self, field: Field, dword: u32) {
+        self.bar_write(field.dword_offset() as u64, &dword.to_be_bytes());
+    }
+
+    /// Writes BAR0.
+    pub fn bar_write(&self, offset: u64, bytes: &[u8]) {
+        // SAFETY: the host is the function's driver, and reaches the memory that it maps only by
+        // copying.
+        unsafe { self.own.bar_write(offset, bytes) }
     }
 
     /// Links the mailboxes of a message at `first`, and gives the address after them.
@@ -147,7 +177,7 @@ impl Host {
     }
 
     /// Fills the mailboxes, and gives the queue entry that goes with them.
-    pub(crate) fn prepare(&self, input: &[u8], output_len: usize) -> CmdQueueEntry {
+    pub fn prepare(&self, input: &[u8], output_len: usize) -> CmdQueueEntry {
         let output = self.chain(MAILBOXES, input);
         self.chain(output, &vec![0; output_len]);
         let mut entry = CmdQueueEntry::new()
@@ -164,13 +194,14 @@ impl Host {
     }
 
     /// Puts an entry in slot 0 and rings. Gives the entry as it is afterwards.
-    pub(crate) fn submit(&self, entry: CmdQueueEntry) -> CmdQueueEntry {
+    pub fn submit(&self, entry: CmdQueueEntry) -> CmdQueueEntry {
         self.write(QUEUE, entry.as_bytes());
         self.set_register(InitialSeg::COMMAND_DOORBELL_VECTOR, 1);
         self.read(QUEUE)
     }
 
-    pub(crate) fn execute(&self, input: &[u8], output_len: usize) -> Result<Vec<u8>, Refusal> {
+    /// Runs a command that is given as bytes.
+    pub fn execute(&self, input: &[u8], output_len: usize) -> Result<Vec<u8>, Refusal> {
         let entry = self.submit(self.prepare(input, output_len));
         assert_eq!((entry.ownership(), entry.status()), (false, DeliveryStatus::OK));
         let head = CommandOut::from_array(entry.command_output_inline_data());
@@ -190,26 +221,19 @@ impl Host {
         Ok(output)
     }
 
-    pub(crate) fn run<C: Command>(&self, command: &C) -> Result<C::Output, Refusal> {
+    /// Runs a command.
+    pub fn run<C: Command>(&self, command: &C) -> Result<C::Output, Refusal> {
         self.run_with(command, &[])
     }
 
-    pub(crate) fn run_with<C: Command>(
-        &self,
-        command: &C,
-        tail: &[u8],
-    ) -> Result<C::Output, Refusal> {
+    /// Runs a command that has a list after it.
+    pub fn run_with<C: Command>(&self, command: &C, tail: &[u8]) -> Result<C::Output, Refusal> {
         let output = self.execute(&[command.as_bytes(), tail].concat(), size_of::<C::Output>())?;
         Ok(zerocopy::FromBytes::read_from_bytes(&output).unwrap())
     }
 }
 
 /// Addresses, as the list that follows a command.
-pub(crate) fn list(addresses: &[u64]) -> Vec<u8> {
+pub fn list(addresses: &[u64]) -> Vec<u8> {
     addresses.iter().flat_map(|address| address.to_be_bytes()).collect()
-}
-
-pub(crate) fn bar_write(function: &Function, offset: u64, bytes: &[u8]) {
-    // SAFETY: the tests reach the memory that they map only by copying.
-    unsafe { function.bar_write(offset, bytes) }
 }
