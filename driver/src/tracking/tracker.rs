@@ -213,6 +213,3 @@ impl Tracker {
         Some(cookie)
     }
 }
-
-#[cfg(test)]
-mod tests;

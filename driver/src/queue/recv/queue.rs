@@ -152,3 +152,6 @@ impl RecvQueue {
         self.poster.writer.publish(0);
     }
 }
+
+#[cfg(test)]
+mod tests;

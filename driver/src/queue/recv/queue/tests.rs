@@ -8,8 +8,8 @@ use fastrand::Rng;
 use mlx5_prm::{Cqe64, DoorbellCounter, WqeDataSeg, WqeSrqNextSeg};
 use zerocopy::FromBytes;
 
+use super::Poster;
 use crate::device::{Device, DmaBuffer};
-use crate::recv::queue::Poster;
 use crate::ring::{Counter, RecvLinks, RecvMemory, RecvRing, address_in};
 use crate::tracking::Tracker;
 use crate::values::{LocalSlice, PostError};
