@@ -33,7 +33,7 @@ pub(crate) use self::signal::readable;
 pub(crate) use self::signal::{Signal, deadline, wait_readable};
 pub use self::sysfs::DeviceInfo;
 pub(crate) use self::sysfs::Identity;
-use crate::values::{Error, Gid, LocalAddress, Port, Result};
+use crate::values::{Error, Gid, LocalAddress, Port, Result, log};
 
 /// The device's own page size, whatever the host's.
 pub(crate) const ADAPTER_PAGE: usize = 4096;
@@ -191,11 +191,11 @@ fn check_status(input: &[u8], output: &[u8]) -> Result<()> {
     let (answer, _) = CommandOut::ref_from_prefix(output).expect("callers leave room for a header");
     match (answer.status(), answer.syndrome()) {
         (CommandStatus::OK, _) => Ok(()),
-        (status, syndrome) => Err(Error::Command {
-            opcode: command.opcode(),
-            op_mod: command.op_mod(),
-            status,
-            syndrome,
-        }),
+        (status, syndrome) => {
+            let (opcode, op_mod) = (command.opcode(), command.op_mod());
+            let refusal = Error::Command { opcode, op_mod, status, syndrome };
+            log!(debug, "{refusal}");
+            Err(refusal)
+        }
     }
 }

@@ -4,23 +4,25 @@
 
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
+use super::object::{Held, Kept};
+use super::{Dependency, Device, Holding};
 use crate::backend::{ADAPTER_PAGE, Memory, Pages};
-use crate::device::{Device, Held};
 use crate::values::{Error, Result};
 
 /// Memory registered as a umem.
 ///
 /// Dropping it deregisters the memory and only then frees it. If the device refuses, the memory
 /// is leaked.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct DmaBuffer {
     /// Dangling for a dma-buf.
     start: NonNull<u8>,
     len: usize,
     page_offset: u64,
     umem_id: u32,
-    held: Held,
+    _held: Arc<Held>,
 }
 
 // SAFETY: the buffer hands out only its address; whoever goes through it answers for races.
@@ -60,10 +62,14 @@ impl DmaBuffer {
         owner: impl Send + Sync + 'static,
     ) -> Result<Self> {
         // SAFETY: the caller's promise.
-        let mut buffer =
-            unsafe { Self::register(device, Memory::Host { start, len }, device_writes) }?;
-        buffer.held.keep(owner);
-        Ok(buffer)
+        unsafe {
+            Self::register(
+                device,
+                Memory::Host { start, len },
+                device_writes,
+                vec![Box::new(owner)],
+            )
+        }
     }
 
     /// Registers part of a dma-buf. The CPU cannot reach it: [`DmaBuffer::as_ptr`] dangles.
@@ -75,7 +81,9 @@ impl DmaBuffer {
         device_writes: bool,
     ) -> Result<Self> {
         // SAFETY: the registration holds its own reference to the dma-buf.
-        unsafe { Self::register(device, Memory::DmaBuf { fd, offset, len }, device_writes) }
+        unsafe {
+            Self::register(device, Memory::DmaBuf { fd, offset, len }, device_writes, Kept::new())
+        }
     }
 
     fn owning(device: &Device, pages: Pages, len: usize, device_writes: bool) -> Result<Self> {
@@ -86,7 +94,12 @@ impl DmaBuffer {
     /// # Safety
     ///
     /// As for [`DmaBuffer::borrowed`].
-    unsafe fn register(device: &Device, memory: Memory<'_>, device_writes: bool) -> Result<Self> {
+    unsafe fn register(
+        device: &Device,
+        memory: Memory<'_>,
+        device_writes: bool,
+        kept: Kept,
+    ) -> Result<Self> {
         let (start, len, position) = match memory {
             Memory::Host { start, len } => (start, len, start.addr().get() as u64),
             Memory::DmaBuf { len, offset, .. } => (NonNull::dangling(), len, offset),
@@ -95,7 +108,13 @@ impl DmaBuffer {
         // SAFETY: the caller's promise.
         let (umem_id, resource) = unsafe { device.backend()?.register(memory, device_writes) }?;
         let page_offset = position % ADAPTER_PAGE as u64;
-        Ok(Self { start, len, page_offset, umem_id, held: Held::new(device, resource) })
+        Ok(Self {
+            start,
+            len,
+            page_offset,
+            umem_id,
+            _held: Held::new(device, resource, kept).into(),
+        })
     }
 
     #[inline]
@@ -109,7 +128,7 @@ impl DmaBuffer {
     }
 
     /// The umem, whose byte 0 is at [`DmaBuffer::as_ptr`].
-    pub(crate) fn umem_id(&self) -> u32 {
+    pub(crate) fn umem_id_for_raw(&self) -> u32 {
         self.umem_id
     }
 
@@ -117,6 +136,15 @@ impl DmaBuffer {
     /// modulo [`LARGEST_PAGE`](crate::backend::LARGEST_PAGE).
     pub(crate) fn page_offset(&self) -> u64 {
         self.page_offset
+    }
+}
+
+/// By its umem, whose byte 0 is at [`DmaBuffer::as_ptr`].
+impl Dependency for DmaBuffer {
+    type Name = u32;
+
+    fn name(&self, _: &Holding) -> u32 {
+        self.umem_id
     }
 }
 

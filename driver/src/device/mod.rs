@@ -8,16 +8,18 @@ mod open;
 mod pd;
 mod pool;
 mod port;
+mod uses;
 
 use std::sync::Arc;
 use std::{fmt, mem, process};
 
 pub(crate) use dma::DmaBuffer;
 pub use events::Events;
-pub(crate) use object::{Held, Object, PdHandle, Uar};
+pub(crate) use object::{FirmwareObject, Uar};
 pub use open::OpenOptions;
 pub use pd::Pd;
 pub(crate) use pool::{Record, Register};
+pub(crate) use uses::{Dependency, Holding, Numbered, Uses};
 
 use self::pool::Pools;
 use crate::backend::{Backend, Identity};

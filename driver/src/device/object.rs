@@ -9,23 +9,22 @@ use mlx5_prm::Command;
 
 use super::Device;
 use crate::backend::{RawObject, Resource, Signal, UarPage, typed};
-use crate::values::Result;
+use crate::values::{Result, log};
+
+/// What must outlive a resource.
+pub(super) type Kept = Vec<Box<dyn Any + Send + Sync>>;
 
 /// A resource together with everything that must outlive it.
-pub(crate) struct Held<R: Resource + ?Sized = dyn Resource> {
+pub(super) struct Held<R: Resource + ?Sized = dyn Resource> {
     /// `None` only while dropping.
     resource: Option<Box<R>>,
-    kept: Vec<Box<dyn Any + Send + Sync>>,
+    kept: Kept,
     device: Device,
 }
 
 impl<R: Resource + ?Sized> Held<R> {
-    pub(crate) fn new(device: &Device, resource: Box<R>) -> Self {
-        Self { resource: Some(resource), kept: Vec::new(), device: device.clone() }
-    }
-
-    pub(crate) fn keep(&mut self, dependency: impl Any + Send + Sync) {
-        self.kept.push(Box::new(dependency));
+    pub(super) fn new(device: &Device, resource: Box<R>, kept: Kept) -> Self {
+        Self { resource: Some(resource), kept, device: device.clone() }
     }
 
     fn resource(&self) -> Result<&R> {
@@ -37,7 +36,16 @@ impl<R: Resource + ?Sized> Held<R> {
 impl<R: Resource + ?Sized> Drop for Held<R> {
     fn drop(&mut self) {
         let released = match self.resource.take() {
-            Some(resource) if self.device.backend().is_ok() => resource.release().is_ok(),
+            Some(resource) if self.device.backend().is_ok() => {
+                let leak = |error: &_| {
+                    log!(
+                        warn,
+                        "{:?} keeps an object, so all that it uses is leaked: {error}",
+                        self.device
+                    )
+                };
+                resource.release().inspect_err(leak).is_ok()
+            }
             inherited => {
                 mem::forget(inherited);
                 false
@@ -58,13 +66,13 @@ impl<R: Resource + ?Sized> fmt::Debug for Held<R> {
 
 /// A firmware object. Dropping it destroys it; a DC target is drained first.
 #[derive(Debug)]
-pub(crate) struct Object(Held<dyn RawObject>);
+pub(crate) struct FirmwareObject(pub(super) Held<dyn RawObject>);
 
-impl Object {
-    /// Attaches a parent or memory that the object uses. What is attached is dropped, in the
-    /// order it came, after a successful destroy, and is leaked if the destroy fails.
-    pub(crate) fn keep(&mut self, dependency: impl Any + Send + Sync) {
-        self.0.keep(dependency);
+impl FirmwareObject {
+    /// For [`raw`](crate::raw), whose caller writes the command and so knows what it uses. The
+    /// driver's own objects get all they use from [`Uses`](super::Uses).
+    pub(crate) fn keep_for_raw(&mut self, dependency: impl Any + Send + Sync) {
+        self.0.kept.push(Box::new(dependency));
     }
 
     pub(crate) fn device(&self) -> &Device {
@@ -76,7 +84,7 @@ impl Object {
         self.modify_with(command, &[])
     }
 
-    /// As [`Object::modify`], with bytes that follow the command's layout.
+    /// As [`FirmwareObject::modify`], with bytes that follow the command's layout.
     pub(crate) fn modify_with<C: Command>(&self, command: &C, tail: &[u8]) -> Result<C::Output> {
         let run = |input: &[u8], output: &mut [u8]| self.0.resource()?.modify(input, output);
         Ok(typed(command, tail, run)?.1)
@@ -98,7 +106,7 @@ impl Object {
 
 /// A protection domain as the back end holds it.
 #[derive(Debug)]
-pub(crate) struct PdHandle {
+pub(super) struct PdHandle {
     number: u32,
     held: Held,
 }
@@ -145,32 +153,21 @@ impl Uar {
 }
 
 impl Device {
-    /// Runs a command that makes an object. `tail` follows the command's layout.
-    pub(crate) fn create<C: Command>(
-        &self,
-        command: &C,
-        tail: &[u8],
-    ) -> Result<(Object, C::Output)> {
-        let (raw, output) =
-            typed(command, tail, |input, output| self.backend()?.create(input, output))?;
-        Ok((Object(Held::new(self, raw)), output))
-    }
-
     /// Runs a command that concerns no object.
     pub(crate) fn general<C: Command>(&self, command: &C) -> Result<C::Output> {
         Ok(typed(command, &[], |input, output| self.backend()?.general(input, output))?.1)
     }
 
     /// Allocates a protection domain; a device that adopted one gives that one every time.
-    pub(crate) fn alloc_pd(&self) -> Result<PdHandle> {
+    pub(super) fn alloc_pd(&self) -> Result<PdHandle> {
         let (number, resource) = self.backend()?.alloc_pd()?;
-        Ok(PdHandle { number, held: Held::new(self, resource) })
+        Ok(PdHandle { number, held: Held::new(self, resource, Kept::new()) })
     }
 
     /// Allocates doorbell registers: write-combining if there are any, else non-cached.
     pub(crate) fn alloc_uar(&self) -> Result<Uar> {
         let (page, resource) = self.backend()?.alloc_uar()?;
-        Ok(Uar { page, _held: Held::new(self, resource) })
+        Ok(Uar { page, _held: Held::new(self, resource, Kept::new()) })
     }
 
     /// The value for a CQ context's `c_eqn`.

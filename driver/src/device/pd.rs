@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use mlx5_prm::u24;
 
-use crate::device::{Device, PdHandle};
+use super::object::PdHandle;
+use super::{Dependency, Device, Holding};
 use crate::values::Result;
 
 /// A protection domain. A queue can use only the memory keys of its own.
@@ -35,8 +36,12 @@ impl Pd {
     pub fn number(&self) -> u32 {
         self.0.number()
     }
+}
 
-    pub(crate) fn id(&self) -> u24 {
+impl Dependency for Pd {
+    type Name = u24;
+
+    fn name(&self, _: &Holding) -> u24 {
         u24::new(self.number())
     }
 }

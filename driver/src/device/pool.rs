@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use mlx5_prm::u24;
 
-use crate::device::{Device, DmaBuffer, Uar};
+use crate::device::{Dependency, Device, DmaBuffer, Holding, Uar};
 use crate::values::{Result, lock};
 
 /// Each record has a cache line to itself, as its queue may have a core to itself.
@@ -74,8 +74,8 @@ impl<T> Pool<T> {
 }
 
 /// A queue's doorbell record. It holds what its last user left: the ring that takes it resets it.
-#[derive(Debug)]
-pub(crate) struct Record(Share<DmaBuffer>);
+#[derive(Debug, Clone)]
+pub(crate) struct Record(Arc<Share<DmaBuffer>>);
 
 impl Record {
     pub(crate) fn new(device: &Device) -> Result<Self> {
@@ -84,7 +84,7 @@ impl Record {
             let page = DmaBuffer::new(device, RECORD_BYTES * RECORDS_PER_PAGE, false)?;
             Ok::<_, crate::values::Error>(pool.add(page, RECORDS_PER_PAGE))
         });
-        share.map(Self)
+        Ok(Self(share?.into()))
     }
 
     pub(crate) fn page(&self) -> &DmaBuffer {
@@ -97,10 +97,19 @@ impl Record {
     }
 }
 
+/// By a context's `dbr_umem_id` and `dbr_addr`.
+impl Dependency for Record {
+    type Name = (u32, u64);
+
+    fn name(&self, holding: &Holding) -> (u32, u64) {
+        (self.page().name(holding), self.offset() as u64)
+    }
+}
+
 /// A queue's use of a UAR page.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct Register {
-    share: Share<Uar>,
+    share: Arc<Share<Uar>>,
     exclusive: bool,
 }
 
@@ -117,7 +126,7 @@ impl Register {
                 pool.add(uar, registers)
             }
         };
-        Ok(Self { share, exclusive: true })
+        Ok(Self { share: share.into(), exclusive: true })
     }
 
     pub(crate) fn shared(device: &Device) -> Result<Self> {
@@ -126,16 +135,11 @@ impl Register {
             Ok(share) => share,
             Err(_) => pool.add(device.alloc_uar()?, QUEUES_PER_SHARED_PAGE),
         };
-        Ok(Self { share, exclusive: false })
+        Ok(Self { share: share.into(), exclusive: false })
     }
 
     fn uar(&self) -> &Uar {
         &self.share.page.resource
-    }
-
-    /// The value for a context's `uar_page`.
-    pub(crate) fn page_id(&self) -> u24 {
-        u24::new(self.uar().page_id())
     }
 
     pub(crate) fn page(&self) -> NonNull<u8> {
@@ -150,5 +154,14 @@ impl Register {
 
     pub(crate) fn allows_blueflame(&self) -> bool {
         self.exclusive && self.uar().is_write_combining()
+    }
+}
+
+/// By a context's `uar_page`.
+impl Dependency for Register {
+    type Name = u24;
+
+    fn name(&self, _: &Holding) -> u24 {
+        u24::new(self.uar().page_id())
     }
 }

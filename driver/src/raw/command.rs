@@ -7,7 +7,7 @@ use mlx5_prm::Command;
 
 use self::sealed::Sealed;
 use crate::device;
-use crate::device::{Device, DmaBuffer};
+use crate::device::{Device, DmaBuffer, Uses};
 use crate::queue::cq::Cq;
 use crate::queue::qp::{DcTarget, Qp};
 use crate::queue::recv::SrqHandle;
@@ -71,7 +71,7 @@ pub trait AsObject: Sealed {}
 
 mod sealed {
     #[derive(Debug)]
-    pub struct Borrowed<'a>(pub(super) &'a crate::device::Object);
+    pub struct Borrowed<'a>(pub(super) &'a crate::device::FirmwareObject);
 
     pub trait Sealed {
         fn object(&self) -> Borrowed<'_>;
@@ -123,7 +123,7 @@ objects! {
 /// # Ok::<(), mlx5::Error>(())
 /// ```
 #[derive(Debug)]
-pub struct Object(device::Object);
+pub struct Object(device::FirmwareObject);
 
 impl Object {
     /// Runs a command that makes an object; `tail` follows its layout. Memory is named by
@@ -137,13 +137,13 @@ impl Object {
         command: &C,
         tail: &[u8],
     ) -> Result<(Self, C::Output)> {
-        device.create(command, tail).map(|(object, output)| (Self(object), output))
+        Uses::new(device).create(command, tail).map(|(object, output)| (Self(object), output))
     }
 
     /// Attaches something that the object uses. It is dropped after the object is destroyed, and
     /// never if the device refuses that.
     pub fn keep(&mut self, dependency: impl Any + Send + Sync) {
-        self.0.keep(dependency);
+        self.0.keep_for_raw(dependency);
     }
 }
 
@@ -176,7 +176,7 @@ impl Umem {
 
     /// The value for a command's `umem_id` fields.
     pub fn id(&self) -> u32 {
-        self.0.umem_id()
+        self.0.umem_id_for_raw()
     }
 
     /// The first byte.

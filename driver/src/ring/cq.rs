@@ -77,10 +77,6 @@ impl CqView {
         view
     }
 
-    pub(crate) fn buffer(&self) -> &DmaBuffer {
-        &self.buffer
-    }
-
     pub(crate) fn memory(&self, cqn: u32, uar_page: NonNull<u8>) -> CqMemory {
         let (ring, record) = (self.buffer.as_ptr(), self.record());
         CqMemory {
@@ -91,10 +87,6 @@ impl CqView {
             record,
             uar_page,
         }
-    }
-
-    pub(crate) fn doorbell_record(&self) -> &Record {
-        &self.record
     }
 
     pub(crate) fn entries(&self) -> u32 {

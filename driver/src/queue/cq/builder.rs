@@ -6,7 +6,7 @@ use mlx5_prm::{Cqc, CqeCompressionLayout, CqeSize, CreateCqIn};
 
 use super::routes::Routes;
 use super::{Cq, CqHandle, Shared};
-use crate::device::{Device, DmaBuffer, Record, Register};
+use crate::device::{Device, DmaBuffer, Record, Register, Uses};
 use crate::ring::{CqRing, CqView, Table};
 use crate::values::{Error, Result, at_most, log2};
 
@@ -68,8 +68,10 @@ impl CqBuilder {
         let entries = (capacity + CqView::SPARE + 1).next_power_of_two();
         let entry_bytes = entry_size as usize;
         let buffer = DmaBuffer::new(device, entries as usize * entry_bytes, true)?;
-        let view = CqView::new(buffer, Record::new(device)?, entries, entry_bytes, compressed);
-        let (view, register) = (Arc::new(view), Arc::new(Register::shared(device)?));
+        let (record, register) = (Record::new(device)?, Register::shared(device)?);
+        let mut uses = Uses::new(device);
+        let (umem, (record_umem, record_offset)) = (uses.name(&buffer), uses.name(&record));
+        let view = Arc::new(CqView::new(buffer, record, entries, entry_bytes, compressed));
 
         let mut context = Cqc::new()
             .with_log_cq_size(log2(entries))
@@ -78,17 +80,15 @@ impl CqBuilder {
                 EntrySize::Bytes128 => CqeSize::BYTES_128,
             })
             .with_c_eqn_or_apu_element(device.completion_eqn()?)
-            .with_uar_page(register.page_id())
-            .with_dbr_umem_id(view.doorbell_record().page().umem_id())
-            .with_dbr_addr(view.doorbell_record().offset() as u64);
+            .with_uar_page(uses.name(&register))
+            .with_dbr_umem_id(record_umem)
+            .with_dbr_addr(record_offset);
         if compressed {
             context.set_cqe_comp_en(true);
             context.set_cqe_compression_layout(CqeCompressionLayout::ENHANCED);
         }
-        let command =
-            CreateCqIn::new().with_cq_context(context).with_cq_umem_id(view.buffer().umem_id());
-        let (mut object, output) = device.create(&command, &[])?;
-        object.keep((view.clone(), register.clone()));
+        let command = CreateCqIn::new().with_cq_context(context).with_cq_umem_id(umem);
+        let (object, output) = uses.create(&command, &[])?;
 
         let (number, routes) = (output.cqn().value(), Routes::new(view.clone()));
         let shared = Shared { object, number, entry_size, compressed, register, routes };

@@ -14,7 +14,7 @@ pub(crate) use routes::{Attachment, Claim, attach};
 
 use self::arm::Alarm;
 use self::routes::{Route, Routes};
-use crate::device::{Device, Object, Register};
+use crate::device::{Dependency, Device, FirmwareObject, Holding, Register};
 use crate::ring::{CqMemory, CqRing, CqView, Table};
 use crate::values::Result;
 
@@ -88,11 +88,11 @@ pub struct CqHandle(Arc<Shared>);
 
 #[derive(Debug)]
 struct Shared {
-    object: Object,
+    object: FirmwareObject,
     number: u32,
     entry_size: EntrySize,
     compressed: bool,
-    register: Arc<Register>,
+    register: Register,
     routes: Routes,
 }
 
@@ -101,11 +101,11 @@ impl CqHandle {
         self.0.object.device()
     }
 
-    pub(crate) fn object(&self) -> &Object {
+    pub(crate) fn object(&self) -> &FirmwareObject {
         &self.0.object
     }
 
-    pub(crate) fn id(&self) -> mlx5_prm::u24 {
+    fn id(&self) -> mlx5_prm::u24 {
         mlx5_prm::u24::new(self.0.number)
     }
 
@@ -129,6 +129,14 @@ impl CqHandle {
             ));
         }
         Ok(())
+    }
+}
+
+impl Dependency for CqHandle {
+    type Name = mlx5_prm::u24;
+
+    fn name(&self, _: &Holding) -> mlx5_prm::u24 {
+        self.id()
     }
 }
 

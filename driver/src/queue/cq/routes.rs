@@ -16,6 +16,7 @@ use mlx5_prm::{Cqe64, u24};
 use zerocopy::IntoBytes;
 
 use super::CqHandle;
+use crate::device::Numbered;
 use crate::ring::{CqView, Table};
 use crate::tracking::{RecvRoute, SendProgress, Tracker};
 use crate::values::{Error, Result, lock};
@@ -112,7 +113,7 @@ impl Drop for Attachment {
 }
 
 /// Routes a new queue's CQEs, on one CQ or two. Returns the `user_index` to give it.
-pub(crate) fn attach(first: Claim, second: Option<Claim>) -> Result<(u24, Vec<Attachment>)> {
+pub(crate) fn attach(first: Claim, second: Option<Claim>) -> Result<Numbered> {
     let mut claims = match second {
         Some(second) if second.cq.is(&first.cq) => {
             vec![Claim { entries: first.entries + second.entries, recv: second.recv, ..first }]
@@ -137,7 +138,7 @@ pub(crate) fn attach(first: Claim, second: Option<Claim>) -> Result<(u24, Vec<At
         claim.cq.0.routes.changed.store(true, Relaxed);
         Attachment { cq: claim.cq.clone(), entries: claim.entries, tag: Some(tag) }
     });
-    Ok((user_index(tag), attachments.collect()))
+    Ok(Numbered::new(user_index(tag), Vec::from_iter(attachments)))
 }
 
 /// The routes as the control path keeps them. The poller has a copy of its own.

@@ -5,7 +5,7 @@ use zerocopy::IntoBytes;
 
 use super::key::{Key, MAX_TRANSLATION, fresh_address};
 use crate::backend::ADAPTER_PAGE;
-use crate::device::Pd;
+use crate::device::{Pd, Uses};
 use crate::ring::op::{Bind, Invalidate, Map};
 use crate::ring::{Request, translation, translation_slots};
 use crate::values::{Access, Error, LocalSlice, OutOfBounds, RemoteSlice, Result};
@@ -28,7 +28,12 @@ fn unmapped(pd: &Pd, context: Mkc) -> Result<Key> {
     let disabled = pd.device().caps().general().umr_indirect_mkey_disabled();
     Error::require(!disabled, "changing an indirect key", "umr_indirect_mkey_disabled")?;
     let context = context.with_free(true).with_umr_en(true);
-    Key::new(pd, CreateMkeyIn::new().with_memory_key_mkey_entry(context), &[])
+    Key::new(
+        pd,
+        Uses::new(pd.device()),
+        CreateMkeyIn::new().with_memory_key_mkey_entry(context),
+        &[],
+    )
 }
 
 /// Refuses what one entry of a UMR cannot hold.
@@ -100,7 +105,7 @@ impl IndirectRegion {
         let command = CreateMkeyIn::new()
             .with_memory_key_mkey_entry(context)
             .with_translations_octword_actual_size(count as u32);
-        let key = Key::new(pd, command, entries.as_bytes())?;
+        let key = Key::new(pd, Uses::new(pd.device()), command, entries.as_bytes())?;
         Ok(Self { whole: LocalSlice { key: key.value, ..whole }, capacity: 0, _key: key })
     }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use mlx5_prm::{CreateMkeyIn, Mkey};
 
-use crate::device::{Object, Pd};
+use crate::device::{FirmwareObject, Pd, Uses};
 use crate::ring::ANY_QP;
 use crate::values::{Error, Result};
 
@@ -31,20 +31,27 @@ pub(super) fn fresh_address(alignment: usize, offset: u64, len: u64) -> Result<u
 #[derive(Debug)]
 pub(super) struct Key {
     pub(super) value: u32,
-    pub(super) object: Object,
+    _object: FirmwareObject,
 }
 
 impl Key {
     /// Creates the key that `command` describes, in `pd` and readable locally.
-    pub(super) fn new(pd: &Pd, mut command: CreateMkeyIn, entries: &[u8]) -> Result<Self> {
+    pub(super) fn new(
+        pd: &Pd,
+        mut uses: Uses<'_>,
+        mut command: CreateMkeyIn,
+        entries: &[u8],
+    ) -> Result<Self> {
         /// Makes it unlikely that a peer's stale key even passes for a live one.
         static TAG: AtomicU8 = AtomicU8::new(0);
 
         let tag = TAG.fetch_add(1, Relaxed);
         let context = command.memory_key_mkey_entry_mut();
-        *context = context.with_pd(pd.id()).with_qpn(ANY_QP).with_mkey_7_0(tag).with_lr(true);
-        let (mut object, output) = pd.device().create(&command, entries)?;
-        object.keep(pd.clone());
-        Ok(Self { value: Mkey::new().with_index(output.mkey_index()).with_tag(tag).key(), object })
+        *context = context.with_pd(uses.name(pd)).with_qpn(ANY_QP).with_mkey_7_0(tag).with_lr(true);
+        let (object, output) = uses.create(&command, entries)?;
+        Ok(Self {
+            value: Mkey::new().with_index(output.mkey_index()).with_tag(tag).key(),
+            _object: object,
+        })
     }
 }

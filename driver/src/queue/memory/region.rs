@@ -9,7 +9,7 @@ use mlx5_prm::{AccessMode, CreateMkeyIn, Mkc};
 
 use super::key::{Key, fresh_address};
 use crate::backend::LARGEST_PAGE;
-use crate::device::{DmaBuffer, Pd};
+use crate::device::{DmaBuffer, Pd, Uses};
 use crate::ring;
 use crate::values::{Access, LocalSlice, OutOfBounds, RemoteSlice, Result, check_range};
 
@@ -74,12 +74,11 @@ impl Region {
                 .with_start_addr(address)
                 .with_len(len)
                 .with_relaxed_ordering_write(relaxed);
+            let mut uses = Uses::new(pd.device());
             let command = CreateMkeyIn::new()
                 .with_memory_key_mkey_entry(context)
-                .with_mkey_umem_id(memory.umem_id());
-            let mut key = Key::new(pd, command, &[])?;
-            key.object.keep(memory.clone());
-            Ok::<_, crate::values::Error>(key)
+                .with_mkey_umem_id(uses.name(&*memory));
+            Key::new(pd, uses, command, &[])
         };
         let mut keys = vec![key(false)?];
         if access.contains(Access::RELAXED_ORDERING) {

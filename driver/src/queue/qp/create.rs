@@ -13,7 +13,7 @@ use mlx5_prm::{
 
 use super::sender::Sender;
 use super::{Core, Options, Qp, QpBuilder, Setup};
-use crate::device::{Device, DmaBuffer, Object, Record, Register};
+use crate::device::{DmaBuffer, FirmwareObject, Record, Register, Uses};
 use crate::queue::cq::{Claim, CqHandle, EntrySize, attach};
 use crate::queue::recv::{RecvQueue, SrqHandle, placeholder};
 use crate::ring::{
@@ -113,13 +113,15 @@ pub(super) fn create<T: Transport, R: Tracking>(
     let rings = Rings::new(options, caps, segments, setup.placement.level, receives)?;
     cq.check_on(device)?;
 
+    let mut uses = Uses::new(device);
+    let cqn = uses.name(cq);
     let mut context = Qpc::new()
         .with_st(T::KIND.service_type())
         .with_pm_state(PmState::MIGRATED)
-        .with_pd(pd.id())
+        .with_pd(uses.name(pd))
         .with_log_sq_size(log2(rings.send_blocks))
-        .with_cqn_snd(cq.id())
-        .with_cqn_rcv(cq.id())
+        .with_cqn_snd(cqn)
+        .with_cqn_rcv(cqn)
         .with_rq_type(RqType::ZERO_LENGTH)
         .with_ts_format(timestamp_format(caps));
     if options.replies_in_completions {
@@ -136,18 +138,18 @@ pub(super) fn create<T: Transport, R: Tracking>(
             EntrySize::Bytes128 => RequesterScatter::UP_TO_64B,
         });
     }
-    let (mut tracker, mut srq, mut idle_srq) = (None, None, None);
+    let (mut tracker, mut srq) = (None, None);
     let recv_claim = match receives {
         Receives::None if T::KIND == TransportKind::Dc => {
             context.set_rq_type(RqType::SRQ);
-            context.set_srqn_rmpn_xrqn(idle_srq.insert(placeholder(pd)?).1);
+            context.set_srqn_rmpn_xrqn(uses.name(&placeholder(pd)?));
             None
         }
         Receives::None => None,
         Receives::Own(cq) => {
             cq.check_on(device)?;
             context.set_rq_type(RqType::REGULAR);
-            context.set_cqn_rcv(cq.id());
+            context.set_cqn_rcv(uses.name(cq));
             context.set_log_rq_size(log2(rings.recv_wqes));
             context.set_log_rq_stride(log2((rings.recv_stride / SEGMENT_BYTES) as u32));
             let own = Arc::new(Tracker::cyclic(rings.recv_wqes, rings.recv_stride));
@@ -157,8 +159,8 @@ pub(super) fn create<T: Transport, R: Tracking>(
         Receives::Shared(shared) => {
             let claim = srq.insert(shared.clone()).claim(device, T::KIND, setup.placement)?;
             context.set_rq_type(RqType::SRQ);
-            context.set_cqn_rcv(claim.cq.id());
-            context.set_srqn_rmpn_xrqn(shared.id());
+            context.set_cqn_rcv(uses.name(&claim.cq));
+            context.set_srqn_rmpn_xrqn(uses.name(shared));
             context.set_cs_res(shared.scatter(T::KIND));
             Some(claim)
         }
@@ -171,14 +173,15 @@ pub(super) fn create<T: Transport, R: Tracking>(
     let progress = SendProgress::new(view, T::KIND, R::KEEPS_FAILED);
     let (entries, send) = (options.send_depth.into(), Some(progress.clone()));
     let send_claim = Claim { cq: cq.clone(), entries, send, recv: RecvRoute::None };
-    let (user_index, attachments) = attach(send_claim, recv_claim)?;
+    let user_index = uses.name(&attach(send_claim, recv_claim)?);
+    let (record_umem, record_offset) = uses.name(&record);
     let context = context
         .with_user_index(user_index)
-        .with_uar_page(register.page_id())
-        .with_dbr_umem_id(record.page().umem_id())
-        .with_dbr_addr(record.offset() as u64);
+        .with_uar_page(uses.name(&register))
+        .with_dbr_umem_id(record_umem)
+        .with_dbr_addr(record_offset);
     let message_limit = srq.as_ref().and_then(SrqHandle::message_limit);
-    let (mut object, number) = create_object(device, context, &buffer, message_limit)?;
+    let (object, number) = create_object(uses, context, &buffer, message_limit)?;
 
     let counter = |field: Field| {
         address_in(record.page(), record.offset() + field.byte_offset(), DoorbellCounter::BYTES)
@@ -204,7 +207,6 @@ pub(super) fn create<T: Transport, R: Tracking>(
     let (ring, recv_ring) =
         unsafe { (SendRing::new(memory), tracker.is_some().then(|| RecvRing::new(recv_memory))) };
     let on_srq = srq.is_some();
-    object.keep((buffer, record, register, attachments, srq, idle_srq, pd.clone()));
 
     let core = Arc::new(Core::new(object, number, on_srq));
     setup.endpoint.number = number;
@@ -221,15 +223,15 @@ pub(super) fn create<T: Transport, R: Tracking>(
 
 /// Only a queue on a message-based SRQ needs the context's extension.
 fn create_object(
-    device: &Device,
+    mut uses: Uses<'_>,
     context: Qpc,
     rings: &DmaBuffer,
     message_limit: Option<Strides<u16>>,
-) -> Result<(Object, u32)> {
+) -> Result<(FirmwareObject, u32)> {
     let (object, output) = match message_limit {
         None => {
-            let command = CreateQpIn::new().with_qpc(context).with_wq_umem_id(rings.umem_id());
-            device.create(&command, &[])
+            let command = CreateQpIn::new().with_qpc(context).with_wq_umem_id(uses.name(rings));
+            uses.create(&command, &[])
         }
         Some(limit) => {
             let extension = QpcExt::new()
@@ -237,10 +239,10 @@ fn create_object(
                 .with_max_receive_send_message_size(limit);
             let command = CreateQpExtIn::new()
                 .with_qpc(context)
-                .with_wq_umem_id(rings.umem_id())
+                .with_wq_umem_id(uses.name(rings))
                 .with_qpc_ext(true)
                 .with_qpc_data_extension(extension);
-            device.create(&command, &[])
+            uses.create(&command, &[])
         }
     }?;
     Ok((object, output.qpn().value()))

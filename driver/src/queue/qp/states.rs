@@ -8,7 +8,7 @@ use mlx5_prm::{
 };
 
 use super::Options;
-use crate::device::{Device, Object, Pd};
+use crate::device::{Device, FirmwareObject, Pd};
 use crate::values::{
     Endpoint, GidType, LocalAddress, MAX_MESSAGE, Mtu, Path, Placement, Resolved, Result,
     TransportKind, log2, priority,
@@ -86,7 +86,7 @@ pub(super) fn mtu_field(mtu: Mtu) -> mlx5_prm::Mtu {
 /// The firmware object, which a queue pair's send and receive sides share.
 #[derive(Debug)]
 pub(crate) struct Core {
-    pub(crate) object: Object,
+    pub(crate) object: FirmwareObject,
     number: u24,
     on_srq: bool,
 }
@@ -102,7 +102,7 @@ impl Drop for Core {
 }
 
 impl Core {
-    pub(super) fn new(object: Object, number: u32, on_srq: bool) -> Self {
+    pub(super) fn new(object: FirmwareObject, number: u32, on_srq: bool) -> Self {
         Self { object, number: u24::new(number), on_srq }
     }
 

@@ -4,7 +4,7 @@ use mlx5_prm::{AtomicMode, CqeGranularity, CreateDctIn, Dctc, QueryDctIn, u20, u
 
 use super::states::mtu_field;
 use super::{Options, Setup};
-use crate::device::{Object, Pd};
+use crate::device::{FirmwareObject, Pd, Uses};
 use crate::queue::cq::attach;
 use crate::queue::recv::SrqHandle;
 use crate::values::{Endpoint, GidType, Placement, Result, TransportKind, dscp, priority};
@@ -27,7 +27,7 @@ use crate::values::{Endpoint, GidType, Placement, Result, TransportKind, dscp, p
 /// ```
 #[derive(Debug)]
 pub struct DcTarget {
-    pub(crate) object: Object,
+    pub(crate) object: FirmwareObject,
     endpoint: Endpoint,
     placement: Placement,
 }
@@ -35,14 +35,14 @@ pub struct DcTarget {
 impl DcTarget {
     pub(super) fn new(pd: &Pd, options: &Options, srq: &SrqHandle) -> Result<Self> {
         let Setup { local, placement, endpoint, .. } = Setup::new(pd, options, TransportKind::Dc)?;
-        let (user_index, attachments) =
-            attach(srq.claim(pd.device(), TransportKind::Dc, placement)?, None)?;
+        let user_index = attach(srq.claim(pd.device(), TransportKind::Dc, placement)?, None)?;
         let atomic_mode = options.atomic_mode(pd.device().caps());
+        let mut uses = Uses::new(pd.device());
         let mut context = Dctc::new()
-            .with_user_index(user_index)
-            .with_pd(pd.id())
-            .with_cqn(srq.cq().id())
-            .with_srqn_xrqn(srq.id())
+            .with_user_index(uses.name(&user_index))
+            .with_pd(uses.name(pd))
+            .with_cqn(uses.name(srq.cq()))
+            .with_srqn_xrqn(uses.name(srq))
             .with_cs_res(srq.scatter(TransportKind::Dc))
             .with_dc_access_key(endpoint.key)
             .with_rre(true)
@@ -68,8 +68,7 @@ impl DcTarget {
             context.set_max_receive_send_message_size(limit);
         }
         let command = CreateDctIn::new().with_dct_context_entry(context);
-        let (mut object, output) = pd.device().create(&command, &[])?;
-        object.keep((attachments, srq.clone(), pd.clone()));
+        let (object, output) = uses.create(&command, &[])?;
         let endpoint = Endpoint { number: output.dctn().value(), ..endpoint };
         Ok(Self { object, endpoint, placement: placement.level })
     }

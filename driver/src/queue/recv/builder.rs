@@ -9,7 +9,7 @@ use mlx5_prm::{Bytes, CreateRmpIn, DoorbellCounter, RmpState, Rmpc, Strides, Wq,
 use super::queue::Poster;
 use super::shared::Shared;
 use super::{Inbox, Srq, SrqHandle};
-use crate::device::{DmaBuffer, Object, Pd, Record};
+use crate::device::{DmaBuffer, FirmwareObject, Numbered, Pd, Record, Uses};
 use crate::queue::cq::{Attachment, CqHandle};
 use crate::queue::memory::Region;
 use crate::ring::{RecvLinks, RecvMemory, RecvRing, address_in};
@@ -182,8 +182,9 @@ impl SrqBuilder {
         });
         let (route, extra) = route(tracker.clone())?;
 
-        let (mut object, number) = create_rmp(pd, topology, wqes, buffer, record)?;
-        object.keep(reservation);
+        let mut uses = Uses::new(device);
+        uses.hold(reservation);
+        let (object, number) = create_rmp(uses, pd, topology, wqes, &buffer, &record)?;
 
         // An inbox is bounded by its buffers, so it can use the whole ring to get past a stall.
         let room = if matches!(route, RecvRoute::Lent(_)) { wqes - 1 } else { depth };
@@ -196,29 +197,32 @@ impl SrqBuilder {
 
 /// A queue that stays empty. Linux and UCX name one in every DC initiator, although it receives
 /// nothing, so firmware may insist on it.
-pub(crate) fn placeholder(pd: &Pd) -> Result<(Object, u24)> {
+pub(crate) fn placeholder(pd: &Pd) -> Result<Numbered> {
     let bytes = LEAST_WQES as usize * RecvRing::<true>::stride_for(1);
     let buffer = DmaBuffer::new(pd.device(), bytes, false)?;
-    create_rmp(pd, Topology::List, LEAST_WQES, buffer.into(), Record::new(pd.device())?)
+    let (uses, record) = (Uses::new(pd.device()), Record::new(pd.device())?);
+    let (object, number) = create_rmp(uses, pd, Topology::List, LEAST_WQES, &buffer, &record)?;
+    Ok(Numbered::new(number, object))
 }
 
 /// The firmware object for `wqes` entries that fill `buffer`.
 fn create_rmp(
+    mut uses: Uses<'_>,
     pd: &Pd,
     topology: Topology,
     wqes: u32,
-    buffer: Arc<DmaBuffer>,
-    record: Record,
-) -> Result<(Object, u24)> {
+    buffer: &DmaBuffer,
+    record: &Record,
+) -> Result<(FirmwareObject, u24)> {
+    let (record_umem, record_offset) = uses.name(record);
     let queue = Wq::new()
-        .with_pd(pd.id())
+        .with_pd(uses.name(pd))
         .with_log_wq_sz(log2(wqes))
         .with_log_wq_stride(log2((buffer.len() / wqes as usize) as u32))
-        .with_wq_umem_id(buffer.umem_id())
-        .with_dbr_umem_id(record.page().umem_id())
-        .with_dbr_addr(record.offset() as u64);
+        .with_wq_umem_id(uses.name(buffer))
+        .with_dbr_umem_id(record_umem)
+        .with_dbr_addr(record_offset);
     let context = Rmpc::new().with_state(RmpState::RDY).with_wq(topology.describe(queue));
-    let (mut object, output) = pd.device().create(&CreateRmpIn::new().with_ctx(context), &[])?;
-    object.keep((buffer, record, pd.clone()));
+    let (object, output) = uses.create(&CreateRmpIn::new().with_ctx(context), &[])?;
     Ok((object, output.rmpn()))
 }

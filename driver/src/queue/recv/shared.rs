@@ -6,7 +6,7 @@ use mlx5_prm::{ModifyRmpIn, ResponderScatter, RmpState, Strides, u24};
 
 use super::RecvBatch;
 use super::queue::Poster;
-use crate::device::{Device, Object};
+use crate::device::{Dependency, Device, FirmwareObject, Holding};
 use crate::queue::cq::{Claim, CqHandle, EntrySize};
 use crate::ring::{Buffers, RecvMemory};
 use crate::tracking::RecvRoute;
@@ -56,7 +56,7 @@ pub struct SrqHandle(pub(super) Arc<Shared>);
 
 #[derive(Debug)]
 pub(super) struct Shared {
-    pub(super) object: Object,
+    pub(super) object: FirmwareObject,
     pub(super) number: u24,
     pub(super) depth: u32,
     pub(super) topology: Topology,
@@ -91,12 +91,8 @@ impl SrqHandle {
         self.0.object.modify(&command).map(drop)
     }
 
-    pub(crate) fn object(&self) -> &Object {
+    pub(crate) fn object(&self) -> &FirmwareObject {
         &self.0.object
-    }
-
-    pub(crate) fn id(&self) -> u24 {
-        self.0.number
     }
 
     pub(crate) fn cq(&self) -> &CqHandle {
@@ -143,6 +139,14 @@ impl SrqHandle {
             (TransportKind::Rc, EntrySize::Bytes64, 32..) => ResponderScatter::UP_TO_32B,
             _ => ResponderScatter::DISABLE,
         }
+    }
+}
+
+impl Dependency for SrqHandle {
+    type Name = u24;
+
+    fn name(&self, _: &Holding) -> u24 {
+        self.0.number
     }
 }
 
