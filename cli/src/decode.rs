@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use mlx5_decode::{Decoder, Input, Options, QP_TYPES};
 
-use crate::decoder::{Decoder, Input, Options, QP_TYPES};
 use crate::output::Output;
 use crate::{Verdict, input, layouts};
 
@@ -18,10 +18,14 @@ pub(crate) struct Args {
     #[arg(long = "as", value_name = "LAYOUT")]
     layout: Option<String>,
     /// The QP type of WQEs whose log does not give it
-    #[arg(long, value_name = "TYPE", ignore_case = true, value_parser = QP_TYPES.map(|(name, _)| name))]
+    #[arg(long, value_name = "TYPE", ignore_case = true, value_parser = qp_type_names())]
     qp_type: Option<String>,
     #[command(flatten)]
     layouts: layouts::Args,
+}
+
+fn qp_type_names() -> Vec<&'static str> {
+    QP_TYPES.iter().map(|(name, _)| *name).collect()
 }
 
 pub(crate) fn run(args: Args, out: &mut Output) -> Result<Verdict> {
@@ -33,14 +37,18 @@ pub(crate) fn run(args: Args, out: &mut Output) -> Result<Verdict> {
         Some(name) => Input::Layout(layouts::find(&schema, &name)?.name.clone()),
     };
     let qp_type = args.qp_type.unwrap_or_default();
-    let transport = QP_TYPES.iter().find(|(name, _)| name.eq_ignore_ascii_case(&qp_type));
-    let options = Options {
-        input,
-        transport: transport.map(|(_, transport)| *transport),
-        json: out.wants_json(),
-    };
+    let mut options = Options::new().input(input);
+    if let Some((_, transport)) =
+        QP_TYPES.iter().find(|(name, _)| name.eq_ignore_ascii_case(&qp_type))
+    {
+        options = options.transport(*transport);
+    }
 
     let (name, file) = input::open(&args.file)?;
-    let found = Decoder::new(schema)?.decode(file, &options, out).context(name)?;
-    Ok(Verdict::fine_if(found))
+    let decoder = Decoder::with_layouts(schema);
+    let found = match out.wants_json() {
+        true => decoder.write_json(file, &options, out),
+        false => decoder.write_text(file, &options, out),
+    };
+    Ok(Verdict::fine_if(found.context(name)?))
 }

@@ -4,9 +4,9 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use mlx5_codegen::{Finding, Header, Layout, Schema, Source};
 
-use crate::decoder::transcode;
 use crate::input;
 use crate::output::printable;
 
@@ -58,7 +58,8 @@ fn load_over(base: &Schema, path: &Path) -> Result<Schema> {
 
 pub(crate) fn read(path: &Path) -> Result<Source> {
     let (name, file) = input::open(path)?;
-    let source = Source::read(name, transcode(file))?;
+    let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file);
+    let source = Source::read(name, text)?;
     ensure!(!source.text().trim().is_empty(), "{} is empty", source.name());
     Ok(source)
 }

@@ -4,7 +4,6 @@
 
 mod caps;
 mod decode;
-mod decoder;
 mod device;
 mod devices;
 mod input;

@@ -2,26 +2,20 @@
 
 #![no_main]
 
-// The program is no library, but its decoder stands alone.
-#[path = "../../cli/src/decoder/mod.rs"]
-mod decoder;
-
 use std::sync::LazyLock;
 
-use decoder::{Decoder, Input, Options, QP_TYPES};
-use mlx5_codegen::{Schema, Source};
+use mlx5_decode::{Decoder, Input, Options, QP_TYPES};
 
-static DECODER: LazyLock<Decoder> = LazyLock::new(|| {
-    let sources: Vec<_> =
-        mlx5_prm::SOURCES.iter().map(|(name, text)| Source::new(*name, text)).collect();
-    Decoder::new(Schema::parse(&sources).unwrap()).unwrap()
-});
+static DECODER: LazyLock<Decoder> = LazyLock::new(Decoder::new);
 
-fn decode(log: &[u8], options: &Options) -> (Option<bool>, Vec<u8>) {
+fn decode(log: &[u8], options: &Options, json: bool) -> (Option<bool>, Vec<u8>) {
     let mut out = Vec::new();
-    let found = DECODER.decode(log, options, &mut out).ok();
+    let found = match json {
+        true => DECODER.write_json(log, options, &mut out),
+        false => DECODER.write_text(log, options, &mut out),
+    };
     assert!(out.iter().all(|byte| matches!(byte, b'\n' | b' '..=b'~')));
-    (found, out)
+    (found.ok(), out)
 }
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
@@ -33,17 +27,20 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         _ => Input::Log,
     };
     let transport = QP_TYPES.get(usize::from(choice / 8 % 8)).map(|(_, transport)| *transport);
-    let mut options = Options { input, transport, json: false };
-    let (found, _) = decode(log, &options);
+    let options =
+        transport.into_iter().fold(Options::new().input(input.clone()), Options::transport);
+    let (found, _) = decode(log, &options, false);
 
-    options.json = true;
-    let json = decode(log, &options);
+    let json = decode(log, &options, true);
     assert_eq!(json.0, found);
     if found.is_some() {
         serde_json::from_slice::<serde_json::Value>(&json.1).unwrap();
     }
-    if let (Input::Log, true) = (&options.input, log.is_ascii() && !log.contains(&b'\r')) {
+    if let (Input::Log, true) = (input, log.is_ascii() && !log.contains(&b'\r')) {
         let lines: Vec<_> = log.split(|&byte| byte == b'\n').collect();
-        assert!(decode(&lines.join(&b"\r\n"[..]), &options) == json, "CRLF changes the result");
+        assert!(
+            decode(&lines.join(&b"\r\n"[..]), &options, true) == json,
+            "CRLF changes the result"
+        );
     }
 });
