@@ -29,6 +29,9 @@
 // Objects by number.
 mod table;
 
+// What each kind of QP is and may do.
+mod transport;
+
 // Why a command failed.
 mod refusal;
 

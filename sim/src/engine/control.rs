@@ -5,8 +5,7 @@
 //! other calls do nothing, for a number that is not in use.
 
 use mlx5_prm::{
-    Cqc, Dctc, Eqc, Eqe, EqePort, EventData, EventType, Mkc, PortChange, Qpc, QpcExt, Rmpc,
-    ServiceType, u4, u24,
+    Cqc, Dctc, Eqc, Eqe, EqePort, EventData, EventType, Mkc, PortChange, Qpc, QpcExt, Rmpc, u4, u24,
 };
 
 use super::cq::Cq;
@@ -20,6 +19,7 @@ use crate::log::Log;
 use crate::memory::dma::Dma;
 use crate::memory::keys::Key;
 use crate::memory::pages::Pages;
+use crate::transport::{Role, Transport};
 
 impl Engine {
     pub(crate) fn dma(&self) -> &Dma {
@@ -198,7 +198,7 @@ impl Engine {
         if let Some(uar) = self.uars.allocated.get_mut(context.uar_page().value()) {
             uar.qps.add(qpn);
         }
-        if context.st() == ServiceType::QP1 {
+        if Transport::accepted(context.st()).role == Role::GeneralServices {
             self.management_qp = Some(qpn);
         }
         Ok(())

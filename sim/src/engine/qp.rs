@@ -3,20 +3,20 @@
 use std::time::Duration;
 
 use mlx5_prm::wqe::BLOCK_BYTES;
-use mlx5_prm::{
-    EventQueueType, EventType, QpState, Qpc, QpcExt, RqType, ServiceType, WqeCtrlSeg, u24,
-};
+use mlx5_prm::{EventQueueType, EventType, QpState, Qpc, QpcExt, RqType, WqeCtrlSeg, u24};
 
 use super::failure::Failure;
 use super::receive::Receives;
 use super::requester::{Failed, Requester, SendRing};
 use super::responder::{Peer, Progress, Responder, Source, Target};
 use super::{Core, Ring, TooSmall};
+use crate::transport::{Arrivals, Role, Transport};
 use crate::wire::packet::{Packet, Psn, Service};
 
 pub(super) struct Qp {
     pub(super) context: Qpc,
     number: u24,
+    transport: Transport,
     extension: QpcExt,
     ring: Ring,
     /// A QP may have no send queue.
@@ -60,6 +60,7 @@ impl Qp {
         Ok(Self {
             context: context.with_state(QpState::RST),
             number,
+            transport: Transport::accepted(context.st()),
             extension: *extension,
             ring,
             requester,
@@ -106,7 +107,7 @@ impl Qp {
         self.target = Target::of_qp(self.number, context, &self.extension, source);
         let (route, qpn) =
             (core.port.path(context.primary_address_path()), context.remote_qpn().value());
-        let connected = context.st() == ServiceType::RC && new != QpState::INIT;
+        let connected = self.transport.arrivals == Arrivals::Requests && new != QpState::INIT;
         if connected {
             let peer = Peer { route, service: Service::Connected, qpn };
             self.responder
@@ -173,12 +174,7 @@ impl Qp {
     /// A failed send stops only the send queue of a datagram QP.
     fn fail_sending(&mut self, core: &mut Core) {
         match &mut self.requester {
-            Some(requester)
-                if matches!(
-                    self.context.st(),
-                    ServiceType::UD | ServiceType::QP0 | ServiceType::QP1
-                ) =>
-            {
+            Some(requester) if self.transport.sends_datagrams() => {
                 self.context.set_state(QpState::SQER);
                 requester.flush(core);
             }
@@ -277,11 +273,14 @@ impl Qp {
         if !self.is_receiving() {
             return;
         }
-        let service = self.context.st();
-        match (packet.service, &mut self.responder) {
-            (Service::Connected, Some(responder))
-                if packet.route.from == responder.peer.route.to =>
-            {
+        match self.transport.arrivals {
+            Arrivals::Requests => {
+                let Some(responder) = &mut self.responder else { return };
+                if (packet.service, packet.route.from)
+                    != (Service::Connected, responder.peer.route.to)
+                {
+                    return;
+                }
                 if self.context.state() == QpState::RTR
                     && !std::mem::replace(&mut self.established, true)
                 {
@@ -290,16 +289,15 @@ impl Qp {
                 packet.source_qp = responder.peer.qpn;
                 responder.receive(&mut self.target, core, packet);
             }
-            (Service::Datagram { qkey }, _)
-                if matches!(service, ServiceType::UD | ServiceType::QP1)
-                    && qkey == self.context.q_key() =>
-            {
-                let sound = self.target.accept_datagram(core, packet, service == ServiceType::QP1);
-                if !sound {
+            Arrivals::Datagrams => {
+                let management = self.transport.role == Role::GeneralServices;
+                if packet.service == (Service::Datagram { qkey: self.context.q_key() })
+                    && !self.target.accept_datagram(core, packet, management)
+                {
                     self.fail(core, None);
                 }
             }
-            _ => {}
+            Arrivals::Nothing | Arrivals::Impossible => {}
         }
     }
 

@@ -10,9 +10,10 @@ use super::call::Call;
 use super::cq::is_wide;
 use super::objects::{Kind, Uid, Uses};
 use super::port::check_port_number;
-use super::rules::{Reliable, check_mtu};
+use super::rules::check_mtu;
 use crate::engine::Engine;
 use crate::refusal::{Result, require, require_or};
+use crate::transport::Reliable;
 
 impl Firmware {
     pub(super) fn create_dct(

@@ -14,15 +14,15 @@ use super::cq::is_wide;
 use super::objects::{Kind, Uid, Uses};
 use super::ring::{BASIC_BLOCK, Place, SIZED, Shape};
 use super::rmp::striding;
-use super::rules::Reliable;
 use super::transition::{Change, Transition};
 use crate::engine::{Engine, Ring};
 use crate::refusal::{Refusal, Result, require};
+use crate::transport::{Creator, Reliable, Role, Transport};
 
 /// The RMP that a QP receives from. A DC initiator receives nothing, whatever it names.
 fn shared_queue(engine: &Engine, qpc: &Qpc) -> Option<Wq> {
     let rmp = || engine.query_rmp(qpc.srqn_rmpn_xrqn().value()).map(|rmpc| *rmpc.wq());
-    (qpc.rq_type() == RqType::SRQ && qpc.st() != ServiceType::DCI).then(rmp)?
+    (qpc.rq_type() == RqType::SRQ && Transport::accepted(qpc.st()).has_receive_queue()).then(rmp)?
 }
 
 impl Firmware {
@@ -33,12 +33,12 @@ impl Firmware {
     ) -> Result<CreateQpOut> {
         let qpc = &call.qpc().with_state(QpState::RST);
         require(call.input_qpn().value() == 0, "`input_qpn` is not supported")?;
-        self.check_service(call.uid, qpc.st())?;
+        let transport = self.check_service(call.uid, qpc.st())?;
         self.check_qp_features(qpc)?;
 
         let mut uses = Uses::new(call.uid);
         // Linux gives the QP with which it registers memory no PD.
-        if qpc.st() != ServiceType::REG_UMR {
+        if transport.role != Role::Registration {
             uses.add(&self.objects, Kind::Pd, qpc.pd())?;
         }
         let send_len = self.send_side(engine, &mut uses, qpc)?;
@@ -68,17 +68,17 @@ impl Firmware {
         Ok(CreateQpOut::new().with_qpn(u24::new(qpn)))
     }
 
-    fn check_service(&self, uid: Uid, service: ServiceType) -> Result {
-        let caps = self.caps.general();
-        match service {
-            ServiceType::RC => require(caps.rc(), "an RC QP needs `rc`"),
-            ServiceType::UD => require(caps.ud(), "a UD QP needs `ud`"),
-            ServiceType::DCI => require(caps.dct(), "a DC initiator needs `dct`"),
-            ServiceType::QP0 | ServiceType::QP1 | ServiceType::REG_UMR => {
-                require(!uid.is_user(), "special QPs are for the driver alone")
+    fn check_service(&self, uid: Uid, service: ServiceType) -> Result<Transport> {
+        const UNKNOWN: Refusal = Refusal::bad("the service type `st` is not supported");
+        let transport = Transport::of(service).ok_or(UNKNOWN)?;
+        match transport.creator {
+            Creator::Anyone(capable, otherwise) => {
+                require(capable(self.caps.general()), otherwise)?
             }
-            _ => Err(Refusal::bad("the service type `st` is not supported")),
+            Creator::Driver => require(!uid.is_user(), "special QPs are for the driver alone")?,
+            Creator::Firmware => return Err(UNKNOWN),
         }
+        Ok(transport)
     }
 
     fn check_qp_features(&self, qpc: &Qpc) -> Result {
@@ -121,7 +121,7 @@ impl Firmware {
 
     /// Gives the bytes of the QP's own receive queue.
     fn receive_side(&self, engine: &Engine, uses: &mut Uses, qpc: &Qpc) -> Result<u64> {
-        if qpc.st() == ServiceType::DCI {
+        if !Transport::accepted(qpc.st()).has_receive_queue() {
             // Linux names an RMP and a CQ of its own here.
             let none = [RqType::SRQ, RqType::ZERO_LENGTH].contains(&qpc.rq_type());
             return require(none, "a DC initiator has no receive queue").map(|()| 0);
@@ -163,7 +163,8 @@ impl Firmware {
     ) -> Result<(QpcExt, &'a [u8])> {
         let (qpc, queue) = (call.qpc(), shared_queue(engine, call.qpc()));
         let strides = queue.as_ref().and_then(striding).is_some();
-        require(!strides || qpc.st() == ServiceType::RC, "of QPs, only RC can use a striding RMP")?;
+        let may_stride = Transport::accepted(qpc.st()).strides;
+        require(!strides || may_stride, "of QPs, only RC can use a striding RMP")?;
         if !call.qpc_ext() {
             return Ok((QpcExt::new(), call.tail));
         }
@@ -179,10 +180,7 @@ impl Firmware {
             "`qpc_ext` sets a field that is not supported",
         )?;
         let per_packet = granularity == CqeGranularity::PER_PACKET;
-        require(
-            per_packet || qpc.st() == ServiceType::RC,
-            "of QPs, only RC has a CQE per message",
-        )?;
+        require(per_packet || may_stride, "of QPs, only RC has a CQE per message")?;
         self.check_granularity(Reliable::Rc, granularity, longest, queue.as_ref())?;
         Ok((extension, list))
     }

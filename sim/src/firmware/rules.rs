@@ -9,19 +9,7 @@ use super::Firmware;
 use super::objects::{Kind, Uid};
 use super::rmp::striding;
 use crate::refusal::{Refusal, Result, require};
-
-/// The transports that have capabilities of their own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Reliable {
-    Rc,
-    Dc,
-}
-
-impl Reliable {
-    pub(super) fn pick<T>(self, rc: T, dc: T) -> T {
-        if self == Self::Rc { rc } else { dc }
-    }
-}
+use crate::transport::Reliable;
 
 pub(super) fn check_mtu(mtu: Mtu) -> Result {
     let known = (Mtu::BYTES_256.raw()..=Mtu::BYTES_4096.raw()).contains(&mtu.raw());

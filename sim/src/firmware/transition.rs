@@ -3,15 +3,16 @@
 //! A transition reads its required fields, and those optional ones that `opt_param_mask` names.
 //! It ignores the rest of the context. The optional sets are those of Linux's `mlx5/qp.c`.
 
-use mlx5_prm::{CommandStatus, Field, PmState, QpOptParams, QpState, Qpc, ServiceType, Wq};
+use mlx5_prm::{CommandStatus, Field, PmState, QpOptParams, QpState, Qpc, Wq};
 use zerocopy::IntoBytes;
 
 use super::Firmware;
 use super::objects::Uid;
 use super::port::check_port_number;
-use super::rules::{Reliable, check_mtu};
+use super::rules::check_mtu;
 use crate::engine::Port;
 use crate::refusal::{Result, require, require_or};
+use crate::transport::{Reliable, Transport};
 
 /// A transition that comes with a context.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,14 +71,6 @@ impl Transition {
     }
 }
 
-pub(super) fn reliable(service: ServiceType) -> Option<Reliable> {
-    match service {
-        ServiceType::RC => Some(Reliable::Rc),
-        ServiceType::DCI => Some(Reliable::Dc),
-        _ => None,
-    }
-}
-
 /// A context on its way through a transition.
 pub(super) struct Change<'a> {
     pub(super) firmware: &'a Firmware,
@@ -94,7 +87,7 @@ impl Change<'_> {
         let (from, to) = transition.states();
         let wrong_state = "the QP is not in the state that the transition starts from";
         require_or(self.qpc.state() == from, CommandStatus::BAD_QP_STATE, wrong_state)?;
-        let transport = reliable(self.qpc.st());
+        let transport = Transport::accepted(self.qpc.st()).reliable();
         let bits = |params: QpOptParams| u32::from_be_bytes(params.to_array());
         require(
             bits(optional) & !bits(transition.optional(transport.is_some())) == 0,
@@ -180,11 +173,14 @@ impl Change<'_> {
         self.take(&[Qpc::DP_ORDERING_0, Qpc::DP_ORDERING_1, Qpc::DP_ORDERING_FORCE]);
 
         let (path, held) = (*given.primary_address_path(), *self.qpc.primary_address_path());
-        if transport == Reliable::Dc {
+        match transport {
+            Reliable::Rc => {}
             // Its destinations are in its WQEs.
-            self.qpc
-                .set_primary_address_path(held.with_sl(path.sl()).with_eth_prio(path.eth_prio()));
-            return Ok(());
+            Reliable::Dc => {
+                let path = held.with_sl(path.sl()).with_eth_prio(path.eth_prio());
+                self.qpc.set_primary_address_path(path);
+                return Ok(());
+            }
         }
         self.firmware.check_path(self.port, &path)?;
         self.qpc.set_primary_address_path(path.with_pkey_index(held.pkey_index()));

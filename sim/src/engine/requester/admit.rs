@@ -2,8 +2,8 @@
 
 use std::fmt::Display;
 
-use mlx5_prm::wqe::{Address, Data, Operation, SendWqe, Transport};
-use mlx5_prm::{FenceMode, Mkey, ServiceType, WqeAv, WqeBaseAv, WqeCtrlSeg, u24};
+use mlx5_prm::wqe::{Address, Data, Operation, SendWqe};
+use mlx5_prm::{FenceMode, Mkey, WqeAv, WqeBaseAv, WqeCtrlSeg, u24};
 use zerocopy::IntoBytes;
 
 use super::ring::{self, WqeBytes};
@@ -12,6 +12,7 @@ use crate::engine::Core;
 use crate::engine::failure::Failure;
 use crate::engine::umr::Umr;
 use crate::log::Record;
+use crate::transport::{Delivery, Role};
 use crate::wire::packet::{Route, Service, Session};
 
 /// A Q_Key from here up stands for the QP's own.
@@ -33,15 +34,16 @@ impl Requester {
             Ok(bytes) => bytes,
             Err(flaw) => return self.reject(core, ring::control(buffer), flaw),
         };
-        let (control, transport) = (ring::control(bytes), self.config.transport());
-        let trace = |core: &mut Core| core.log.trace(Record::Wqe { transport, bytes });
-        if transport == Transport::Ethernet {
+        let (control, transport) = (ring::control(bytes), self.config.transport);
+        let trace =
+            |core: &mut Core| core.log.trace(Record::Wqe { transport: transport.wqe, bytes });
+        if transport.delivery == Delivery::Frames {
             trace(core);
             self.push(control, 0, Kind::Local, 0);
             *budget -= 1;
             return true;
         }
-        let wqe = match SendWqe::parse(bytes, transport) {
+        let wqe = match SendWqe::parse(bytes, transport.wqe) {
             Ok(wqe) => wqe,
             Err(error) => return self.reject(core, control, error),
         };
@@ -55,12 +57,12 @@ impl Requester {
         trace(core);
         self.check_fence(core, &wqe);
 
-        let longest = if transport == Transport::Ud { self.config.mtu } else { u32::MAX }
+        let longest = if transport.sends_datagrams() { self.config.mtu } else { u32::MAX }
             .min(self.config.max_message);
         let len = wqe.payload_len();
         let outcome = match wqe.operation() {
             Operation::Umr { mkey, control, context, translations } => {
-                let privileged = self.config.service == ServiceType::REG_UMR;
+                let privileged = transport.role == Role::Registration;
                 Umr { mkey, control, context, translations }.execute(
                     &mut core.memory,
                     self.config.user,
@@ -115,16 +117,14 @@ impl Requester {
     }
 
     fn classify(&self, wqe: &SendWqe<'_>) -> Result<Kind, &'static str> {
-        let service = self.config.service;
-        let reliable = matches!(service, ServiceType::RC | ServiceType::DCI);
+        let transport = self.config.transport;
+        let reliable = transport.reliable().is_some();
         if wqe.control().fm().raw() > FenceMode::SMALL_AND_FENCE.raw() {
             return Err("its fence mode is undefined");
         }
         match wqe.operation() {
             Operation::Nop | Operation::Umr { .. } => Ok(Kind::Local),
-            Operation::Send { .. } if reliable || self.config.transport() == Transport::Ud => {
-                Ok(Kind::Message)
-            }
+            Operation::Send { .. } if reliable || transport.sends_datagrams() => Ok(Kind::Message),
             Operation::SendInvalidate { .. } if reliable => Ok(Kind::Message),
             Operation::Write { .. } if reliable && self.config.writes => Ok(Kind::Message),
             Operation::Read { .. } if reliable => Ok(Kind::Read),
@@ -178,27 +178,26 @@ impl Requester {
             _ => return true,
         };
         let (route, qpn) = (core.port.route(&vector), vector.dqp_dct().value());
-        let service = if self.config.service == ServiceType::DCI {
-            let access_key = vector.dc_key();
-            if self.is_connected_to(&route, qpn, access_key) {
-                return true;
-            } else if !self.requests.is_empty() {
-                return false;
+        let service = match self.config.transport.delivery {
+            Delivery::Dynamic => {
+                let access_key = vector.dc_key();
+                if self.is_connected_to(&route, qpn, access_key) {
+                    return true;
+                } else if !self.requests.is_empty() {
+                    return false;
+                }
+                core.sessions = core.sessions.wrapping_add(1);
+                Service::Dynamic(Session {
+                    access_key,
+                    number: core.sessions,
+                    first_psn: psn(self.assigned),
+                })
             }
-            core.sessions = core.sessions.wrapping_add(1);
-            Service::Dynamic(Session {
-                access_key,
-                number: core.sessions,
-                first_psn: psn(self.assigned),
-            })
-        } else {
-            Service::Datagram {
-                qkey: if vector.qkey() < CONTROLLED_QKEY {
-                    vector.qkey()
-                } else {
-                    self.config.qkey
-                },
+            Delivery::Datagrams => {
+                let own = vector.qkey() >= CONTROLLED_QKEY;
+                Service::Datagram { qkey: if own { self.config.qkey } else { vector.qkey() } }
             }
+            Delivery::Connected | Delivery::Local | Delivery::Frames => return true,
         };
         self.destination = Destination { route, service, qpn };
         true

@@ -13,10 +13,8 @@ mod transmit;
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use mlx5_prm::wqe::Transport;
 use mlx5_prm::{
-    Bytes, CompletionMode, Cqe64, CqeFormat, CqeOpcode, Qpc, RequesterScatter, ServiceType,
-    WqeCtrlSeg, u24,
+    Bytes, CompletionMode, Cqe64, CqeFormat, CqeOpcode, Qpc, RequesterScatter, WqeCtrlSeg, u24,
 };
 use zerocopy::IntoBytes;
 
@@ -27,6 +25,7 @@ use super::failure::Failure;
 use super::{BURST, Core, MAX_MESSAGE, Ordering, mtu_bytes};
 use crate::memory::Stream;
 use crate::memory::keys::User;
+use crate::transport::{Role, Transport};
 use crate::wire::packet::{Address, Psn, Route, Service};
 
 /// The unit of `ack_timeout`.
@@ -37,7 +36,7 @@ struct Config {
     user: User,
     user_index: u24,
     cqn: u32,
-    service: ServiceType,
+    transport: Transport,
     mtu: u32,
     max_message: u32,
     max_replies: usize,
@@ -54,12 +53,13 @@ struct Config {
 
 impl Config {
     fn new(qpn: u24, context: &Qpc) -> Self {
+        let transport = Transport::accepted(context.st());
         let timeout = context.primary_address_path().ack_timeout().value();
         Self {
             user: User { pd: context.pd(), qpn },
             user_index: context.user_index(),
             cqn: context.cqn_snd().value(),
-            service: context.st(),
+            transport,
             mtu: mtu_bytes(context.mtu()),
             max_message: context.log_msg_max().count().min(MAX_MESSAGE.into()) as u32,
             max_replies: context.log_sra_max().count() as usize,
@@ -77,22 +77,12 @@ impl Config {
                 _ => 0,
             },
             qkey: context.q_key(),
-            source_qp: match (context.st(), context.deth_sqpn().value()) {
-                (ServiceType::QP1, _) => super::MANAGEMENT_QP,
-                (ServiceType::UD, named @ 1..) => named,
-                _ => qpn.value(),
+            source_qp: match (transport.role, context.deth_sqpn().value()) {
+                (Role::GeneralServices, _) => super::MANAGEMENT_QP,
+                (Role::Ordinary, named @ 1..) if transport.sends_datagrams() => named,
+                (Role::Ordinary | Role::SubnetManagement | Role::Registration, _) => qpn.value(),
             },
             writes: !context.rdma_wr_disabled(),
-        }
-    }
-
-    fn transport(&self) -> Transport {
-        match self.service {
-            ServiceType::UD | ServiceType::QP0 | ServiceType::QP1 => Transport::Ud,
-            ServiceType::DCI => Transport::Dc,
-            ServiceType::XRC => Transport::Xrc,
-            ServiceType::RAW_DATAGRAM => Transport::Ethernet,
-            _ => Transport::Rc,
         }
     }
 }

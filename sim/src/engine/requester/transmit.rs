@@ -1,7 +1,7 @@
 //! Cutting a request into packets.
 
+use mlx5_prm::WqeRaddrSeg;
 use mlx5_prm::wqe::{self, Data, Operation, SendWqe};
-use mlx5_prm::{ServiceType, WqeRaddrSeg};
 
 use super::ring::{self, WqeBytes};
 use super::{Kind, Request, Requester, psn};
@@ -9,6 +9,7 @@ use crate::engine::Core;
 use crate::engine::failure::Failure;
 use crate::memory::keys::{Access, Buffer, User};
 use crate::memory::{Denied, Memory};
+use crate::transport::Role;
 use crate::wire::packet::{Atomic, Body, Extra, Packet, Part, Service};
 
 /// Unacknowledged packets of a QP whose peer is in this process.
@@ -33,7 +34,7 @@ impl Requester {
         let (qpn, index) = (self.config.user.qpn, request.index);
         let bytes = self.ring.read(&core.memory.dma, qpn, index, buffer).ok();
         let same = bytes.filter(|bytes| ring::digest(bytes) == request.digest);
-        same.and_then(|bytes| SendWqe::parse(bytes, self.config.transport()).ok()).ok_or_else(
+        same.and_then(|bytes| SendWqe::parse(bytes, self.config.transport.wqe).ok()).ok_or_else(
             || {
                 core.log.violation(format_args!(
                     "WQE {index:#x} of QP {qpn:#x} changed before it completed"
@@ -104,8 +105,7 @@ impl Requester {
     }
 
     fn emit(&self, core: &mut Core, body: Body, solicited: bool, payload: Vec<u8>) {
-        // There is no subnet manager for QP0 to talk to.
-        if self.config.service != ServiceType::QP0 {
+        if self.config.transport.role != Role::SubnetManagement {
             core.outbox.push(Packet {
                 route: self.destination.route,
                 service: self.destination.service,
