@@ -3,6 +3,8 @@
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::ops::{Add, Sub};
 
+use mlx5_prm::u24;
+
 use crate::memory::keys::Buffer;
 
 /// A packet sequence number: 24 bits, wrapping.
@@ -10,7 +12,7 @@ use crate::memory::keys::Buffer;
 pub(crate) struct Psn(u32);
 
 impl Psn {
-    const MASK: u32 = (1 << 24) - 1;
+    const MASK: u32 = u24::MASK;
 
     pub(crate) fn new(value: u32) -> Self {
         Self(value & Self::MASK)
@@ -27,6 +29,18 @@ impl Psn {
     /// Whether this lies in the half of the number space behind `other`.
     pub(crate) fn precedes(self, other: Self) -> bool {
         self - other > Self::MASK / 2
+    }
+}
+
+impl From<u24> for Psn {
+    fn from(field: u24) -> Self {
+        Self(field.value())
+    }
+}
+
+impl From<Psn> for u24 {
+    fn from(psn: Psn) -> Self {
+        Self::new(psn.0)
     }
 }
 
@@ -90,7 +104,8 @@ impl Address {
 
     /// The InfiniBand port's GID: the default subnet prefix and the GUID.
     pub(crate) fn gid(self) -> Ipv6Addr {
-        Ipv6Addr::from_bits(0xfe80 << 112 | u128::from(self.guid()))
+        const PREFIX: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0);
+        PREFIX | Ipv6Addr::from_bits(self.guid().into())
     }
 }
 
@@ -251,6 +266,8 @@ pub(crate) enum Body {
         remote: Buffer,
         operation: Atomic,
     },
+    /// A DC initiator has given up its connection. Nothing answers this, or sends it again.
+    Disconnect,
     ReadResponse(Part),
     AtomicResponse(u64),
     Acknowledge(Verdict),

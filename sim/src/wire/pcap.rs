@@ -1,12 +1,33 @@
 //! Packet captures in the classic pcap format.
 
 use std::io::{self, BufWriter, Write};
-use std::net::SocketAddrV4;
 use std::time::Duration;
 
+use zerocopy::{Immutable, IntoBytes};
+
 use super::packet::Packet;
-use super::roce;
+use super::{ip, roce};
 use crate::log::contain;
+
+/// In the host's byte order, which readers learn from the magic number.
+#[derive(Immutable, IntoBytes)]
+#[repr(C)]
+struct FileHeader {
+    magic: u32,
+    version: [u16; 2],
+    reserved: [u32; 2],
+    longest_frame: u32,
+    link_type: u32,
+}
+
+#[derive(Immutable, IntoBytes)]
+#[repr(C)]
+struct FrameHeader {
+    seconds: u32,
+    nanoseconds: u32,
+    captured_len: u32,
+    len: u32,
+}
 
 /// The user's writer, whose panic is an error.
 struct Output(Box<dyn Write + Send>);
@@ -35,28 +56,30 @@ pub(crate) struct Capture {
 impl Capture {
     pub(crate) fn new(out: Box<dyn Write + Send>) -> Self {
         const NANOSECOND_MAGIC: u32 = 0xa1b2_3c4d;
-        const VERSION_2_4: u32 = 4 << 16 | 2;
         const ETHERNET: u32 = 1;
         let mut out = BufWriter::new(Output(out));
-        let header = [NANOSECOND_MAGIC, VERSION_2_4, 0, 0, u16::MAX.into(), ETHERNET];
-        let result = out.write_all(header.map(u32::to_le_bytes).as_flattened());
+        let header = FileHeader {
+            magic: NANOSECOND_MAGIC,
+            version: [2, 4],
+            reserved: [0; 2],
+            longest_frame: u16::MAX.into(),
+            link_type: ETHERNET,
+        };
+        let result = out.write_all(header.as_bytes());
         Self { out, result }
     }
 
     pub(crate) fn record(&mut self, now: Duration, packet: &Packet) {
-        const IPV4: [u8; 2] = [0x08, 0x00];
         if self.result.is_err() {
             return;
         }
-        let route = packet.route;
-        let [from, to] = [route.from, route.to].map(|end| SocketAddrV4::new(end.0, roce::PORT));
-        let datagram = roce::encode(packet, from, to);
-        let headers = roce::ip_headers(from, to, datagram.len());
-        let frame = [&route.to.mac()[..], &route.from.mac(), &IPV4, &headers, &datagram].concat();
-        let record =
-            [now.as_secs() as u32, now.subsec_nanos(), frame.len() as u32, frame.len() as u32];
-        self.result = (self.out.write_all(record.map(u32::to_le_bytes).as_flattened()))
-            .and_then(|()| self.out.write_all(&frame));
+        let [from, to] = ip::sockets(&packet.route);
+        let frame = ip::frame(&packet.route, &roce::encode(packet, from, to));
+        let (seconds, len) = (now.as_secs() as u32, frame.len() as u32);
+        let header =
+            FrameHeader { seconds, nanoseconds: now.subsec_nanos(), captured_len: len, len };
+        self.result =
+            self.out.write_all(header.as_bytes()).and_then(|()| self.out.write_all(&frame));
     }
 
     pub(crate) fn flush(&mut self) {

@@ -1,327 +1,341 @@
 //! RoCE v2 framing: the InfiniBand transport headers inside UDP.
 //!
 //! RC and UD follow the standard. DC and masked atomics, whose real formats are not published,
-//! use manufacturer-specific opcodes with headers of the model's own.
+//! use manufacturer-specific opcodes with headers of the model's own. All are declared in
+//! `layouts/transport.prm`.
 
 use std::net::SocketAddrV4;
 
-use bitfield_struct::bitfield;
+use mlx5_prm::{u2, u5, u24};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::headers::{
+    Aeth, AethKind, AtomicAckEth, AtomicEth, Bth, BthOperation as Op, BthService, Deth, Immdt,
+    NakCode, Reth, VendorCompareSwapEth, VendorDceth, VendorFetchAddEth,
+};
+use super::ip::{self, Envelope, GRH_LEN};
 use super::packet::{
-    Address, Atomic, Body, Disorder, Extra, Global, Packet, Part, Psn, Route, Service, Session,
-    Verdict,
+    Address, Atomic, Body, Disorder, Extra, Global, Packet, Part, Route, Service, Session, Verdict,
 };
 use crate::memory::keys::Buffer;
 
-/// The UDP port of RoCE v2.
-pub(crate) const PORT: u16 = 4791;
-/// The length of the GRH that precedes a datagram in its receive buffer.
-pub(crate) const GRH_LEN: usize = 40;
-
-const IPV4_LEN: usize = 20;
-const UDP_LEN: usize = 8;
-const BTH_LEN: usize = 12;
-const ICRC_LEN: usize = 4;
-const MAX_PAYLOAD: usize = 4096;
-const UDP: u8 = 17;
 pub(crate) const DEFAULT_PKEY: u16 = 0xffff;
+const MAX_PAYLOAD: usize = 4096;
+/// Payloads are padded to a multiple of this.
+const DWORD: usize = size_of::<u32>();
+/// An acknowledgement that gives no credit count.
+const ACK: Aeth = Aeth::new().with_kind(AethKind::ACK).with_value(u5::new(0x1f));
 
-/// The base transport header.
-#[bitfield(u128, order = Msb)]
-struct Bth {
-    #[bits(3)]
-    transport: u8,
-    #[bits(5)]
-    operation: u8,
-    solicited: bool,
-    migrated: bool,
-    #[bits(2)]
-    pad: u8,
-    #[bits(4)]
-    version: u8,
-    pkey: u16,
-    __: u8,
-    #[bits(24)]
-    destination_qp: u32,
-    ack_request: bool,
-    #[bits(7)]
-    __: u8,
-    #[bits(24)]
-    psn: u32,
-    /// Not sent: no integer has twelve bytes.
-    __: u32,
+type Icrc = [u8; DWORD];
+
+/// The kinds of message that may span packets.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Message {
+    Send,
+    Write,
+    Reply,
 }
 
-mod transport {
-    pub(super) const RC: u8 = 0;
-    pub(super) const UD: u8 = 3;
-    pub(super) const VENDOR_DC: u8 = 6;
-    pub(super) const VENDOR_RC: u8 = 7;
+/// What an opcode says of the word that ends a message's headers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Word {
+    None,
+    Immediate,
+    Invalidate,
 }
 
-mod operation {
-    /// Six opcodes each: first, middle, last, last with immediate, only, only with immediate.
-    pub(super) const SEND: u8 = 0x00;
-    pub(super) const WRITE: u8 = 0x06;
-    pub(super) const READ: u8 = 0x0c;
-    /// Four opcodes: first, middle, last, only.
-    pub(super) const READ_RESPONSE: u8 = 0x0d;
-    pub(super) const ACKNOWLEDGE: u8 = 0x11;
-    pub(super) const ATOMIC_RESPONSE: u8 = 0x12;
-    pub(super) const COMPARE_SWAP: u8 = 0x13;
-    pub(super) const FETCH_ADD: u8 = 0x14;
-    pub(super) const SEND_LAST_INVALIDATE: u8 = 0x16;
-    pub(super) const SEND_ONLY_INVALIDATE: u8 = 0x17;
-    pub(super) const VENDOR_COMPARE_SWAP: u8 = 0x1e;
-    pub(super) const VENDOR_FETCH_ADD: u8 = 0x1f;
-}
+const FIRST: Part = Part { first: true, last: false };
+const MIDDLE: Part = Part { first: false, last: false };
+const LAST: Part = Part { first: false, last: true };
 
-/// First, last and immediate, for each of the six opcodes of a send or write.
-const MESSAGE: [(bool, bool, bool); 6] = [
-    (true, false, false),
-    (false, false, false),
-    (false, true, false),
-    (false, true, true),
-    (true, true, false),
-    (true, true, true),
-];
-const RESPONSE: [(bool, bool); 4] = [(true, false), (false, false), (false, true), (true, true)];
-/// The AETH syndrome of an ACK that gives no credit count.
-const ACK: u8 = 0x1f;
-const RNR_NAK: u8 = 0x20;
-const NAK: u8 = 0x60;
-const NAKS: [Verdict; 4] = [
-    Verdict::OutOfSequence,
-    Verdict::InvalidRequest,
-    Verdict::AccessError,
-    Verdict::OperationError,
+const MESSAGES: [(Op, (Message, Part, Word)); 18] = [
+    (Op::SEND_FIRST, (Message::Send, FIRST, Word::None)),
+    (Op::SEND_MIDDLE, (Message::Send, MIDDLE, Word::None)),
+    (Op::SEND_LAST, (Message::Send, LAST, Word::None)),
+    (Op::SEND_LAST_IMMEDIATE, (Message::Send, LAST, Word::Immediate)),
+    (Op::SEND_LAST_INVALIDATE, (Message::Send, LAST, Word::Invalidate)),
+    (Op::SEND_ONLY, (Message::Send, Part::ONLY, Word::None)),
+    (Op::SEND_ONLY_IMMEDIATE, (Message::Send, Part::ONLY, Word::Immediate)),
+    (Op::SEND_ONLY_INVALIDATE, (Message::Send, Part::ONLY, Word::Invalidate)),
+    (Op::WRITE_FIRST, (Message::Write, FIRST, Word::None)),
+    (Op::WRITE_MIDDLE, (Message::Write, MIDDLE, Word::None)),
+    (Op::WRITE_LAST, (Message::Write, LAST, Word::None)),
+    (Op::WRITE_LAST_IMMEDIATE, (Message::Write, LAST, Word::Immediate)),
+    (Op::WRITE_ONLY, (Message::Write, Part::ONLY, Word::None)),
+    (Op::WRITE_ONLY_IMMEDIATE, (Message::Write, Part::ONLY, Word::Immediate)),
+    (Op::READ_RESPONSE_FIRST, (Message::Reply, FIRST, Word::None)),
+    (Op::READ_RESPONSE_MIDDLE, (Message::Reply, MIDDLE, Word::None)),
+    (Op::READ_RESPONSE_LAST, (Message::Reply, LAST, Word::None)),
+    (Op::READ_RESPONSE_ONLY, (Message::Reply, Part::ONLY, Word::None)),
 ];
 
-fn position<T: PartialEq>(table: &[T], entry: T) -> u8 {
-    table.iter().position(|other| *other == entry).expect("the table has every form") as u8
+const NAKS: [(NakCode, Verdict); 4] = [
+    (NakCode::OUT_OF_SEQUENCE, Verdict::OutOfSequence),
+    (NakCode::INVALID_REQUEST, Verdict::InvalidRequest),
+    (NakCode::ACCESS_ERROR, Verdict::AccessError),
+    (NakCode::OPERATION_ERROR, Verdict::OperationError),
+];
+
+fn code<C: Copy, M: PartialEq>(table: &[(C, M)], meaning: M) -> C {
+    table.iter().find(|row| row.1 == meaning).expect("the table has every form").0
 }
 
-/// Appends a body's extended headers and returns its operation code.
-fn encode_body(body: Body, out: &mut Vec<u8>) -> u8 {
-    fn reth(remote: Buffer, out: &mut Vec<u8>) {
-        out.extend(remote.address.to_be_bytes());
-        out.extend(remote.key.to_be_bytes());
-        out.extend(remote.len.to_be_bytes());
+fn meaning<C: PartialEq, M: Copy>(table: &[(C, M)], code: C) -> Option<M> {
+    table.iter().find(|row| row.0 == code).map(|row| row.1)
+}
+
+struct Writer(Vec<u8>);
+
+impl Writer {
+    fn put(&mut self, header: impl IntoBytes + Immutable) -> &mut Self {
+        self.0.extend_from_slice(header.as_bytes());
+        self
     }
-    let message = |base, part: Part, extra, out: &mut Vec<u8>| {
-        if let Extra::Immediate(word) | Extra::Invalidate(word) = extra {
-            out.extend(word.to_be_bytes());
-        }
-        match extra {
-            Extra::Invalidate(_) if part.first => operation::SEND_ONLY_INVALIDATE,
-            Extra::Invalidate(_) => operation::SEND_LAST_INVALIDATE,
-            _ => base + position(&MESSAGE, (part.first, part.last, extra != Extra::None)),
-        }
-    };
-    match body {
-        Body::Send { part, extra } => message(operation::SEND, part, extra, out),
-        Body::Write { part, remote, extra } => {
-            if part.first {
-                reth(remote, out);
+
+    fn range(&mut self, Buffer { address, key, len }: Buffer) -> &mut Self {
+        self.put(Reth::new().with_address(address).with_key(key).with_length(len))
+    }
+
+    fn message(&mut self, message: Message, part: Part, extra: Extra) -> Op {
+        let (word, value) = match extra {
+            Extra::None => return code(&MESSAGES, (message, part, Word::None)),
+            Extra::Immediate(value) => (Word::Immediate, value),
+            Extra::Invalidate(key) => (Word::Invalidate, key),
+        };
+        self.put(Immdt::new().with_value(value));
+        code(&MESSAGES, (message, part, word))
+    }
+
+    fn atomic(&mut self, remote: Buffer, operation: Atomic) -> Op {
+        let standard = AtomicEth::new().with_address(remote.address).with_key(remote.key);
+        match operation {
+            Atomic::CompareSwap { swap, compare } => {
+                self.put(standard.with_swap_add(swap).with_compare(compare));
+                Op::COMPARE_SWAP
             }
-            message(operation::WRITE, part, extra, out)
-        }
-        Body::Read(remote) => {
-            reth(remote, out);
-            operation::READ
-        }
-        Body::Atomic { remote, operation } => {
-            reth(remote, out);
-            if !operation.is_masked() {
-                // The standard atomic header has no length.
-                out.truncate(out.len() - 4);
+            Atomic::FetchAdd { add } => {
+                self.put(standard.with_swap_add(add));
+                Op::FETCH_ADD
             }
-            let (code, operands): (_, &[u64]) = match operation {
-                Atomic::CompareSwap { swap, compare } => {
-                    (operation::COMPARE_SWAP, &[swap, compare])
-                }
-                Atomic::FetchAdd { add } => (operation::FETCH_ADD, &[add, 0]),
-                Atomic::MaskedCompareSwap { swap, compare, swap_mask, compare_mask } => {
-                    (operation::VENDOR_COMPARE_SWAP, &[swap, compare, swap_mask, compare_mask])
-                }
-                Atomic::MaskedFetchAdd { add, boundary } => {
-                    (operation::VENDOR_FETCH_ADD, &[add, boundary])
-                }
-            };
-            out.extend(operands.iter().flat_map(|operand| operand.to_be_bytes()));
-            code
-        }
-        Body::ReadResponse(part) => {
-            if part.first || part.last {
-                out.extend([ACK, 0, 0, 0]);
+            Atomic::MaskedCompareSwap { swap, compare, swap_mask, compare_mask } => {
+                let values = VendorCompareSwapEth::new().with_swap(swap).with_compare(compare);
+                self.range(remote)
+                    .put(values.with_swap_mask(swap_mask).with_compare_mask(compare_mask));
+                Op::VENDOR_COMPARE_SWAP
             }
-            operation::READ_RESPONSE + position(&RESPONSE, (part.first, part.last))
+            Atomic::MaskedFetchAdd { add, boundary } => {
+                self.range(remote)
+                    .put(VendorFetchAddEth::new().with_add(add).with_boundary(boundary));
+                Op::VENDOR_FETCH_ADD
+            }
         }
-        Body::AtomicResponse(value) => {
-            out.extend([ACK, 0, 0, 0]);
-            out.extend(value.to_be_bytes());
-            operation::ATOMIC_RESPONSE
-        }
-        Body::Acknowledge(verdict) => {
-            let syndrome = match verdict {
-                Verdict::Ack => ACK,
-                Verdict::NotReady { timer } => RNR_NAK + timer,
-                nak => NAK + position(&NAKS, nak),
-            };
-            out.extend([syndrome, 0, 0, 0]);
-            operation::ACKNOWLEDGE
+    }
+
+    /// Appends a body's extended headers, and returns its operation.
+    fn body(&mut self, body: Body) -> Op {
+        match body {
+            Body::Send { part, extra } => self.message(Message::Send, part, extra),
+            Body::Write { part, remote, extra } => {
+                if part.first {
+                    self.range(remote);
+                }
+                self.message(Message::Write, part, extra)
+            }
+            Body::Read(remote) => {
+                self.range(remote);
+                Op::READ
+            }
+            Body::Atomic { remote, operation } => self.atomic(remote, operation),
+            Body::Disconnect => Op::VENDOR_DISCONNECT,
+            Body::ReadResponse(part) => {
+                if part != MIDDLE {
+                    self.put(ACK);
+                }
+                self.message(Message::Reply, part, Extra::None)
+            }
+            Body::AtomicResponse(value) => {
+                self.put(ACK).put(AtomicAckEth::new().with_original(value));
+                Op::ATOMIC_RESPONSE
+            }
+            Body::Acknowledge(verdict) => {
+                self.put(match verdict {
+                    Verdict::Ack => ACK,
+                    Verdict::NotReady { timer } => {
+                        Aeth::new().with_kind(AethKind::NOT_READY).with_value(u5::new(timer))
+                    }
+                    nak => Aeth::new().with_kind(AethKind::NAK).with_nak(code(&NAKS, nak)),
+                });
+                Op::ACKNOWLEDGE
+            }
         }
     }
 }
 
 /// The UDP payload that carries a packet between two sockets.
 pub(crate) fn encode(packet: &Packet, from: SocketAddrV4, to: SocketAddrV4) -> Vec<u8> {
-    let mut out = Vec::with_capacity(packet.payload.len() + 96);
-    out.resize(BTH_LEN, 0);
-    let transport = match (packet.service, packet.body) {
+    const LONGEST_HEADERS: usize =
+        Bth::BYTES + VendorDceth::BYTES + Reth::BYTES + VendorCompareSwapEth::BYTES;
+    let mut out = Writer(Vec::with_capacity(LONGEST_HEADERS + packet.payload.len() + 2 * DWORD));
+    out.put(Bth::new());
+    let source_qp = u24::new(packet.source_qp);
+    let service = match (packet.service, packet.body) {
         (Service::Connected, Body::Atomic { operation, .. }) if operation.is_masked() => {
-            transport::VENDOR_RC
+            BthService::VENDOR_RC
         }
-        (Service::Connected, _) => transport::RC,
+        (Service::Connected, _) => BthService::RC,
         (Service::Datagram { qkey }, _) => {
-            out.extend([qkey, packet.source_qp].map(u32::to_be_bytes).as_flattened());
-            transport::UD
+            out.put(Deth::new().with_qkey(qkey).with_source_qp(source_qp));
+            BthService::UD
         }
-        (Service::Dynamic(session), _) => {
-            out.extend([session.access_key, session.number].map(u64::to_be_bytes).as_flattened());
-            let words = [session.first_psn.value(), packet.source_qp];
-            out.extend(words.map(u32::to_be_bytes).as_flattened());
-            transport::VENDOR_DC
+        (Service::Dynamic(Session { access_key, number, first_psn }), _) => {
+            let header = VendorDceth::new().with_access_key(access_key).with_session(number);
+            out.put(header.with_first_psn(first_psn.into()).with_source_qp(source_qp));
+            BthService::VENDOR_DC
         }
     };
-    let pad = packet.payload.len().next_multiple_of(4) - packet.payload.len();
+    let pad = packet.payload.len().next_multiple_of(DWORD) - packet.payload.len();
     let bth = Bth::new()
-        .with_transport(transport)
-        .with_operation(encode_body(packet.body, &mut out))
+        .with_service(service)
+        .with_operation(out.body(packet.body))
         .with_solicited(packet.solicited)
         .with_migrated(true)
-        .with_pad(pad as u8)
+        .with_pad(u2::new(pad as u8))
         .with_pkey(DEFAULT_PKEY)
-        .with_destination_qp(packet.destination_qp)
-        .with_ack_request(transport != transport::UD && !packet.body.is_response())
-        .with_psn(packet.psn.value());
-    out[..BTH_LEN].copy_from_slice(&bth.into_bits().to_be_bytes()[..BTH_LEN]);
+        .with_destination_qp(u24::new(packet.destination_qp))
+        .with_ack_request(service != BthService::UD && !packet.body.is_response())
+        .with_psn(packet.psn.into());
+    let Writer(mut out) = out;
     out.extend_from_slice(&packet.payload);
     out.resize(out.len() + pad, 0);
-    out.extend(icrc(&out, from, to));
+    let (first, rest) = out.split_at_mut(Bth::BYTES);
+    first.copy_from_slice(bth.as_bytes());
+    let crc = icrc(bth, rest, from, to);
+    out.extend(crc);
     out
 }
 
 struct Reader<'a>(&'a [u8]);
 
 impl Reader<'_> {
-    fn take<const N: usize>(&mut self) -> Option<[u8; N]> {
-        let (bytes, rest) = self.0.split_first_chunk()?;
-        self.0 = rest;
-        Some(*bytes)
+    fn take<T: FromBytes>(&mut self) -> Option<T> {
+        let header;
+        (header, self.0) = T::read_from_prefix(self.0).ok()?;
+        Some(header)
     }
 
-    fn u32(&mut self) -> Option<u32> {
-        self.take().map(u32::from_be_bytes)
+    fn range(&mut self) -> Option<Buffer> {
+        let header: Reth = self.take()?;
+        Some(Buffer { address: header.address(), key: header.key(), len: header.length() })
     }
 
-    fn u64(&mut self) -> Option<u64> {
-        self.take().map(u64::from_be_bytes)
+    fn message(&mut self, (message, part, word): (Message, Part, Word)) -> Option<Body> {
+        let remote =
+            if message == Message::Write && part.first { self.range()? } else { Buffer::default() };
+        let extra = match word {
+            Word::None => Extra::None,
+            Word::Immediate => Extra::Immediate(self.take::<Immdt>()?.value()),
+            Word::Invalidate => Extra::Invalidate(self.take::<Immdt>()?.value()),
+        };
+        match message {
+            Message::Send => Some(Body::Send { part, extra }),
+            Message::Write => Some(Body::Write { part, remote, extra }),
+            Message::Reply if part == MIDDLE => Some(Body::ReadResponse(part)),
+            Message::Reply => self.take::<Aeth>().map(|_| Body::ReadResponse(part)),
+        }
     }
 
-    fn reth(&mut self) -> Option<Buffer> {
-        Some(Buffer { address: self.u64()?, key: self.u32()?, len: self.u32()? })
-    }
-
-    fn body(&mut self, code: u8) -> Option<Body> {
-        Some(match code {
-            operation::SEND..operation::READ => {
-                let (first, last, immediate) = MESSAGE[usize::from(code % operation::WRITE)];
-                let (part, write) = (Part { first, last }, code >= operation::WRITE);
-                let remote = if write && first { self.reth()? } else { Buffer::default() };
-                let extra = if immediate { Extra::Immediate(self.u32()?) } else { Extra::None };
-                if write { Body::Write { part, remote, extra } } else { Body::Send { part, extra } }
+    fn body(&mut self, operation: Op) -> Option<Body> {
+        Some(match operation {
+            Op::READ => Body::Read(self.range()?),
+            Op::ACKNOWLEDGE => {
+                let header: Aeth = self.take()?;
+                Body::Acknowledge(match header.kind() {
+                    AethKind::ACK => Verdict::Ack,
+                    AethKind::NOT_READY => Verdict::NotReady { timer: header.value().value() },
+                    AethKind::NAK => meaning(&NAKS, header.nak())?,
+                    _ => return None,
+                })
             }
-            operation::SEND_LAST_INVALIDATE | operation::SEND_ONLY_INVALIDATE => Body::Send {
-                part: Part { first: code == operation::SEND_ONLY_INVALIDATE, last: true },
-                extra: Extra::Invalidate(self.u32()?),
-            },
-            operation::READ => Body::Read(self.reth()?),
-            operation::READ_RESPONSE..operation::ACKNOWLEDGE => {
-                let (first, last) = RESPONSE[usize::from(code - operation::READ_RESPONSE)];
-                if first || last {
-                    self.u32()?;
-                }
-                Body::ReadResponse(Part { first, last })
+            Op::ATOMIC_RESPONSE => {
+                self.take::<Aeth>()?;
+                Body::AtomicResponse(self.take::<AtomicAckEth>()?.original())
             }
-            operation::ACKNOWLEDGE => Body::Acknowledge(match self.take::<4>()?[0] {
-                ..=ACK => Verdict::Ack,
-                syndrome @ RNR_NAK..0x40 => Verdict::NotReady { timer: syndrome - RNR_NAK },
-                syndrome => *NAKS.get(usize::from(syndrome.checked_sub(NAK)?))?,
-            }),
-            operation::ATOMIC_RESPONSE => Body::AtomicResponse(self.u32().and(self.u64())?),
-            operation::COMPARE_SWAP | operation::FETCH_ADD => {
-                let remote = Buffer { address: self.u64()?, key: self.u32()?, len: 8 };
-                let operation = match (code, self.u64()?, self.u64()?) {
-                    (operation::FETCH_ADD, add, _) => Atomic::FetchAdd { add },
-                    (_, swap, compare) => Atomic::CompareSwap { swap, compare },
+            Op::COMPARE_SWAP | Op::FETCH_ADD => {
+                let header: AtomicEth = self.take()?;
+                let remote = Buffer {
+                    address: header.address(),
+                    key: header.key(),
+                    len: size_of::<u64>() as u32,
+                };
+                let operation = match operation {
+                    Op::FETCH_ADD => Atomic::FetchAdd { add: header.swap_add() },
+                    _ => Atomic::CompareSwap { swap: header.swap_add(), compare: header.compare() },
                 };
                 Body::Atomic { remote, operation }
             }
-            operation::VENDOR_COMPARE_SWAP => Body::Atomic {
-                remote: self.reth()?,
-                operation: Atomic::MaskedCompareSwap {
-                    swap: self.u64()?,
-                    compare: self.u64()?,
-                    swap_mask: self.u64()?,
-                    compare_mask: self.u64()?,
-                },
-            },
-            operation::VENDOR_FETCH_ADD => Body::Atomic {
-                remote: self.reth()?,
-                operation: Atomic::MaskedFetchAdd { add: self.u64()?, boundary: self.u64()? },
-            },
-            _ => return None,
+            Op::VENDOR_COMPARE_SWAP => {
+                let (remote, header): (_, VendorCompareSwapEth) = (self.range()?, self.take()?);
+                let operation = Atomic::MaskedCompareSwap {
+                    swap: header.swap(),
+                    compare: header.compare(),
+                    swap_mask: header.swap_mask(),
+                    compare_mask: header.compare_mask(),
+                };
+                Body::Atomic { remote, operation }
+            }
+            Op::VENDOR_FETCH_ADD => {
+                let (remote, header): (_, VendorFetchAddEth) = (self.range()?, self.take()?);
+                let operation =
+                    Atomic::MaskedFetchAdd { add: header.add(), boundary: header.boundary() };
+                Body::Atomic { remote, operation }
+            }
+            Op::VENDOR_DISCONNECT => Body::Disconnect,
+            _ => self.message(meaning(&MESSAGES, operation)?)?,
         })
     }
 }
 
 /// The packet in a UDP payload, unless it is malformed or fails its invariant CRC.
 pub(crate) fn decode(datagram: &[u8], from: SocketAddrV4, to: SocketAddrV4) -> Option<Packet> {
-    let (covered, crc) = datagram.split_last_chunk::<ICRC_LEN>()?;
+    let (covered, crc): (_, &Icrc) = datagram.split_last_chunk()?;
     let mut reader = Reader(covered);
-    let mut bth = [0; 16];
-    bth[..BTH_LEN].copy_from_slice(&reader.take::<BTH_LEN>()?);
-    let bth = Bth::from_bits(u128::from_be_bytes(bth));
-    if bth.version() != 0 || bth.pkey() != DEFAULT_PKEY || *crc != icrc(covered, from, to) {
+    let bth: Bth = reader.take()?;
+    if bth.version().value() != 0
+        || bth.pkey() != DEFAULT_PKEY
+        || *crc != icrc(bth, reader.0, from, to)
+    {
         return None;
     }
-    let (service, source_qp) = match bth.transport() {
-        transport::RC | transport::VENDOR_RC => (Service::Connected, 0),
-        transport::UD => (Service::Datagram { qkey: reader.u32()? }, reader.u32()?),
-        transport::VENDOR_DC => {
-            let (access_key, number, first_psn) =
-                (reader.u64()?, reader.u64()?, Psn::new(reader.u32()?));
-            (Service::Dynamic(Session { access_key, number, first_psn }), reader.u32()?)
+    let (service, source_qp) = match bth.service() {
+        BthService::RC | BthService::VENDOR_RC => (Service::Connected, 0),
+        BthService::UD => {
+            let header: Deth = reader.take()?;
+            (Service::Datagram { qkey: header.qkey() }, header.source_qp().value())
+        }
+        BthService::VENDOR_DC => {
+            let header: VendorDceth = reader.take()?;
+            let (access_key, number) = (header.access_key(), header.session());
+            let session = Session { access_key, number, first_psn: header.first_psn().into() };
+            (Service::Dynamic(session), header.source_qp().value())
         }
         _ => return None,
     };
     let body = reader.body(bth.operation())?;
-    let payload = &reader.0[..reader.0.len().checked_sub(bth.pad().into())?];
+    let payload = &reader.0[..reader.0.len().checked_sub(bth.pad().value().into())?];
     let well_formed = match (service, body) {
         (Service::Datagram { .. }, Body::Send { part, extra }) => {
             part == Part::ONLY && !matches!(extra, Extra::Invalidate(_))
         }
-        (Service::Datagram { .. }, _) => false,
+        (Service::Datagram { .. }, _) | (Service::Connected, Body::Disconnect) => false,
         (_, Body::Send { .. } | Body::Write { .. } | Body::ReadResponse(_)) => true,
         _ => payload.is_empty(),
     };
-    (well_formed && payload.len() <= MAX_PAYLOAD && source_qp < 1 << 24).then(|| Packet {
+    (well_formed && payload.len() <= MAX_PAYLOAD).then(|| Packet {
         route: Route::local(Address(*from.ip()), Address(*to.ip())),
         service,
         source_qp,
-        destination_qp: bth.destination_qp(),
-        psn: Psn::new(bth.psn()),
+        destination_qp: bth.destination_qp().value(),
+        psn: bth.psn().into(),
         solicited: bth.solicited(),
         disorder: Disorder::None,
         body,
@@ -329,115 +343,52 @@ pub(crate) fn decode(datagram: &[u8], from: SocketAddrV4, to: SocketAddrV4) -> O
     })
 }
 
-fn ipv4_header(
-    from: [u8; 4],
-    to: [u8; 4],
-    class: u8,
-    hops: u8,
-    udp_payload: usize,
-) -> [u8; IPV4_LEN] {
-    let [len_high, len_low] = ((IPV4_LEN + UDP_LEN + udp_payload) as u16).to_be_bytes();
-    // No identification, do not fragment.
-    let words = [[0x45, class, len_high, len_low], [0, 0, 0x40, 0], [hops, UDP, 0, 0], from, to];
-    let mut header: [u8; IPV4_LEN] = words.as_flattened().try_into().expect("five words");
-    let sum: u32 =
-        header.as_chunks().0.iter().map(|&pair| u32::from(u16::from_be_bytes(pair))).sum();
-    header[10..12].copy_from_slice(&(!((sum % 0xffff) as u16)).to_be_bytes());
-    header
-}
-
-/// The IPv4 and UDP headers before a UDP payload of `len` bytes.
-pub(crate) fn ip_headers(
-    from: SocketAddrV4,
-    to: SocketAddrV4,
-    len: usize,
-) -> [u8; IPV4_LEN + UDP_LEN] {
-    let mut headers = [0; IPV4_LEN + UDP_LEN];
-    let (ip, udp) = headers.split_at_mut(IPV4_LEN);
-    ip.copy_from_slice(&ipv4_header(from.ip().octets(), to.ip().octets(), 0, 64, len));
-    udp.copy_from_slice(
-        [from.port(), to.port(), (UDP_LEN + len) as u16, 0].map(u16::to_be_bytes).as_flattened(),
-    );
-    headers
-}
-
-/// The invariant CRC: over all from the IP header on, with the fields that routers change as ones.
-/// A UDP socket hides the IP identification, which is taken to be zero.
-fn icrc(covered: &[u8], from: SocketAddrV4, to: SocketAddrV4) -> [u8; ICRC_LEN] {
-    let mut headers = ip_headers(from, to, covered.len() + ICRC_LEN);
-    // Type of service, time to live, and the two checksums.
-    for variant in [1, 8, 10, 11, 26, 27] {
-        headers[variant] = 0xff;
-    }
+/// The invariant CRC of a packet, given what follows its base header. A UDP socket hides the IP
+/// identification, which is taken to be zero.
+fn icrc(bth: Bth, rest: &[u8], from: SocketAddrV4, to: SocketAddrV4) -> Icrc {
+    /// Stands for InfiniBand's local route header, which RoCE lacks.
+    const ABSENT: u64 = u64::MAX;
     let mut crc = crc32fast::Hasher::new();
-    // The absent local route header, and the congestion byte of the BTH, count as ones too.
-    for part in [&[0xff; 8][..], &headers, &covered[..4], &[0xff], &covered[5..]] {
-        crc.update(part);
-    }
+    crc.update(ABSENT.as_bytes());
+    Envelope::new(from, to, Bth::BYTES + rest.len() + size_of::<Icrc>()).hash(&mut crc);
+    crc.update(bth.with_congestion(u8::MAX).as_bytes());
+    crc.update(rest);
     crc.finalize().to_le_bytes()
 }
 
-/// The 40 bytes before a received datagram: a GRH or IPv6 header, or an IPv4 header at their end.
+/// The global header that precedes a datagram of `payload` bytes in its receive buffer.
 pub(crate) fn grh(global: &Global, payload: usize, immediate: bool) -> [u8; GRH_LEN] {
-    const DETH_LEN: usize = 8;
-    const INFINIBAND: u8 = 0x1b;
-    let len =
-        BTH_LEN + DETH_LEN + 4 * usize::from(immediate) + payload.next_multiple_of(4) + ICRC_LEN;
-    let mut grh = [0; GRH_LEN];
-    match (global.source.to_ipv4_mapped(), global.destination.to_ipv4_mapped()) {
-        (Some(from), Some(to)) if global.over_udp => {
-            let header = ipv4_header(
-                from.octets(),
-                to.octets(),
-                global.traffic_class,
-                global.hop_limit,
-                len,
-            );
-            grh[GRH_LEN - IPV4_LEN..].copy_from_slice(&header);
-        }
-        _ => {
-            let (len, next) =
-                if global.over_udp { (len + UDP_LEN, UDP) } else { (len, INFINIBAND) };
-            let flow = 6 << 28 | u32::from(global.traffic_class) << 20 | global.flow_label;
-            let parts: [&[u8]; 5] = [
-                &flow.to_be_bytes(),
-                &(len as u16).to_be_bytes(),
-                &[next, global.hop_limit],
-                &global.source.octets(),
-                &global.destination.octets(),
-            ];
-            grh.copy_from_slice(&parts.concat());
-        }
-    }
-    grh
+    let headers = Bth::BYTES + Deth::BYTES + if immediate { Immdt::BYTES } else { 0 };
+    ip::grh(global, headers + payload.next_multiple_of(DWORD) + size_of::<Icrc>())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::wire::packet::Psn;
 
     #[test]
     fn every_body_survives_framing_and_no_damaged_datagram_does() {
         let (a, b) = (Address::loopback(1), Address::loopback(2));
-        let (from, to) = (SocketAddrV4::new(a.0, PORT), SocketAddrV4::new(b.0, PORT));
+        let (from, to) = ip::sockets(&Route::local(a, b)).into();
         let remote = Buffer { address: 0x1122_3344_5566_7788, key: 0x1234, len: 8 };
         let mut bodies = vec![Body::Read(remote), Body::AtomicResponse(7)];
-        for (first, last, immediate) in MESSAGE {
-            let (part, extra) =
-                (Part { first, last }, if immediate { Extra::Immediate(9) } else { Extra::None });
-            let remote = if first { remote } else { Buffer::default() };
-            bodies.extend([
-                Body::Send { part, extra },
-                Body::Write { part, remote, extra },
-                Body::ReadResponse(part),
-            ]);
-            bodies.extend(last.then_some(Body::Send { part, extra: Extra::Invalidate(3) }));
-        }
-        bodies.extend(
-            NAKS.into_iter()
-                .chain([Verdict::Ack, Verdict::NotReady { timer: 31 }])
-                .map(Body::Acknowledge),
-        );
+        bodies.extend(MESSAGES.map(|(_, (message, part, word))| {
+            let extra = match word {
+                Word::None => Extra::None,
+                Word::Immediate => Extra::Immediate(9),
+                Word::Invalidate => Extra::Invalidate(3),
+            };
+            let remote = if part.first { remote } else { Buffer::default() };
+            match message {
+                Message::Send => Body::Send { part, extra },
+                Message::Write => Body::Write { part, remote, extra },
+                Message::Reply => Body::ReadResponse(part),
+            }
+        }));
+        let verdicts =
+            NAKS.iter().map(|nak| nak.1).chain([Verdict::Ack, Verdict::NotReady { timer: 31 }]);
+        bodies.extend(verdicts.map(Body::Acknowledge));
         let atomics = [
             Atomic::CompareSwap { swap: 1, compare: 2 },
             Atomic::FetchAdd { add: 3 },

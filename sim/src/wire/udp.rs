@@ -11,7 +11,7 @@ use std::thread::{self, JoinHandle, Thread};
 use rustix::net::{RecvFlags, Shutdown, recvfrom, shutdown};
 
 use super::packet::{Address, Packet};
-use super::roce;
+use super::{ip, roce};
 
 /// LIDs below these belong to functions without a socket; those above are multicast.
 pub(crate) const SOCKET_LIDS: Range<u16> = 0x1000..0xc000;
@@ -38,13 +38,13 @@ pub struct Udp {
 impl Udp {
     /// A free address in 127.88.0.0/16. The function sends to loopback addresses only.
     pub fn loopback() -> Self {
-        Self { address: None, port: roce::PORT }
+        Self { address: None, port: ip::PORT }
     }
 
     /// An address of this machine. If it is not a loopback address, the function accepts packets
     /// from, and sends them to, other hosts. Nothing is authenticated or encrypted.
     pub fn at(address: Ipv4Addr) -> Self {
-        Self { address: Some(address), port: roce::PORT }
+        Self { address: Some(address), port: ip::PORT }
     }
 
     /// The port, which all peers must share. The default is RoCE v2's, 4791.

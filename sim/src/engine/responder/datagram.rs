@@ -5,8 +5,9 @@ use mlx5_prm::{CqeOpcode, CqeStridingCount, u2};
 use super::{Refusal, Target};
 use crate::engine::Core;
 use crate::memory::Order;
+use crate::wire::ip::GRH_LEN;
 use crate::wire::packet::{Body, Disorder, Extra, Packet};
-use crate::wire::roce::{self, DEFAULT_PKEY, GRH_LEN};
+use crate::wire::roce::{self, DEFAULT_PKEY};
 
 impl Target {
     /// Returns whether the QP is still sound. A datagram that finds no WQE is dropped.
