@@ -64,10 +64,10 @@ pub use ring::{Buffers, Inline, InlineList, Masked, Payload, Request, op};
 pub use service::{Lane, QpLane, put_notify, replay};
 pub use tracking::{Completion, CompletionKind, Message, Sender};
 pub use values::{
-    Access, Capabilities, CapabilitySet, CompletionError, Dc, Endpoint, Error, Event, Fault, Gid,
-    GidEntry, GidType, Grh, LinkLayer, LocalSlice, MAX_MESSAGE, Mtu, OutOfBounds, Placement,
-    PlacementPolicy, Port, PortState, PostError, Preference, Rc, RemoteSlice, Result, Striding,
-    Topology, Transport, TransportKind, Ud,
+    Access, Capabilities, CapabilitySet, CompletionError, Dc, Denial, Detail, Endpoint, Error,
+    ErrorKind, Event, Fault, Feature, Gid, GidEntry, GidType, Grh, LinkLayer, LocalSlice,
+    MAX_MESSAGE, Mtu, OutOfBounds, Placement, PlacementPolicy, Port, PortState, PostError,
+    Preference, Rc, RemoteSlice, Result, Striding, Topology, Transport, TransportKind, Ud, Work,
 };
 
 // Handles can go to other threads, and what stands for a resource cannot be duplicated.

@@ -7,7 +7,7 @@
 
 pub(crate) mod barrier;
 pub(crate) mod devx;
-pub(crate) mod inbox;
+pub(crate) mod hub;
 mod mapping;
 pub(crate) mod pci;
 mod signal;
@@ -26,7 +26,7 @@ use std::thread::{self, JoinHandle};
 use mlx5_prm::{Command, CommandIn, CommandOut, CommandStatus};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use self::inbox::Inbox;
+use self::hub::EventHub;
 pub(crate) use self::mapping::Pages;
 #[cfg(feature = "tokio")]
 pub(crate) use self::signal::readable;
@@ -91,9 +91,9 @@ pub(crate) trait Backend: Debug + Send + Sync {
     fn resolve_mac(&self, local: &LocalAddress, remote: Gid, claimed: [u8; 6]) -> Result<[u8; 6]>;
 
     /// Where the device's events arrive, and its failure is recorded.
-    fn inbox(&self) -> &Inbox;
+    fn hub(&self) -> &EventHub;
 
-    /// Brings the inbox up to date now, rather than when the back end's thread gets to it.
+    /// Brings the hub up to date now, rather than when the back end's thread gets to it.
     fn refresh(&self);
 }
 

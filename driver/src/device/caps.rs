@@ -1,6 +1,6 @@
 //! Reading capability pages.
 
-use mlx5_prm::zerocopy::{FromZeros, IntoBytes};
+use mlx5_prm::zerocopy::IntoBytes;
 use mlx5_prm::{CapType, HcaCapUnion, QueryHcaCapIn};
 
 use super::Device;
@@ -8,21 +8,18 @@ use crate::backend::{Backend, typed};
 use crate::values::{Capabilities, CapabilitySet, Error, Result};
 
 pub(super) fn query(backend: &dyn Backend) -> Result<Capabilities> {
-    let general = *page(backend, CapType::GENERAL, CapabilitySet::Current)?.cmd_hca_cap();
-    let optional = |present: bool, which| {
-        match present.then(|| page(backend, which, CapabilitySet::Current)) {
+    let mut failure = None;
+    let caps =
+        Capabilities::from_pages(|which| match page(backend, which, CapabilitySet::Current) {
+            Ok(page) => Some(page),
             // Firmware may announce a page and yet keep it from a user context.
-            None | Some(Err(Error::Command { .. })) => Ok(HcaCapUnion::new_zeroed()),
-            Some(result) => result,
-        }
-    };
-    Ok(Capabilities {
-        general,
-        general_2: *optional(general.hca_cap_2(), CapType::GENERAL_2)?.cmd_hca_cap_2(),
-        atomic: *optional(general.atomic(), CapType::ATOMIC)?.atomic_caps(),
-        roce: *optional(general.roce(), CapType::ROCE)?.roce_cap(),
-        adv_rdma: *optional(general.adv_rdma(), CapType::ADV_RDMA)?.adv_rdma_cap(),
-    })
+            Err(Error::Command { .. }) if which != CapType::GENERAL => None,
+            Err(error) => {
+                failure.get_or_insert(error);
+                None
+            }
+        });
+    failure.map_or(Ok(caps), Err)
 }
 
 fn page(backend: &dyn Backend, which: CapType, set: CapabilitySet) -> Result<HcaCapUnion> {

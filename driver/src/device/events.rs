@@ -32,7 +32,7 @@ impl Events {
     pub fn try_next(&self) -> Result<Option<Event>> {
         let backend = self.0.backend()?;
         backend.refresh();
-        backend.inbox().take()
+        backend.hub().take()
     }
 
     /// Sleeps until there is an event and takes it; `None` if `timeout` passes first.
@@ -55,6 +55,7 @@ impl Events {
     /// The event is taken in the poll that returns it, so dropping the future loses none.
     #[cfg(feature = "tokio")]
     pub async fn next(&self) -> Result<Event> {
+        tokio::task::coop::consume_budget().await;
         loop {
             match self.try_next()? {
                 Some(event) => return Ok(event),
@@ -66,7 +67,7 @@ impl Events {
 
 impl AsFd for Events {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.0.backend.inbox().as_fd()
+        self.0.0.backend.hub().as_fd()
     }
 }
 

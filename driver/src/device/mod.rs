@@ -113,7 +113,7 @@ impl Device {
 
     /// Fails if the device is already known to have.
     pub(crate) fn check(&self) -> Result<()> {
-        self.0.backend.inbox().check()
+        self.0.backend.hub().check()
     }
 
     fn pools(&self) -> &Pools {

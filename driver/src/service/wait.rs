@@ -40,7 +40,8 @@ impl Cq {
 
     /// As [`Cq::wait`], for a task of a tokio runtime that has I/O enabled.
     ///
-    /// The future takes no completion, so dropping it at any point loses none.
+    /// The future takes no completion, so dropping it at any point loses none. It counts against
+    /// the task's budget, so a loop over a queue that is never empty still lets other tasks run.
     ///
     /// ```
     /// async fn next_cookie(cq: &mut mlx5::Cq) -> mlx5::Result<u64> {
@@ -54,6 +55,7 @@ impl Cq {
     /// ```
     #[cfg(feature = "tokio")]
     pub async fn ready(&mut self) -> Result<()> {
+        tokio::task::coop::consume_budget().await;
         while self.arm(Wake::Any)? {
             crate::backend::readable(self.descriptor()?).await?;
         }

@@ -2,7 +2,7 @@
 
 use mlx5_prm::Mkc;
 
-use crate::values::{Capabilities, Error, Result};
+use crate::values::{Capabilities, Feature, Result};
 
 bitflags::bitflags! {
     /// What the device may do with a region. It may always read it for a local request.
@@ -42,13 +42,12 @@ impl Access {
 
     /// Refuses what the device lacks.
     pub(crate) fn check(self, caps: &Capabilities) -> Result<()> {
-        let caps = caps.general();
-        let (atomic, relaxed) = (Self::REMOTE_ATOMIC, Self::RELAXED_ORDERING);
-        Error::require(!self.contains(atomic) || caps.atomic(), "atomics", "atomic")?;
-        Error::require(
-            !self.contains(relaxed) || caps.relaxed_ordering_write(),
-            "PCI relaxed ordering",
-            "relaxed_ordering_write",
-        )
+        [
+            (Self::REMOTE_ATOMIC, Feature::Atomics),
+            (Self::RELAXED_ORDERING, Feature::RelaxedOrdering),
+        ]
+        .into_iter()
+        .filter(|&(right, _)| self.contains(right))
+        .try_for_each(|(_, feature)| caps.require(feature))
     }
 }

@@ -5,8 +5,14 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::values::{Endpoint, Error, Gid, Mtu, Placement, RemoteSlice, Result, TransportKind};
 
-const VERSION: u8 = 1;
-const TRANSPORTS: [TransportKind; 3] = [TransportKind::Rc, TransportKind::Ud, TransportKind::Dc];
+/// The byte that version 2 of an endpoint adds at the end. Version 1 stands for all zeros, and is
+/// always written for that.
+#[bitfield_struct::bitfield(u8)]
+struct EndpointFlags {
+    relaxed_only: bool,
+    #[bits(7)]
+    unknown: u8,
+}
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -32,51 +38,60 @@ struct RemoteSliceBytes {
     strict_key: U32,
 }
 
-/// What follows the tag and the version.
+/// What follows the tag and the version, in every version.
 trait Body: FromBytes + IntoBytes + Immutable + Sized {
     const TAG: u8;
     const NAME: &str;
+    /// How many more bytes follow it in each version, from 1 on.
+    const TAILS: &[usize];
 
-    fn framed(&self) -> Vec<u8> {
-        [&[Self::TAG, VERSION], self.as_bytes()].concat()
+    fn framed(&self, version: u8, tail: &[u8]) -> Vec<u8> {
+        [&[Self::TAG, version], self.as_bytes(), tail].concat()
     }
 
-    fn unframe(bytes: &[u8]) -> Result<Self> {
-        let why = match *bytes {
-            [tag, VERSION, ref body @ ..] if tag == Self::TAG => {
-                let Ok(body) = Self::read_from_bytes(body) else {
-                    let (got, want) = (bytes.len(), 2 + size_of::<Self>());
-                    return Err(Self::invalid(format!("it has {got} bytes, and not {want}")));
-                };
-                return Ok(body);
-            }
-            [tag, version, ..] if tag == Self::TAG => {
-                format!("its format is version {version}, and this release reads {VERSION}")
-            }
-            _ => format!("it does not start with `{}` and a version", char::from(Self::TAG)),
+    fn unframe(bytes: &[u8]) -> Result<(Self, &[u8])> {
+        let Some(([_, version], rest)) =
+            bytes.split_first_chunk().filter(|_| bytes[0] == Self::TAG)
+        else {
+            let tag = char::from(Self::TAG);
+            return Err(Self::invalid(format!("it does not start with `{tag}` and a version")));
         };
-        Err(Self::invalid(why))
+        let Some(&tail_len) = Self::TAILS.get(usize::from(*version).wrapping_sub(1)) else {
+            return Err(Self::invalid(format!(
+                "its format is version {version}, and the latest that this release reads is {}",
+                Self::TAILS.len()
+            )));
+        };
+        Self::read_from_prefix(rest).ok().filter(|(_, tail)| tail.len() == tail_len).ok_or_else(
+            || {
+                let (got, want) = (bytes.len(), 2 + size_of::<Self>() + tail_len);
+                Self::invalid(format!("it has {got} bytes, and not {want}"))
+            },
+        )
     }
 
     fn invalid(why: String) -> Error {
-        Error::invalid(format!("not a valid {}: {why}", Self::NAME))
+        Error::malformed(Self::NAME, why)
     }
 }
 
 impl Body for EndpointBytes {
     const TAG: u8 = b'E';
     const NAME: &str = "endpoint";
+    const TAILS: &[usize] = &[0, size_of::<EndpointFlags>()];
 }
 
 impl Body for RemoteSliceBytes {
     const TAG: u8 = b'R';
     const NAME: &str = "remote slice";
+    const TAILS: &[usize] = &[0];
 }
 
 impl Endpoint {
-    /// A form for sending or storing, which later releases read too.
+    /// A form for sending or storing, which later releases read too. It is the oldest version
+    /// that can say everything, so that as many earlier releases read it as can.
     pub fn to_bytes(&self) -> Vec<u8> {
-        EndpointBytes {
+        let body = EndpointBytes {
             transport: self.transport as u8,
             mtu: self.mtu as u8,
             read_depth: self.read_depth,
@@ -87,15 +102,22 @@ impl Endpoint {
             key: self.key.into(),
             gid: self.gid.0,
             mac: self.mac,
+        };
+        match EndpointFlags::new().with_relaxed_only(self.relaxed_only).into_bits() {
+            0 => body.framed(1, &[]),
+            flags => body.framed(2, &[flags]),
         }
-        .framed()
     }
 
     /// Reads what [`Endpoint::to_bytes`] wrote, and checks every field.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let body = EndpointBytes::unframe(bytes)?;
+        let (body, tail) = EndpointBytes::unframe(bytes)?;
         let unknown = |what, code| EndpointBytes::invalid(format!("{code} is no known {what}"));
-        let transport = TRANSPORTS.into_iter().find(|&kind| kind as u8 == body.transport);
+        let flags = EndpointFlags::from_bits(tail.first().copied().unwrap_or(0));
+        if flags.unknown() != 0 || tail == [0] {
+            return Err(unknown("set of flags", flags.into_bits()));
+        }
+        let transport = TransportKind::from_code(body.transport);
         let endpoint = Self {
             transport: transport.ok_or_else(|| unknown("transport", body.transport))?,
             number: body.number.get(),
@@ -108,8 +130,9 @@ impl Endpoint {
             read_depth: body.read_depth,
             placement: Placement::from_code(body.placement)
                 .ok_or_else(|| unknown("placement", body.placement))?,
+            relaxed_only: flags.relaxed_only(),
         };
-        endpoint.check().map(|()| endpoint)
+        endpoint.check().map(|()| endpoint).map_err(|why| EndpointBytes::invalid(why.to_string()))
     }
 }
 
@@ -122,12 +145,12 @@ impl RemoteSlice {
             key: self.key.into(),
             strict_key: self.strict_key.into(),
         }
-        .framed()
+        .framed(1, &[])
     }
 
     /// Reads what [`RemoteSlice::to_bytes`] wrote.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let body = RemoteSliceBytes::unframe(bytes)?;
+        let (body, _) = RemoteSliceBytes::unframe(bytes)?;
         let (address, len) = (body.address.get(), body.len.get());
         if address.checked_add(len.saturating_sub(1)).is_none() {
             let why = format!("{len} bytes at {address:#x} pass the end of the address space");
@@ -192,6 +215,19 @@ mod tests {
     }
 
     #[test]
+    fn only_a_relaxed_only_endpoint_takes_version_2() {
+        let version_2 = |flags| [b"E\x02", &ENDPOINT_V1[2..], &[flags]].concat();
+        let endpoint =
+            Endpoint { relaxed_only: true, ..Endpoint::from_bytes(ENDPOINT_V1).unwrap() };
+        assert_eq!(endpoint.to_bytes(), version_2(1));
+        assert_eq!(Endpoint::from_bytes(&version_2(1)).unwrap(), endpoint);
+        for flags in [0, 2, 0x81] {
+            let error = Endpoint::from_bytes(&version_2(flags)).unwrap_err();
+            assert_eq!(error.kind(), crate::values::ErrorKind::InvalidData, "{error}");
+        }
+    }
+
+    #[test]
     fn damage_is_named() {
         let damaged = |at: usize, byte| {
             let mut bytes = ENDPOINT_V1.to_vec();
@@ -200,7 +236,9 @@ mod tests {
         };
         for (at, byte, cause) in [
             (0, b'R', "does not start with `E`"),
-            (1, 2, "version 2"),
+            (1, 3, "version 3"),
+            (1, 0, "version 0"),
+            (1, 2, "46 bytes, and not 47"),
             (2, 3, "3 is no known transport"),
             (2, 1, "key, 0x102030405060708, does not fit in 32 bits"),
             (3, 6, "6 is no known MTU"),

@@ -1,7 +1,7 @@
 //! What a peer needs to know to reach a queue pair.
 
 use super::{Placement, TransportKind};
-use crate::values::{Error, Gid, LocalAddress, Mtu, Result};
+use crate::values::{Error, Gid, LocalAddress, Mtu, PeerKey, Result};
 
 /// The description of a queue pair or DC target that its peers need. Send it to them by any
 /// means, for example as [`Endpoint::to_bytes`].
@@ -28,6 +28,9 @@ pub struct Endpoint {
     pub read_depth: u8,
     /// How far it reorders the data that it receives.
     pub placement: Placement,
+    /// RC and DC: whether its card has only relaxed keys, so that writes to it may pass each other
+    /// unless they ask for strong ordering.
+    pub relaxed_only: bool,
 }
 
 impl Endpoint {
@@ -52,6 +55,7 @@ impl Endpoint {
             mtu,
             read_depth: 1,
             placement: Placement::InOrder,
+            relaxed_only: false,
         }
     }
 
@@ -66,7 +70,10 @@ impl Endpoint {
 
     /// Checks the ranges of the fields.
     pub(crate) fn check(&self) -> Result<()> {
-        let key_bits = if self.transport == TransportKind::Ud { 32 } else { 64 };
+        let key_bits = match self.transport.properties().key {
+            PeerKey::Queue => u32::BITS,
+            PeerKey::Access | PeerKey::Unused => u64::BITS,
+        };
         let fields = [
             ("number", self.number.into(), 24),
             ("psn", self.psn.into(), 24),

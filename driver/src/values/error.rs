@@ -79,7 +79,8 @@ pub enum Error {
         capability: &'static str,
     },
 
-    /// An argument was out of range or contradicted another.
+    /// An argument was out of range or contradicted another. [`Error::kind`] and [`Error::detail`]
+    /// tell more.
     #[error("{0}")]
     InvalidArgument(String),
 
@@ -219,15 +220,6 @@ impl Error {
             }
             _ => Self::io(format!("register {len} bytes of memory"))(cause),
         }
-    }
-
-    /// Refuses `feature` unless the device has `capability`, as `present` says.
-    pub(crate) fn require(
-        present: bool,
-        feature: &'static str,
-        capability: &'static str,
-    ) -> Result<()> {
-        if present { Ok(()) } else { Err(Self::Unsupported { feature, capability }) }
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {

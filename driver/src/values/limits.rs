@@ -7,9 +7,7 @@ use crate::values::{Error, Result};
 /// Refuses a `value` above `most`, which follows from `capability`.
 pub(crate) fn at_most(what: &str, value: u64, most: u64, capability: &str) -> Result<()> {
     if value > most {
-        let why =
-            format!("{what} is {value}, and can be at most {most} (capability `{capability}`)");
-        return Err(Error::invalid(why));
+        return Err(Error::over_limit(what, value, most, Some(capability)));
     }
     Ok(())
 }

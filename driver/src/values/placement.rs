@@ -5,7 +5,8 @@ use std::fmt;
 use mlx5_prm::DpOrdering;
 
 use super::TransportKind;
-use crate::values::{Capabilities, Error, Result};
+use super::detail::lacks;
+use crate::values::{Capabilities, Error, Feature, Result};
 
 /// How far data of one queue pair may reach memory out of order. Completions stay in order.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -27,16 +28,10 @@ impl Placement {
 
     /// The most that a device offers for a transport.
     pub(crate) fn supported(caps: &Capabilities, transport: TransportKind) -> Self {
-        let caps = caps.general();
-        let (reads_and_writes, all) = match transport {
-            TransportKind::Rc => (caps.dp_ordering_ooo_rw_rc(), caps.dp_ordering_ooo_all_rc()),
-            TransportKind::Dc => (caps.dp_ordering_ooo_rw_dc(), caps.dp_ordering_ooo_all_dc()),
-            TransportKind::Ud => (false, false),
-        };
-        match (reads_and_writes, all) {
-            (_, true) => Self::All,
-            (true, false) => Self::ReadsAndWrites,
-            (false, false) => Self::InOrder,
+        match transport.properties().reliable {
+            Some(reliable) if caps.supports(reliable.direct_placement) => Self::All,
+            Some(reliable) if caps.supports(reliable.adaptive_routing) => Self::ReadsAndWrites,
+            Some(_) | None => Self::InOrder,
         }
     }
 }
@@ -131,11 +126,18 @@ impl PlacementPolicy {
         }
         let forced = least > Placement::InOrder || most < supported;
         let obstacle = if least > supported {
-            ""
+            let capability = match least {
+                Placement::All => "dp_ordering_ooo_all_*",
+                Placement::ReadsAndWrites | Placement::InOrder => "dp_ordering_ooo_rw_*",
+            };
+            format!("; {}", lacks(capability))
         } else if least > most {
-            ", but direct placement needs adaptive routing"
+            ", but direct placement needs adaptive routing".into()
         } else if forced && !can_force {
-            ", but cannot be made to override its own setting (capability `dp_ordering_force`)"
+            format!(
+                ", but cannot be made to override its own setting: {}",
+                lacks("dp_ordering_force")
+            )
         } else {
             return Ok(Resolved { level: most, forced, may_reorder: most > Placement::InOrder });
         };
@@ -164,7 +166,7 @@ impl Resolved {
         policy: Option<PlacementPolicy>,
     ) -> Result<Self> {
         let supported = Placement::supported(caps, transport);
-        let can_force = caps.general_2().dp_ordering_force();
+        let can_force = caps.supports(Feature::ForcedPlacement);
         policy.map_or(Ok(Self::in_order(supported, can_force)), |p| p.resolve(supported, can_force))
     }
 

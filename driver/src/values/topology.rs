@@ -4,7 +4,8 @@ use std::fmt;
 
 use mlx5_prm::{Bytes, Strides, Wq, WqType, u3, u4};
 
-use crate::values::{Capabilities, Error, Placement, Result, TransportKind, at_most};
+use super::detail::lacks;
+use crate::values::{Capabilities, Error, Feature, Placement, Result, TransportKind, at_most};
 
 /// The longest message whose length a striding CQE can give.
 pub(crate) const MAX_STRIDING_MESSAGE: u32 = 1 << 16;
@@ -48,10 +49,10 @@ impl Striding {
     }
 
     fn check(self, caps: &Capabilities) -> Result<()> {
-        let caps = caps.general();
+        let general = caps.general();
         let (stride, count) = (self.stride.get(), self.per_buffer.get());
-        let least = caps.log_min_stride_sz_rq().count().max(64);
-        let most = caps.log_max_stride_sz_rq().count().min(8192);
+        let least = general.log_min_stride_sz_rq().count().max(64);
+        let most = general.log_max_stride_sz_rq().count().min(8192);
         if !stride.is_power_of_two() || !(least..=most).contains(&stride.into()) {
             return Err(Error::invalid(format!(
                 "a stride is a power of two from {least} to {most} bytes (capabilities \
@@ -63,8 +64,7 @@ impl Striding {
                 format!("a buffer has a power of two from 8 to 65536 strides, and not {count}");
             return Err(Error::invalid(why));
         }
-        let feature = "buffers of fewer than 512 strides";
-        Error::require(count >= 512 || caps.ext_stride_num_range(), feature, "ext_stride_num_range")
+        if count >= 512 { Ok(()) } else { caps.require(Feature::FewStrides) }
     }
 }
 
@@ -89,32 +89,21 @@ impl Topology {
         transport: TransportKind,
         placement: Placement,
     ) -> Result<(), String> {
-        let needs = |present: bool, capability: &str| match present {
-            true => Ok(()),
-            false => Err(format!("the device lacks capability `{capability}`")),
-        };
         if !self.relinks() && placement == Placement::All {
             return Err("direct placement uses buffers out of order".into());
         }
-        if self.striding().is_some() {
-            if transport == TransportKind::Ud {
+        let feature = match (self, transport.properties().reliable) {
+            (Self::List | Self::Cyclic | Self::EmulatedCyclic, _) => return Ok(()),
+            (Self::MessageBased(_) | Self::PerPacket(_), None) => {
                 return Err("striding is for RC and DC".into());
             }
-            if compressed {
-                return Err("a compressed CQE has no stride index".into());
-            }
+            (Self::MessageBased(_), Some(reliable)) => reliable.message_based,
+            (Self::PerPacket(_), Some(_)) => Feature::Striding,
+        };
+        if compressed {
+            return Err("a compressed CQE has no stride index".into());
         }
-        match (self, transport) {
-            (Self::MessageBased(_), TransportKind::Rc) => {
-                needs(caps.adv_rdma().message_based_rc(), "message_based_qp_and_striding_wq")?;
-                needs(caps.general().qpc_extension(), "qpc_extension")
-            }
-            (Self::MessageBased(_), _) => {
-                needs(caps.adv_rdma().message_based_dc(), "message_based_qp_and_striding_wq")
-            }
-            (Self::PerPacket(_), _) => needs(caps.general().ib_striding_wq(), "ib_striding_wq"),
-            _ => Ok(()),
-        }
+        caps.denial(feature).map_or(Ok(()), |denial| Err(lacks(denial.capability)))
     }
 
     /// Checks the sizes for messages of up to `message` bytes. For a message-based queue, returns
@@ -149,8 +138,7 @@ impl Topology {
             (MAX_STRIDING_MESSAGE, "a completion can report"),
         ] {
             if bytes > most.into() {
-                let why = format!("the longest message is {bytes} bytes, but {what} only {most}");
-                return Err(Error::invalid(why));
+                return Err(Error::too_long("the longest message", bytes, what, most.into()));
             }
         }
         Ok(Some(Strides::new(strides as u16)))

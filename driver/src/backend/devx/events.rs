@@ -1,4 +1,4 @@
-//! The kernel's two streams of events, gathered into one inbox.
+//! The kernel's two streams of events, gathered into one hub.
 //!
 //! Events of DEVX objects come as EQEs on an event channel. Those of the port and the device come
 //! on a context's verbs queue.
@@ -16,12 +16,12 @@ use super::PORT;
 use super::context::{Context, Handle, errno, status};
 use super::sys::{self, mlx5dv_devx_event_channel, mlx5dv_devx_obj};
 use crate::backend::Signal;
-use crate::backend::inbox::Inbox;
+use crate::backend::hub::EventHub;
 use crate::values::{Error, Event, Fault, Result, lock};
 
 #[derive(Debug)]
 pub(super) struct Listener {
-    pub(super) inbox: Inbox,
+    pub(super) hub: EventHub,
     channel: Handle<mlx5dv_devx_event_channel>,
     /// Held while events are moved, so that they stay in order.
     moving: Mutex<()>,
@@ -33,11 +33,11 @@ pub(super) struct Listener {
 
 impl Listener {
     pub(super) fn new(context: Arc<Context>, queue: Arc<Context>) -> Result<Self> {
-        let (inbox, stop) = (Inbox::new()?, Signal::new()?);
+        let (hub, stop) = (EventHub::new()?, Signal::new()?);
         // SAFETY: the context is open.
         let channel = unsafe { (context.api.mlx5dv_devx_create_event_channel)(context.get(), 0) };
         let channel = Handle::new(channel).map_err(Error::io("create a DEVX event channel"))?;
-        let listener = Self { inbox, channel, moving: Mutex::default(), stop, context, queue };
+        let listener = Self { hub, channel, moving: Mutex::default(), stop, context, queue };
         for fd in [listener.channel_fd(), listener.queue.async_fd()] {
             ioctl_fionbio(fd, true).map_err(Error::io("make an event queue non-blocking"))?;
         }
@@ -79,7 +79,7 @@ impl Listener {
     /// Sleeps between events, until the device fails or [`Listener::stop`] is called.
     pub(super) fn serve(&self) {
         let sources = [self.stop.as_fd(), self.channel_fd(), self.queue.async_fd()];
-        while self.inbox.check().is_ok() {
+        while self.hub.check().is_ok() {
             let mut fds =
                 sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN | PollFlags::RDHUP));
             // Even if the wait fails, it is right to look.
@@ -89,7 +89,7 @@ impl Listener {
             }
             self.gather();
             if fds.iter().any(|fd| fd.revents().intersects(!PollFlags::IN)) {
-                self.inbox.close(Fault::Removed);
+                self.hub.close(Fault::Removed);
             }
         }
     }
@@ -98,18 +98,18 @@ impl Listener {
         self.stop.raise();
     }
 
-    /// Moves everything that the kernel has queued to the inbox.
+    /// Moves everything that the kernel has queued to the hub.
     pub(super) fn gather(&self) {
         let _moving = lock(&self.moving);
         for read in [Self::read_channel, Self::read_queue] {
             loop {
                 match read(self).map_err(|error| errno(&error)) {
-                    Ok(Some(Event::Fatal(fault))) => self.inbox.close(fault),
-                    Ok(Some(event)) => self.inbox.push(event),
+                    Ok(Some(Event::Fatal(fault))) => self.hub.close(fault),
+                    Ok(Some(event)) => self.hub.push(event),
                     Ok(None) | Err(Some(Errno::INTR)) => {}
-                    Err(Some(Errno::OVERFLOW)) => self.inbox.push(Event::Lost),
+                    Err(Some(Errno::OVERFLOW)) => self.hub.push(Event::Lost),
                     Err(Some(Errno::AGAIN)) => break,
-                    Err(_) => break self.inbox.close(Fault::Removed),
+                    Err(_) => break self.hub.close(Fault::Removed),
                 }
             }
         }

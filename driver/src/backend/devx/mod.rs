@@ -21,7 +21,7 @@ use mlx5_prm::QueryVportStateIn;
 use self::context::{Context, Handle, status};
 use self::events::Listener;
 use self::object::{DevxObject, Kernel, Owned};
-use super::inbox::Inbox;
+use super::hub::EventHub;
 use super::{Backend, Memory, RawObject, Resource, Server, UarPage, VerbsRegion};
 use crate::backend::typed;
 use crate::values::lock;
@@ -193,8 +193,8 @@ impl Backend for Devx {
         port::resolve_mac(&self.kernel, &slot.insert(pd).handle, local, remote)
     }
 
-    fn inbox(&self) -> &Inbox {
-        &self.kernel.listener.inbox
+    fn hub(&self) -> &EventHub {
+        &self.kernel.listener.hub
     }
 
     fn refresh(&self) {

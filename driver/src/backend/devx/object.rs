@@ -36,7 +36,7 @@ impl Kernel {
 
     pub(super) fn health(&self) -> Result<()> {
         self.listener.gather();
-        self.listener.inbox.check()
+        self.listener.hub.check()
     }
 
     /// Runs a command through one of the calls that take two mailboxes.
@@ -144,7 +144,7 @@ impl DevxObject {
 impl Resource for DevxObject {
     fn release(self: Box<Self>) -> Result<()> {
         // Before the number is free for another CQ to subscribe under.
-        self.cqn.inspect(|&cqn| self.owned.kernel.listener.inbox.unsubscribe(cqn));
+        self.cqn.inspect(|&cqn| self.owned.kernel.listener.hub.unsubscribe(cqn));
         self.owned.destroy()
     }
 }
@@ -162,9 +162,9 @@ impl RawObject for DevxObject {
         let Kernel { listener, .. } = &*self.owned.kernel;
         let subscribed = listener.signal(&self.owned.handle, signal);
         subscribed.map_err(self.owned.kernel.refused("subscribe to completion events"))?;
-        // The kernel raises it for completions, and the inbox when the device fails.
-        self.cqn.inspect(|&cqn| listener.inbox.subscribe(cqn, signal));
-        listener.inbox.check()
+        // The kernel raises it for completions, and the hub when the device fails.
+        self.cqn.inspect(|&cqn| listener.hub.subscribe(cqn, signal));
+        listener.hub.check()
     }
 }
 

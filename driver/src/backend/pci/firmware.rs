@@ -104,7 +104,7 @@ impl Firmware {
             any = true;
             match eqe.event_type() {
                 EventType::COMPLETION => {
-                    function.inbox.completed(eqe.event_data().completion().cqn().value());
+                    function.hub.completed(eqe.event_data().completion().cqn().value());
                 }
                 EventType::PAGE_REQUEST => {
                     let request = eqe.event_data().page_request();
@@ -112,7 +112,7 @@ impl Firmware {
                     // Firmware is told of a refusal, and fails the command that needed the pages.
                     let _ = lock(&self.pages).adjust(&self.queue, id, count);
                 }
-                _ => Event::from_eqe(&eqe).into_iter().for_each(|event| function.inbox.push(event)),
+                _ => Event::from_eqe(&eqe).into_iter().for_each(|event| function.hub.push(event)),
             }
         }
         // Only an entry disarms the queue.

@@ -14,14 +14,14 @@ use mlx5_prm::{Field, HealthBuffer, HealthSyndrome, InitialSeg, NicInterface};
 
 use super::bus::{Bus, PCI_COMMAND, PCI_DEVICE_ID, PciCommand};
 use super::iova::AddressSpace;
-use crate::backend::inbox::Inbox;
+use crate::backend::hub::EventHub;
 use crate::backend::{Identity, LARGEST_PAGE};
 use crate::values::{Error, Fault, Result, lock};
 
 #[derive(Debug)]
 pub(super) struct Function {
     pub(super) bus: Box<dyn Bus>,
-    pub(super) inbox: Inbox,
+    pub(super) hub: EventHub,
     iommu: Mutex<Iommu>,
     failure: OnceLock<Failure>,
 }
@@ -46,7 +46,7 @@ impl Function {
         let usable =
             bus.address_space().into_iter().map(|r| r.start.max(LARGEST_PAGE as u64)..r.end);
         let iommu = Iommu { space: AddressSpace::new(usable), mapped: BTreeMap::new() };
-        Ok(Self { bus, inbox: Inbox::new()?, iommu: iommu.into(), failure: OnceLock::new() })
+        Ok(Self { bus, hub: EventHub::new()?, iommu: iommu.into(), failure: OnceLock::new() })
     }
 
     /// Allows or forbids the function to start DMA.
@@ -128,7 +128,7 @@ impl Function {
         iommu.mapped.retain(|&iova, &mut len| self.bus.unmap(iova, len).is_err());
         let failure =
             self.failure.get_or_init(|| Failure { fault, isolated: iommu.mapped.is_empty() });
-        self.inbox.close(failure.fault);
+        self.hub.close(failure.fault);
         Error::Fatal(failure.fault)
     }
 

@@ -27,7 +27,7 @@ use self::firmware::Firmware;
 use self::object::PciObject;
 use self::port::Link;
 use self::umem::Umem;
-use super::inbox::Inbox;
+use super::hub::EventHub;
 use super::{ADAPTER_PAGE, Backend, Memory, RawObject, Resource, Server, UarPage};
 use crate::backend::{Identity, typed};
 use crate::values::{Error, Gid, LocalAddress, Port, Result};
@@ -135,13 +135,13 @@ impl Backend for Pci {
         Ok(claimed)
     }
 
-    fn inbox(&self) -> &Inbox {
-        &self.firmware.function().inbox
+    fn hub(&self) -> &EventHub {
+        &self.firmware.function().hub
     }
 
     fn refresh(&self) {
         self.firmware.dispatch_events();
-        // A failure is recorded in the inbox.
+        // A failure is recorded in the hub.
         let _ = self.firmware.function().check_health();
     }
 }

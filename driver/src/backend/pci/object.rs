@@ -76,7 +76,7 @@ impl PciObject {
             let command = CommandIn::new().with_opcode(self.undo).with_object_id(self.number);
             if self.undo == Opcode::DESTROY_CQ {
                 // Before the number is free for another CQ to subscribe under.
-                function.inbox.unsubscribe(self.number());
+                function.hub.unsubscribe(self.number());
             }
             self.firmware.queue.execute(command.as_bytes(), CommandOut::new().as_mut_bytes())
         }))
@@ -116,7 +116,7 @@ impl RawObject for PciObject {
     fn subscribe(&self, signal: &Arc<Signal>) -> Result<()> {
         // An earlier CQ of this number may have left an event in the queue.
         self.firmware.dispatch_events();
-        self.firmware.function().inbox.subscribe(self.number(), signal);
+        self.firmware.function().hub.subscribe(self.number(), signal);
         self.firmware.function().check()
     }
 }

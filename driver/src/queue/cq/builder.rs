@@ -8,7 +8,7 @@ use super::routes::Routes;
 use super::{Cq, CqHandle, Shared};
 use crate::device::{Device, DmaBuffer, Record, Register, Uses};
 use crate::ring::{CqRing, CqView, Table};
-use crate::values::{Error, Result, at_most, log2};
+use crate::values::{Feature, Result, at_most, log2};
 
 /// The size of a completion queue's entries.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -101,22 +101,16 @@ impl CqBuilder {
     }
 
     fn check(&self) -> Result<()> {
-        let caps = self.device.caps().general();
-        Error::require(caps.cqe_version().value() >= 1, "user indices in CQEs", "cqe_version")?;
+        let caps = self.device.caps();
+        caps.require(Feature::CompletionQueues)?;
         if self.compressed {
-            let feature = "CQE compression";
-            Error::require(caps.enhanced_cqe_compression(), feature, "enhanced_cqe_compression")?;
-            match self.entry_size {
-                EntrySize::Bytes64 => {
-                    Error::require(caps.cqe_compression(), feature, "cqe_compression")
-                }
-                EntrySize::Bytes128 => {
-                    Error::require(caps.cqe_compression_128(), feature, "cqe_compression_128")
-                }
-            }?;
+            caps.require(match self.entry_size {
+                EntrySize::Bytes64 => Feature::Compression,
+                EntrySize::Bytes128 => Feature::Compression128,
+            })?;
         }
         // The 24-bit consumer index must tell one lap from the next.
-        let entries = caps.log_max_cq_sz().count().min(1 << 23);
+        let entries = caps.general().log_max_cq_sz().count().min(1 << 23);
         let most = entries.saturating_sub((CqView::SPARE + 1).into());
         at_most("the CQ's capacity", self.capacity.into(), most, "log_max_cq_sz")
     }

@@ -237,14 +237,7 @@ impl State {
         let free = capacity - self.reserved;
         if entries > free {
             let held: u64 = self.leaving.iter().map(|leaving| leaving.entries).sum();
-            let advice = match entries <= free + held {
-                true => "poll it until it is empty, to free those of dropped queues",
-                false => "create a larger one",
-            };
-            return Err(Error::invalid(format!(
-                "the queue needs {entries} entries of its CQ, which has {free} of {capacity} free; \
-                 {advice}"
-            )));
+            return Err(Error::cq_too_small(entries, free, capacity, held));
         }
         if 2 * (self.tags_taken + 1) >= self.tags.len() {
             let doubled = vec![None; 2 * self.tags.len()];

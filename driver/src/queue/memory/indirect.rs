@@ -8,16 +8,13 @@ use crate::backend::ADAPTER_PAGE;
 use crate::device::{Pd, Uses};
 use crate::ring::op::{Bind, Invalidate, Map};
 use crate::ring::{Request, translation, translation_slots};
-use crate::values::{Access, Error, LocalSlice, OutOfBounds, RemoteSlice, Result};
+use crate::values::{Access, Error, Feature, LocalSlice, OutOfBounds, RemoteSlice, Result};
 
 /// The start of an indirect key's creation, with room for `entries`.
 fn indirect(pd: &Pd, entries: usize) -> Result<Mkc> {
     let most = pd.device().caps().general().log_max_klm_list_size().count().min(1 << 24);
     if entries == 0 || entries as u64 > most {
-        return Err(Error::invalid(format!(
-            "an indirect key takes 1 to {most} parts (capability `log_max_klm_list_size`), and \
-             not {entries}"
-        )));
+        return Err(Error::key_parts(entries, most, "log_max_klm_list_size"));
     }
     let slots = translation_slots(entries) as u32;
     Ok(Mkc::new().with_access_mode(AccessMode::KLM).with_translations_octword_size(slots))
@@ -25,8 +22,7 @@ fn indirect(pd: &Pd, entries: usize) -> Result<Mkc> {
 
 /// A key that stands for nothing until a request maps it.
 fn unmapped(pd: &Pd, context: Mkc) -> Result<Key> {
-    let disabled = pd.device().caps().general().umr_indirect_mkey_disabled();
-    Error::require(!disabled, "changing an indirect key", "umr_indirect_mkey_disabled")?;
+    pd.device().caps().require(Feature::KeyRequests)?;
     let context = context.with_free(true).with_umr_en(true);
     Key::new(
         pd,

@@ -8,7 +8,7 @@ use crate::queue::recv::RecvQueue;
 use crate::ring::op::{Class, KeepAlive, Operation};
 use crate::ring::{Payload, Request};
 use crate::tracking::{Mark, NoReplay, Tracking};
-use crate::values::{Endpoint, Error, Placement, PostError, Rc, Result};
+use crate::values::{Endpoint, Error, Placement, PostError, Rc, Result, Work};
 
 /// An RC queue pair that waits for its peer's [`Endpoint`]. It cannot post.
 #[derive(Debug)]
@@ -111,12 +111,10 @@ impl<R: Tracking> Qp<Rc, R> {
             Some(queue) if !Arc::ptr_eq(&queue.core, &self.core) => {
                 Err("the receive queue is another's")
             }
-            Some(queue) if queue.outstanding() > 0 => {
-                Err("receives are outstanding; fail the QP and poll the CQ until none is")
-            }
+            Some(queue) if queue.outstanding() > 0 => Err(Work::Receives.advice()),
             None if self.setup.has_recv_queue => Err("its receive queue must be reset with it"),
             _ if self.sender.progress.first_failed().is_some() => {
-                Err("it holds failed requests; take them with `take_outstanding`")
+                Err(Work::FailedRequests.advice())
             }
             _ => Ok(()),
         }

@@ -20,9 +20,7 @@ use crate::ring::{
     BLOCK_SEGMENTS, RecvMemory, RecvRing, SendMemory, SendRing, SendView, address_in,
 };
 use crate::tracking::{RecvRoute, SendProgress, Tracker, Tracking};
-use crate::values::{
-    Capabilities, Error, Placement, Result, Transport, TransportKind, at_most, log2,
-};
+use crate::values::{Capabilities, Error, Feature, Placement, Result, Transport, at_most, log2};
 
 /// Where a queue pair's incoming sends go.
 #[derive(Debug, Clone, Copy)]
@@ -55,7 +53,7 @@ impl Rings {
         // A context holds each size as a 4-bit exponent.
         let longest = caps.log_max_qp_sz().count().min(1 << 15);
         if options.send_depth < 2 {
-            return Err(Error::invalid("send_depth is at least 2"));
+            return Err(Error::at_least("send_depth", 2));
         }
         let blocks = segments.div_ceil(BLOCK_SEGMENTS) as u32;
         let most = longest / u64::from(blocks);
@@ -71,7 +69,7 @@ impl Rings {
         }
 
         if options.recv_depth == 0 {
-            return Err(Error::invalid("recv_depth is at least 1"));
+            return Err(Error::at_least("recv_depth", 1));
         }
         // Receives that complete early keep their places until the oldest does. libmlx5 doubles
         // such a ring too, so that a new one can be posted for each.
@@ -108,6 +106,7 @@ pub(super) fn create<T: Transport, R: Tracking>(
 ) -> Result<(Qp<T, R>, Option<RecvQueue>)> {
     let QpBuilder { pd, cq, options, .. } = builder;
     let (device, caps) = (pd.device(), pd.device().caps());
+    let properties = T::KIND.properties();
     let mut setup = Setup::new(pd, options, T::KIND)?;
     let segments = options.max_segments(caps, T::KIND)?;
     let rings = Rings::new(options, caps, segments, setup.placement.level, receives)?;
@@ -116,7 +115,7 @@ pub(super) fn create<T: Transport, R: Tracking>(
     let mut uses = Uses::new(device);
     let cqn = uses.name(cq);
     let mut context = Qpc::new()
-        .with_st(T::KIND.service_type())
+        .with_st(properties.service_type)
         .with_pm_state(PmState::MIGRATED)
         .with_pd(uses.name(pd))
         .with_log_sq_size(log2(rings.send_blocks))
@@ -124,15 +123,10 @@ pub(super) fn create<T: Transport, R: Tracking>(
         .with_cqn_rcv(cqn)
         .with_rq_type(RqType::ZERO_LENGTH)
         .with_ts_format(timestamp_format(caps));
-    if options.replies_in_completions {
+    if let Some(reliable) = properties.reliable.filter(|_| options.replies_in_completions) {
         context.set_cs_req(match cq.entry_size() {
             EntrySize::Bytes64 => {
-                let offered = T::KIND != TransportKind::Dc || caps.general().dc_req_scat_data_cqe();
-                Error::require(
-                    offered,
-                    "DC replies in 64-byte completions",
-                    "dc_req_scat_data_cqe",
-                )?;
+                caps.require(reliable.replies_in_small_cqes)?;
                 RequesterScatter::UP_TO_32B
             }
             EntrySize::Bytes128 => RequesterScatter::UP_TO_64B,
@@ -140,7 +134,7 @@ pub(super) fn create<T: Transport, R: Tracking>(
     }
     let (mut tracker, mut srq) = (None, None);
     let recv_claim = match receives {
-        Receives::None if T::KIND == TransportKind::Dc => {
+        Receives::None if properties.names_an_srq => {
             context.set_rq_type(RqType::SRQ);
             context.set_srqn_rmpn_xrqn(uses.name(&placeholder(pd)?));
             None
@@ -196,7 +190,7 @@ pub(super) fn create<T: Transport, R: Tracking>(
         counter(QpDoorbellRecord::SEND),
         doorbell,
     );
-    if register.allows_blueflame() && caps.general().bf() {
+    if register.allows_blueflame() && caps.supports(Feature::BlueFlame) {
         memory.blueflame_bytes = caps.general().log_bf_reg_size().count().min(512) as usize / 2;
     }
     let recv_counter = counter(QpDoorbellRecord::RECEIVE);

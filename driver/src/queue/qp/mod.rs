@@ -30,7 +30,7 @@ use self::states::Setup;
 use crate::ring::op::Operation;
 use crate::ring::{Payload, Request, SendMemory};
 use crate::tracking::{NoReplay, Tracking};
-use crate::values::{Error, Placement, PostError, Rc, Result, Transport};
+use crate::values::{Error, Placement, PostError, Rc, Result, Transport, Work};
 
 /// The send side of a queue pair that is ready to post. [`QpBuilder`] makes one.
 ///
@@ -183,9 +183,7 @@ impl<T: Transport, R: Tracking> Qp<T, R> {
 
     pub(crate) fn check_drained(&mut self) -> Result<()> {
         if !self.drain() {
-            return Err(Error::invalid(
-                "requests are outstanding; poll the CQ until `drain` is true",
-            ));
+            return Err(Error::outstanding(Work::Requests));
         }
         Ok(())
     }

@@ -3,11 +3,14 @@
 use std::time::Duration;
 
 use mlx5_prm::wqe::SEGMENT_BYTES;
+use mlx5_prm::zerocopy::IntoBytes;
 use mlx5_prm::{AtomicMode, WqeAv, u5};
 
 use crate::ring::op::Map;
 use crate::ring::{BLOCK_SEGMENTS, Inline, SendRing};
-use crate::values::{Capabilities, Error, Mtu, PlacementPolicy, Result, TransportKind, at_most};
+use crate::values::{
+    Addressing, Capabilities, Error, Feature, Mtu, PlacementPolicy, Result, TransportKind, at_most,
+};
 
 /// What each of InfiniBand's RNR timer codes from 1 on stands for, in tens of microseconds.
 /// Code 0 is the longest, 655.36 ms.
@@ -19,7 +22,6 @@ const RNR_DELAYS: [u32; 31] = [
 /// Each is described at its setter in [`QpBuilder`](super::QpBuilder).
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Options {
-    pub(super) context: u64,
     pub(super) send_depth: u32,
     pub(super) send_slices: usize,
     pub(super) max_inline: usize,
@@ -43,11 +45,11 @@ pub(super) struct Options {
     pub(super) traffic_class: u8,
     pub(super) hop_limit: u8,
     pub(super) flow_label: Option<u32>,
+    pub(super) context: u64,
 }
 
 impl Options {
     pub(super) const DEFAULT: Self = Self {
-        context: 0,
         send_depth: 128,
         send_slices: 1,
         max_inline: 0,
@@ -71,6 +73,7 @@ impl Options {
         traffic_class: 0,
         hop_limit: 64,
         flow_label: None,
+        context: 0,
     };
 
     /// Checks all but the sizes of the rings.
@@ -85,37 +88,24 @@ impl Options {
         ];
         if let Some((name, value, most)) = ranges.into_iter().find(|(_, value, most)| value > most)
         {
-            return Err(Error::invalid(format!("{name} is {value}, and can be at most {most}")));
+            return Err(Error::over_limit(name, value.into(), most.into(), None));
         }
         if self.read_depth == Some(0) {
-            return Err(Error::invalid("read_depth is at least 1"));
+            return Err(Error::at_least("read_depth", 1));
         }
         let most = general.log_max_ra_res_qp().count().min(128);
         at_most("read_depth", self.read_depth.unwrap_or(1).into(), most, "log_max_ra_res_qp")?;
 
-        let (present, feature, capability) = match transport {
-            TransportKind::Rc => (general.rc(), "RC", "rc"),
-            TransportKind::Ud => (general.ud(), "UD", "ud"),
-            TransportKind::Dc => (general.dct(), "DC", "dct"),
-        };
-        Error::require(present, feature, capability)?;
-        let long_enough = general.log_max_msg().count() >= crate::values::MAX_MESSAGE;
-        Error::require(long_enough, "messages of 1 GiB", "log_max_msg")?;
+        let properties = transport.properties();
+        caps.require(properties.feature)?;
+        caps.require(Feature::LongMessages)?;
         if self.replies_in_completions {
-            Error::require(general.sctr_data_cqe(), "data in completions", "sctr_data_cqe")?;
+            caps.require(Feature::ScatterToCqe)?;
         }
-        if self.masked_atomics {
-            let (atomic, feature) = (caps.atomic(), "masked atomics");
-            Error::require(atomic.masked_compare_swap(), feature, "atomic_operations")?;
-            Error::require(atomic.masked_fetch_add(), feature, "atomic_operations")?;
-            let (sizes, capability) = match transport {
-                TransportKind::Dc => (atomic.atomic_size_dc(), "atomic_size_dc"),
-                _ => (atomic.atomic_size_qp(), "atomic_size_qp"),
-            };
-            // Each size in bytes is its own bit.
-            Error::require(sizes & (4 | 8) == 4 | 8, feature, capability)?;
+        match properties.reliable {
+            Some(reliable) if self.masked_atomics => caps.require(reliable.masked_atomics),
+            Some(_) | None => Ok(()),
         }
-        Ok(())
     }
 
     /// The segments of the largest WQE, rounded up to whole blocks as far as the device allows.
@@ -124,13 +114,14 @@ impl Options {
         caps: &Capabilities,
         transport: TransportKind,
     ) -> Result<usize> {
-        let (bytes, capability) = match transport {
-            TransportKind::Dc => (caps.general().max_wqe_sz_sq_dc(), "max_wqe_sz_sq_dc"),
-            _ => (caps.general().max_wqe_sz_sq(), "max_wqe_sz_sq"),
+        let properties = transport.properties();
+        let bytes = properties.max_wqe.read(caps.general().as_bytes()).unwrap_or(0);
+        let most = (bytes as usize / SEGMENT_BYTES).min(SendRing::MAX_SEGMENTS);
+        let address = match properties.addressing {
+            Addressing::Connected => 0,
+            Addressing::PerRequest => WqeAv::BYTES / SEGMENT_BYTES,
         };
-        let most = (usize::from(bytes.get()) / SEGMENT_BYTES).min(SendRing::MAX_SEGMENTS);
-        let address = if transport == TransportKind::Rc { 0 } else { WqeAv::BYTES / SEGMENT_BYTES };
-        let reliable = transport != TransportKind::Ud;
+        let reliable = properties.reliable.is_some();
         let header = 1 + address + usize::from(reliable);
         let atomic = if reliable { 2 + usize::from(self.masked_atomics) } else { 0 };
         let (inline, slices) = (Inline::segments_for(self.max_inline), self.send_slices.max(1));
@@ -146,7 +137,7 @@ impl Options {
             "the largest WQE, in bytes,",
             needed_bytes,
             (most * SEGMENT_BYTES) as u64,
-            capability,
+            properties.max_wqe.name(),
         )?;
         Ok(needed.max(header + inline + slices).next_multiple_of(BLOCK_SEGMENTS).min(most))
     }
@@ -158,7 +149,7 @@ impl Options {
     }
 
     pub(super) fn atomic_mode(&self, caps: &Capabilities) -> AtomicMode {
-        match (caps.general().atomic(), self.masked_atomics) {
+        match (caps.supports(Feature::Atomics), self.masked_atomics) {
             (false, _) => AtomicMode::NONE,
             (true, false) => AtomicMode::IB_SPEC,
             (true, true) => AtomicMode::UP_TO_8B,

@@ -10,7 +10,7 @@ use mlx5_prm::{
 use super::Options;
 use crate::device::{Device, FirmwareObject, Pd};
 use crate::values::{
-    Endpoint, GidType, LocalAddress, MAX_MESSAGE, Mtu, Path, Placement, Resolved, Result,
+    Endpoint, GidType, LocalAddress, MAX_MESSAGE, Mtu, Path, PeerKey, Placement, Resolved, Result,
     TransportKind, log2, priority,
 };
 
@@ -39,16 +39,18 @@ impl Setup {
         let local = pd.device().local_address(options.gid_index)?;
         let endpoint = Endpoint {
             mtu: options.mtu.map_or(local.mtu, |mtu| mtu.min(local.mtu)),
-            key: match transport {
-                TransportKind::Rc => 0,
-                TransportKind::Ud => options.key.unwrap_or(DEFAULT_QKEY),
-                TransportKind::Dc => options.key.unwrap_or_else(random),
+            key: match transport.properties().key {
+                PeerKey::Unused => 0,
+                PeerKey::Queue => options.key.unwrap_or(DEFAULT_QKEY),
+                PeerKey::Access => options.key.unwrap_or_else(random),
             },
             read_depth: options.responder_depth(caps),
             placement: match placement.may_reorder {
                 true => placement.level.max(Placement::ReadsAndWrites),
                 false => Placement::InOrder,
             },
+            relaxed_only: transport.properties().reliable.is_some()
+                && caps.general().mkc_order_write_after_write_ro_only(),
             ..Endpoint::at(&local, transport, 0)
         };
         let mut setup =

@@ -15,8 +15,8 @@ use crate::queue::memory::Region;
 use crate::ring::{RecvLinks, RecvMemory, RecvRing, address_in};
 use crate::tracking::{Geometry, Lender, RecvRoute, Tracker};
 use crate::values::{
-    Access, Error, MAX_MESSAGE, PlacementPolicy, Resolved, Result, Topology, TransportKind,
-    at_most, log2,
+    Access, Error, Feature, MAX_MESSAGE, PlacementPolicy, Resolved, Result, Topology,
+    TransportKind, at_most, log2,
 };
 
 /// No upstream driver makes a smaller ring.
@@ -133,8 +133,7 @@ impl SrqBuilder {
     fn choose(&self, owns_buffers: bool) -> Result<Topology> {
         let caps = self.pd.device().caps();
         self.cq.check_on(self.pd.device())?;
-        let has_rmps = caps.general().log_max_rmp().count() > 1;
-        Error::require(has_rmps, "shared receive queues", "log_max_rmp")?;
+        caps.require(Feature::SharedReceiveQueues)?;
         let placement = Resolved::new(caps, self.transport, self.placement)?.level;
         let mut refusals = Vec::new();
         for &topology in &self.preference {
@@ -158,7 +157,7 @@ impl SrqBuilder {
         let Self { ref pd, ref cq, depth, .. } = *self;
         let (device, caps) = (pd.device(), pd.device().caps().general());
         if depth == 0 {
-            return Err(Error::invalid("a shared receive queue's depth is at least 1"));
+            return Err(Error::at_least("a shared receive queue's depth", 1));
         }
         let most = caps.log_max_srq_sz().count().min(1 << 15) - 1;
         at_most("the shared receive queue's depth", depth.into(), most, "log_max_srq_sz")?;

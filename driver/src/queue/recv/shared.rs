@@ -10,7 +10,7 @@ use crate::device::{Dependency, Device, FirmwareObject, Holding};
 use crate::queue::cq::{Claim, CqHandle, EntrySize};
 use crate::ring::{Buffers, RecvMemory};
 use crate::tracking::RecvRoute;
-use crate::values::{Error, PostError, Resolved, Result, Topology, TransportKind};
+use crate::values::{Error, Feature, PostError, Resolved, Result, Topology, TransportKind};
 
 /// A receive queue that many queue pairs and DC targets share, and that takes buffers from the
 /// user. [`SrqBuilder`](crate::SrqBuilder) makes one.
@@ -81,8 +81,11 @@ impl SrqHandle {
     pub fn arm_low_water(&self, buffers: u32) -> Result<()> {
         let level = u16::try_from(buffers).ok().filter(|_| (1..=self.0.depth).contains(&buffers));
         let Some(level) = level else {
-            let depth = self.0.depth;
-            return Err(Error::invalid(format!("a low-water mark is 1 to {depth}, not {buffers}")));
+            return Err(Error::not_from_one(
+                "a low-water mark",
+                buffers.into(),
+                self.0.depth.into(),
+            ));
         };
         let mut command = ModifyRmpIn::new().with_rmp_state(RmpState::RDY).with_rmpn(self.0.number);
         command.bitmask_mut().set_lwm(true);
@@ -128,15 +131,14 @@ impl SrqHandle {
     /// Whatever fits the CQE must fit a buffer too: libmlx5 does not count on the device to check.
     pub(crate) fn scatter(&self, transport: TransportKind) -> ResponderScatter {
         let RecvRoute::Lent(lender) = &self.0.route else { return ResponderScatter::DISABLE };
-        let offered = self.0.cq.device().caps().general().sctr_data_cqe();
+        let offered = self.0.cq.device().caps().supports(Feature::ScatterToCqe);
         if !offered || self.topology().striding().is_some() {
             return ResponderScatter::DISABLE;
         }
-        match (transport, self.0.cq.entry_size(), lender.geometry.buffer_len) {
-            (TransportKind::Rc | TransportKind::Dc, EntrySize::Bytes128, 64..) => {
-                ResponderScatter::UP_TO_64B
-            }
-            (TransportKind::Rc, EntrySize::Bytes64, 32..) => ResponderScatter::UP_TO_32B,
+        let [in_small, in_large] = transport.properties().receives_in_cqes;
+        match (self.0.cq.entry_size(), lender.geometry.buffer_len) {
+            (EntrySize::Bytes128, 64..) if in_large => ResponderScatter::UP_TO_64B,
+            (EntrySize::Bytes64, 32..) if in_small => ResponderScatter::UP_TO_32B,
             _ => ResponderScatter::DISABLE,
         }
     }

@@ -11,7 +11,7 @@ use crate::values::{Error, Event, Fault, Result, lock};
 const CAPACITY: usize = 1 << 14;
 
 #[derive(Debug)]
-pub(crate) struct Inbox {
+pub(crate) struct EventHub {
     /// Raised exactly while `take` has something to say. Changed only under the lock.
     readable: Signal,
     state: Mutex<State>,
@@ -25,7 +25,7 @@ struct State {
     fault: Option<Fault>,
 }
 
-impl Inbox {
+impl EventHub {
     pub(super) fn new() -> Result<Self> {
         Ok(Self { readable: Signal::new()?, state: Mutex::default() })
     }
@@ -50,7 +50,7 @@ impl Inbox {
         Ok(event)
     }
 
-    /// Fails once the inbox has been closed.
+    /// Fails once the hub has been closed.
     pub(crate) fn check(&self) -> Result<()> {
         lock(&self.state).fault.map_or(Ok(()), |fault| Err(Error::Fatal(fault)))
     }
@@ -81,7 +81,7 @@ impl Inbox {
     }
 }
 
-impl AsFd for Inbox {
+impl AsFd for EventHub {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.readable.as_fd()
     }
@@ -97,13 +97,13 @@ mod tests {
 
     #[test]
     fn a_flood_keeps_the_oldest_events_and_says_that_some_were_lost() {
-        let inbox = Inbox::new().unwrap();
-        let readable = || wait_readable(inbox.as_fd(), Some(Instant::now())).unwrap();
-        (0..2 * CAPACITY as u32).for_each(|qpn| inbox.push(Event::QpFatal(qpn)));
+        let hub = EventHub::new().unwrap();
+        let readable = || wait_readable(hub.as_fd(), Some(Instant::now())).unwrap();
+        (0..2 * CAPACITY as u32).for_each(|qpn| hub.push(Event::QpFatal(qpn)));
         assert!(readable());
 
         let expected = (0..CAPACITY as u32).map(Event::QpFatal).chain([Event::Lost]);
-        assert!(iter::from_fn(|| inbox.take().unwrap()).eq(expected));
+        assert!(iter::from_fn(|| hub.take().unwrap()).eq(expected));
         assert!(!readable());
     }
 }
