@@ -134,7 +134,7 @@ pub(crate) fn function(description: &str) -> Result<Function, String> {
     }
     let profile = quirks.into_iter().fold(profile, Profile::with_quirk);
     let function = match udp {
-        None => fabric().add(profile),
+        None => fabric().try_add(profile).ok_or("the process has 4,095 models open already")?,
         Some(udp) => fabric()
             .add_udp(profile, udp)
             .map_err(|error| format!("cannot bind its UDP socket: {error}"))?,

@@ -227,7 +227,7 @@ impl Engine {
         self.finish();
         if let Some(mut qp) = self.qps.remove(qpn) {
             qp.close(&mut self.core);
-            self.schedule.cancel_timer(qpn, &mut qp);
+            self.schedule.cancel_timer(qpn, &mut *qp);
         }
         if let Some(uar) = self.uars.allocated.get_mut(index) {
             uar.qps.remove(qpn);
@@ -279,6 +279,10 @@ impl Engine {
 
     pub(crate) fn destroy_dct(&mut self, dctn: u32) {
         self.core.memory.settle_all();
-        self.dcts.remove(dctn);
+        // Its number may be among the doomed, which would fail a QP that inherits it.
+        self.finish();
+        if let Some(mut dct) = self.dcts.remove(dctn) {
+            self.schedule.cancel_timer(dctn, &mut *dct);
+        }
     }
 }

@@ -1,16 +1,22 @@
 //! Targets of the dynamically connected transport.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use mlx5_prm::{DctState, Dctc, Eqe, EqeDct, EventData, EventType, u24};
 
 use super::Core;
 use super::failure::Failure;
 use super::responder::{Peer, Progress, Responder, Target};
+use super::ticket::{Scheduled, Ticket};
 use crate::wire::packet::{Address, Body, Disorder, Packet, Service, Session, Verdict};
 
 /// A packet that is fewer connections behind than this is a late one, and not a new function's.
 const STALE: u64 = 1 << 32;
+
+/// How long a target keeps half a message for an initiator that has fallen silent. That cards have
+/// such a timeout is inferred. This one outlasts 7 retries of a second each, which UCX makes.
+const PATIENCE: Duration = Duration::from_secs(10);
 
 /// An initiator's port and QP.
 type Initiator = (Address, u32);
@@ -18,6 +24,10 @@ type Initiator = (Address, u32);
 struct Connection {
     number: u64,
     responder: Responder,
+    /// Is among the target's `busy` ones.
+    busy: bool,
+    /// Its entry among the target's `deadlines`.
+    deadline: Option<Duration>,
 }
 
 pub(super) struct Dct {
@@ -28,8 +38,9 @@ pub(super) struct Dct {
     connections: BTreeMap<Initiator, Connection>,
     /// The connections that may have something to send.
     busy: Vec<Initiator>,
-    /// Is in the engine's queue of turns.
-    pub(super) queued: bool,
+    /// When each connection that holds a receive buffer must give it back.
+    deadlines: BTreeSet<(Duration, Initiator)>,
+    ticket: Ticket,
 }
 
 impl Dct {
@@ -42,7 +53,8 @@ impl Dct {
             target,
             connections: BTreeMap::new(),
             busy: Vec::new(),
-            queued: false,
+            deadlines: BTreeSet::new(),
+            ticket: Ticket::default(),
         }
     }
 
@@ -60,29 +72,36 @@ impl Dct {
                 service: packet.service,
                 qpn: packet.source_qp,
             };
-            Connection {
-                number: session.number,
-                responder: Responder::new(peer, session.first_psn),
-            }
+            Responder::new(peer, session.first_psn)
         };
-        let connection = self.connections.entry(initiator).or_insert_with(fresh);
+        let connection = self.connections.entry(initiator).or_insert_with(|| Connection {
+            number: session.number,
+            responder: fresh(),
+            busy: false,
+            deadline: None,
+        });
         match connection.number.wrapping_sub(session.number) {
             0 => {}
             1..STALE => return,
             _ => {
                 connection.responder.close(&mut self.target, core, Some(Failure::ABORTED));
-                *connection = fresh();
+                (connection.number, connection.responder) = (session.number, fresh());
             }
         }
-        connection.responder.receive(&mut self.target, core, packet);
-        if !self.busy.contains(&initiator) {
+        match packet.body {
+            Body::Disconnect => {
+                connection.responder.close(&mut self.target, core, Some(Failure::ABORTED))
+            }
+            _ => connection.responder.receive(&mut self.target, core, packet),
+        }
+        if !std::mem::replace(&mut connection.busy, true) {
             self.busy.push(initiator);
         }
     }
 
     /// Refuses an initiator that has the wrong access key.
     fn turn_away(&mut self, core: &mut Core, session: Session, packet: &Packet) {
-        if packet.psn != session.first_psn {
+        if packet.psn != session.first_psn || packet.body == Body::Disconnect {
             return;
         }
         let count = self.context.dc_access_key_violation_count();
@@ -103,15 +122,23 @@ impl Dct {
     /// Gives each busy connection a turn, and returns whether any needs another. A failure ends
     /// only its own connection.
     pub(super) fn respond(&mut self, core: &mut Core) -> bool {
-        self.busy.retain(|initiator| {
-            let Some(Connection { responder, .. }) = self.connections.get_mut(initiator) else {
-                return false;
-            };
+        self.busy.retain(|&initiator| {
+            let Some(connection) = self.connections.get_mut(&initiator) else { return false };
+            let responder = &mut connection.responder;
             let progress = responder.respond(&self.target, core);
             if let Progress::Failed(_) = progress {
                 responder.close(&mut self.target, core, Some(Failure::ABORTED));
             }
-            progress == Progress::Busy
+            let deadline = responder.holds_buffer().then(|| core.after(PATIENCE)).flatten();
+            if deadline != connection.deadline {
+                if let Some(old) = connection.deadline {
+                    self.deadlines.remove(&(old, initiator));
+                }
+                self.deadlines.extend(deadline.zip(Some(initiator)));
+                connection.deadline = deadline;
+            }
+            connection.busy = progress == Progress::Busy;
+            connection.busy
         });
         !self.busy.is_empty()
     }
@@ -120,8 +147,31 @@ impl Dct {
         for (_, mut connection) in std::mem::take(&mut self.connections) {
             connection.responder.close(&mut self.target, core, Some(Failure::ABORTED));
         }
+        self.deadlines.clear();
         self.context.set_state(DctState::DRAINED);
         let data = EventData::new().with_dct(EqeDct::new().with_dctn(self.number));
         core.raise(Eqe::new().with_event_type(EventType::DCT_DRAINED).with_event_data(data));
+    }
+}
+
+impl Scheduled for Dct {
+    fn ticket(&mut self) -> &mut Ticket {
+        &mut self.ticket
+    }
+
+    fn alarm(&self) -> Option<Duration> {
+        self.deadlines.first().map(|&(at, _)| at)
+    }
+
+    /// The connection itself is remembered, so that what it has executed is not executed again.
+    fn expire(&mut self, core: &mut Core) {
+        while let Some(&(_, initiator)) = self.deadlines.first().filter(|first| first.0 <= core.now)
+        {
+            self.deadlines.pop_first();
+            if let Some(connection) = self.connections.get_mut(&initiator) {
+                connection.deadline = None;
+                connection.responder.close(&mut self.target, core, Some(Failure::ABORTED));
+            }
+        }
     }
 }

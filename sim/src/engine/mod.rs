@@ -14,6 +14,7 @@ mod receive;
 mod requester;
 mod responder;
 mod schedule;
+mod ticket;
 mod uar;
 mod umr;
 
@@ -113,6 +114,8 @@ struct Core {
     conditions: Conditions,
     log: Log,
     now: Duration,
+    /// The end of the span that the fabric is skipping, during which its driver does nothing.
+    horizon: Duration,
     /// `now`, as a CQE's timestamp.
     ticks: u64,
     rng: Rng,
@@ -131,6 +134,11 @@ struct Core {
 impl Core {
     fn has(&self, quirk: Quirk) -> bool {
         self.conditions.quirks.has(quirk)
+    }
+
+    /// When a timer that starts now expires. One that would outlast the clock never does.
+    fn after(&self, span: Duration) -> Option<Duration> {
+        self.now.checked_add(span)
     }
 
     /// An empty buffer.
@@ -190,6 +198,7 @@ impl Engine {
             conditions: Conditions::default(),
             log: Log::default(),
             now: Duration::ZERO,
+            horizon: Duration::ZERO,
             ticks: 0,
             sessions: rng.u64(..),
             rng,

@@ -9,6 +9,7 @@ use super::failure::Failure;
 use super::receive::Receives;
 use super::requester::{Failed, Requester, SendRing};
 use super::responder::{Peer, Progress, Responder, Source, Target};
+use super::ticket::{Scheduled, Ticket};
 use super::{Core, Ring, TooSmall};
 use crate::transport::{Arrivals, Role, Transport};
 use crate::wire::packet::{Packet, Psn, Service};
@@ -26,10 +27,7 @@ pub(super) struct Qp {
     responder: Option<Responder>,
     /// Has raised the event for a packet that came in the RTR state.
     established: bool,
-    /// Is in the engine's queue of turns.
-    pub(super) queued: bool,
-    /// Its entry among the engine's timers, which is never later than `alarm`.
-    pub(super) timer: Option<Duration>,
+    ticket: Ticket,
 }
 
 impl Qp {
@@ -67,8 +65,7 @@ impl Qp {
             target: Target::of_qp(number, context, extension, source),
             responder: None,
             established: false,
-            queued: false,
-            timer: None,
+            ticket: Ticket::default(),
         })
     }
 
@@ -95,7 +92,7 @@ impl Qp {
                 if let Ok(fresh) =
                     Self::new(self.number, context, &self.extension, self.ring.clone())
                 {
-                    *self = Self { queued: self.queued, timer: self.timer, ..fresh };
+                    *self = Self { ticket: self.ticket, ..fresh };
                 }
                 return;
             }
@@ -133,6 +130,7 @@ impl Qp {
         if let Some(responder) = &mut self.responder {
             responder.close(&mut self.target, core, None);
         }
+        self.requester.iter_mut().for_each(|requester| requester.hang_up(core));
         core.flushing.remove(&self.number.value());
     }
 
@@ -300,13 +298,18 @@ impl Qp {
             Arrivals::Nothing | Arrivals::Impossible => {}
         }
     }
+}
 
-    /// When the QP next needs the clock's attention.
-    pub(super) fn alarm(&self) -> Option<Duration> {
+impl Scheduled for Qp {
+    fn ticket(&mut self) -> &mut Ticket {
+        &mut self.ticket
+    }
+
+    fn alarm(&self) -> Option<Duration> {
         self.requester.as_ref()?.alarm()
     }
 
-    pub(super) fn expire(&mut self, now: Duration) {
-        self.requester.iter_mut().for_each(|requester| requester.expire(now));
+    fn expire(&mut self, core: &mut Core) {
+        self.requester.iter_mut().for_each(|requester| requester.expire(core.now));
     }
 }

@@ -5,8 +5,11 @@ use std::time::Duration;
 
 use mlx5_prm::EventType;
 
+use super::dct::Dct;
 use super::qp::Qp;
+use super::ticket::Scheduled;
 use super::{Engine, MANAGEMENT_QP};
+use crate::table::Table;
 use crate::wire::packet::{Packet, Service};
 
 /// How many receive queues in error are looked at in a step that has other work.
@@ -18,34 +21,46 @@ pub(super) struct Schedule {
     turns: VecDeque<u32>,
     /// Those that have just received requests.
     asked: Vec<u32>,
-    /// An entry stays when its QP's alarm is put off or cleared, which is the usual case.
+    /// An entry stays when its queue's alarm is put off or cleared, which is the usual case.
     timers: BTreeSet<(Duration, u32)>,
     /// The receive queue in error that was looked at last.
     flushed: u32,
 }
 
 impl Schedule {
-    /// To be called after anything that may have changed a QP's needs.
-    pub(super) fn update(&mut self, qpn: u32, qp: &mut Qp, wants_turn: bool) {
-        self.enqueue(qpn, &mut qp.queued, wants_turn);
-        if let Some(alarm) = qp.alarm().filter(|&alarm| qp.timer.is_none_or(|timer| alarm < timer))
-        {
-            self.cancel_timer(qpn, qp);
-            self.timers.insert((alarm, qpn));
-            qp.timer = Some(alarm);
-        }
-    }
-
-    fn enqueue(&mut self, number: u32, queued: &mut bool, wants_turn: bool) {
-        if wants_turn && !std::mem::replace(queued, true) {
+    /// To be called after anything that may have changed a queue's needs.
+    pub(super) fn update(
+        &mut self,
+        number: u32,
+        queue: &mut (impl Scheduled + ?Sized),
+        wants_turn: bool,
+    ) {
+        let (alarm, ticket) = (queue.alarm(), queue.ticket());
+        if wants_turn && !std::mem::replace(&mut ticket.queued, true) {
             self.turns.push_back(number);
         }
+        if let Some(alarm) = alarm.filter(|&alarm| ticket.timer.is_none_or(|timer| alarm < timer)) {
+            self.cancel_timer(number, queue);
+            self.timers.insert((alarm, number));
+            queue.ticket().timer = Some(alarm);
+        }
     }
 
-    pub(super) fn cancel_timer(&mut self, qpn: u32, qp: &mut Qp) {
-        if let Some(timer) = qp.timer.take() {
-            self.timers.remove(&(timer, qpn));
+    pub(super) fn cancel_timer(&mut self, number: u32, queue: &mut (impl Scheduled + ?Sized)) {
+        if let Some(timer) = queue.ticket().timer.take() {
+            self.timers.remove(&(timer, number));
         }
+    }
+}
+
+fn either<'a>(
+    qps: &'a mut Table<Qp>,
+    dcts: &'a mut Table<Dct>,
+    number: u32,
+) -> Option<&'a mut dyn Scheduled> {
+    match qps.get_mut(number) {
+        Some(qp) => Some(qp),
+        None => Some(dcts.get_mut(number)?),
     }
 }
 
@@ -57,6 +72,11 @@ impl Engine {
             self.core.ticks =
                 (now.as_nanos() * u128::from(self.core.settings.clock_khz) / 1_000_000) as u64;
         }
+    }
+
+    /// Says that the fabric is about to skip to this time.
+    pub(crate) fn set_horizon(&mut self, horizon: Duration) {
+        self.core.horizon = horizon;
     }
 
     /// Whether the driver can make work by storing to memory alone.
@@ -90,15 +110,15 @@ impl Engine {
 
     fn poll_timers(&mut self) -> bool {
         let mut expired = false;
-        while let Some(&(at, qpn)) =
+        while let Some(&(at, number)) =
             self.schedule.timers.first().filter(|timer| timer.0 <= self.core.now)
         {
-            self.schedule.timers.remove(&(at, qpn));
-            let Some(qp) = self.qps.get_mut(qpn) else { continue };
-            qp.timer = None;
-            let due = qp.alarm().is_some_and(|alarm| alarm <= self.core.now);
-            qp.expire(self.core.now);
-            self.schedule.update(qpn, qp, due);
+            self.schedule.timers.remove(&(at, number));
+            let Some(queue) = either(&mut self.qps, &mut self.dcts, number) else { continue };
+            queue.ticket().timer = None;
+            let due = queue.alarm().is_some_and(|alarm| alarm <= self.core.now);
+            queue.expire(&mut self.core);
+            self.schedule.update(number, queue, due);
             expired |= due;
         }
         expired
@@ -107,13 +127,13 @@ impl Engine {
     /// When the first timer expires.
     pub(crate) fn next_timer(&mut self) -> Option<Duration> {
         loop {
-            let &(at, qpn) = self.schedule.timers.first().filter(|_| !self.halted)?;
-            let qp = self.qps.get_mut(qpn)?;
-            if qp.alarm() == Some(at) {
+            let &(at, number) = self.schedule.timers.first().filter(|_| !self.halted)?;
+            let queue = either(&mut self.qps, &mut self.dcts, number)?;
+            if queue.alarm() == Some(at) {
                 return Some(at);
             }
-            self.schedule.cancel_timer(qpn, qp);
-            self.schedule.update(qpn, qp, false);
+            self.schedule.cancel_timer(number, queue);
+            self.schedule.update(number, queue, false);
         }
     }
 
@@ -126,11 +146,11 @@ impl Engine {
     pub(crate) fn turn(&mut self) {
         let Some(number) = self.schedule.turns.pop_front() else { return };
         if let Some(qp) = self.qps.get_mut(number) {
-            qp.queued = false;
+            qp.ticket().queued = false;
             let again = qp.request(&mut self.core);
             self.schedule.update(number, qp, again);
         } else if let Some(dct) = self.dcts.get_mut(number) {
-            dct.queued = false;
+            dct.ticket().queued = false;
         }
         self.respond(number);
     }
@@ -141,7 +161,7 @@ impl Engine {
             self.schedule.update(number, qp, again);
         } else if let Some(dct) = self.dcts.get_mut(number) {
             let again = dct.respond(&mut self.core);
-            self.schedule.enqueue(number, &mut dct.queued, again);
+            self.schedule.update(number, dct, again);
         }
     }
 

@@ -11,7 +11,7 @@ use zerocopy::{FromBytes, transmute};
 
 use super::Engine;
 use crate::memory::registers::Registers;
-use crate::table::Table;
+use crate::table::{Roster, Table};
 
 type Doorbell = [u8; 8];
 
@@ -38,7 +38,7 @@ const PAGES_PER_STEP: usize = 8;
 /// The queues of one kind on a page.
 #[derive(Default)]
 pub(super) struct Members {
-    numbers: Vec<u32>,
+    numbers: Roster,
     next: usize,
     /// How many have not been looked at since the last doorbell.
     unswept: usize,
@@ -46,14 +46,12 @@ pub(super) struct Members {
 
 impl Members {
     pub(super) fn add(&mut self, number: u32) {
-        self.numbers.push(number);
+        self.numbers.insert(number);
         self.resweep();
     }
 
     pub(super) fn remove(&mut self, number: u32) {
-        if let Some(at) = self.numbers.iter().rposition(|&member| member == number) {
-            self.numbers.swap_remove(at);
-        }
+        self.numbers.remove(number);
         self.resweep();
     }
 
@@ -77,6 +75,8 @@ pub(super) struct Uar {
     pub(super) cqs: Members,
     /// The first half of a doorbell that is written four bytes at a time, and where.
     half: Option<(usize, [u8; 4])>,
+    /// Is among the pages with a sweep under way.
+    sweeping: bool,
 }
 
 impl Uar {
@@ -91,17 +91,16 @@ pub(super) struct Uars {
     /// Every page that was ever lent as memory. A driver may keep its address across a reset.
     memory: Table<Registers>,
     /// The allocated pages among those.
-    polled: Vec<u32>,
+    polled: Roster,
     next: usize,
-    /// The pages with a sweep under way, in turn.
+    /// The pages with a sweep under way, in turn. One that has been freed stays until its turn.
     sweeping: VecDeque<u32>,
 }
 
 impl Uars {
     pub(super) fn free(&mut self, index: u32) {
         self.allocated.remove(index);
-        self.polled.retain(|&polled| polled != index);
-        self.sweeping.retain(|&sweeping| sweeping != index);
+        self.polled.remove(index);
     }
 
     pub(super) fn reset(&mut self) {
@@ -120,10 +119,9 @@ impl Engine {
             self.uars.memory.insert(index, Registers::new());
         }
         let page = self.uars.memory.get(index)?;
-        if !self.uars.polled.contains(&index) {
+        if self.uars.polled.insert(index) {
             // These were meant for queues from before a reset.
             _ = REGISTERS.map(|offset| page.take(offset));
-            self.uars.polled.push(index);
         }
         Some(page.start())
     }
@@ -199,7 +197,7 @@ impl Engine {
         };
         let Some(uar) = self.uars.allocated.get_mut(index) else { return };
         let stored = REGISTERS.map(|offset| page.take(offset));
-        if !self.uars.sweeping.contains(&index) {
+        if !std::mem::replace(&mut uar.sweeping, true) {
             self.uars.sweeping.push_back(index);
         }
         let rung = || {
@@ -218,7 +216,9 @@ impl Engine {
     /// Goes on with the sweep whose turn it is.
     fn sweep(&mut self) {
         let Some(index) = self.uars.sweeping.pop_front() else { return };
-        let Some(uar) = self.uars.allocated.get_mut(index) else { return };
+        let Some(uar) = self.uars.allocated.get_mut(index).filter(|uar| uar.sweeping) else {
+            return;
+        };
         let mut unchanged = 0;
         while unchanged < SWEEP
             && let Some(qpn) = uar.qps.sweep()
@@ -232,7 +232,8 @@ impl Engine {
         std::iter::from_fn(|| uar.cqs.sweep())
             .take(SWEEP)
             .for_each(|cqn| self.core.recover_arm(cqn));
-        if !uar.is_swept() {
+        uar.sweeping = !uar.is_swept();
+        if uar.sweeping {
             self.uars.sweeping.push_back(index);
         }
     }

@@ -64,8 +64,13 @@ impl Fabric {
     }
 
     /// Moves the clock on by `span`, running until idle before, at each timer, and after.
+    ///
+    /// A span counts for at most 2^32 seconds, so [`Duration::MAX`] lets every timer expire and
+    /// leaves the clock running. A QP that retries for ever at an empty receive queue does so 1,000
+    /// times, and once more at the end of the span.
     pub fn advance(&self, span: Duration) {
-        let end = self.now().saturating_add(span);
+        let end = self.now().saturating_add(span.min(world::LONGEST_SPAN));
+        self.lock().set_horizon(end);
         while self.skip(Some(end)) {}
     }
 

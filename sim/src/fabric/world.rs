@@ -1,6 +1,8 @@
 //! Everything behind a fabric's lock, and the step that moves it.
 
 use std::collections::BTreeMap;
+use std::convert::identity;
+use std::ops::BitOr;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
@@ -16,6 +18,9 @@ use crate::wire::udp::{SOCKET_LIDS, Socket};
 /// While there is work, real time counts for no more than this in a step. So a thread that is
 /// kept from running does not time out on packets that it has yet to handle.
 const LONGEST_STEP: Duration = Duration::from_micros(200);
+/// About 136 years, which stands for "for ever". The clock skips no further at once, so that there
+/// is always time left for timers.
+pub(super) const LONGEST_SPAN: Duration = Duration::from_secs(1 << 32);
 /// The datagrams that a function takes from its socket in a step.
 const DATAGRAMS_PER_STEP: usize = 256;
 
@@ -34,6 +39,8 @@ pub(crate) struct Station {
 
 pub(crate) struct World {
     stations: Vec<Option<Station>>,
+    /// The slots that have a station, in order.
+    occupied: Vec<usize>,
     slots: BTreeMap<Address, usize>,
     last_lid: u16,
     pub(super) now: Duration,
@@ -56,6 +63,7 @@ impl World {
     pub(super) fn new(seed: u64, real_time: bool) -> Self {
         Self {
             stations: Vec::new(),
+            occupied: Vec::new(),
             slots: BTreeMap::new(),
             last_lid: 0,
             now: Duration::ZERO,
@@ -86,7 +94,8 @@ impl World {
         let mut engine = Engine::new(address, self.rng.u64(..));
         engine.conditions_mut().has_socket = socket.is_some();
         let firmware = Firmware::new(profile, &mut engine);
-        let slot = self.stations.iter().position(Option::is_none).unwrap_or(self.stations.len());
+        let slot = (0..).zip(&self.occupied).take_while(|&(at, &slot)| at == slot).count();
+        self.occupied.insert(slot, slot);
         self.stations.resize_with(self.stations.len().max(slot + 1), || None);
         self.stations[slot] =
             Some(Station { device: Device { firmware, engine }, link: Link::default(), socket });
@@ -100,6 +109,7 @@ impl World {
         // The process may be about to end, before the fabric is next idle.
         self.capture.iter_mut().for_each(Capture::flush);
         self.slots.retain(|_, &mut other| other != slot);
+        self.occupied.retain(|&other| other != slot);
         self.late.retain(|_, (sender, _)| *sender != Some(slot));
         self.stations[slot].take()
     }
@@ -114,8 +124,15 @@ impl World {
         self.stations[slot].as_mut().map(|station| &mut station.device.engine)
     }
 
-    fn engines(&mut self) -> impl Iterator<Item = &mut Engine> {
-        self.stations.iter_mut().flatten().map(|station| &mut station.device.engine)
+    /// What `visit` gives for each function's engine.
+    fn engines<T>(&mut self, mut visit: impl FnMut(&mut Engine) -> T) -> impl Iterator<Item = T> {
+        let stations = &mut self.stations;
+        (self.occupied.iter())
+            .filter_map(move |&slot| Some(visit(&mut stations[slot].as_mut()?.device.engine)))
+    }
+
+    pub(super) fn set_horizon(&mut self, horizon: Duration) {
+        self.engines(|engine| engine.set_horizon(horizon)).for_each(drop);
     }
 
     /// Catches up with real time, if the fabric runs in it.
@@ -123,34 +140,36 @@ impl World {
         if let Some(before) = &mut self.read_at {
             let now = Instant::now();
             let elapsed = now - std::mem::replace(before, now);
-            self.now += if self.busy { elapsed.min(LONGEST_STEP) } else { elapsed };
+            let counted = if self.busy { elapsed.min(LONGEST_STEP) } else { elapsed };
+            self.now = self.now.saturating_add(counted);
         }
     }
 
     pub(super) fn has_work(&mut self) -> bool {
-        self.engines().any(|engine| engine.has_work())
+        self.engines(|engine| engine.has_work()).any(identity)
     }
 
     pub(super) fn needs_polling(&mut self) -> bool {
-        self.engines().any(|engine| engine.needs_polling())
+        self.engines(|engine| engine.needs_polling()).any(identity)
     }
 
     pub(super) fn next_timer(&mut self) -> Option<Duration> {
         let late = self.late.first_key_value().map(|(&(at, _), _)| at);
-        self.engines().filter_map(Engine::next_timer).chain(late).min()
+        self.engines(Engine::next_timer).flatten().chain(late).min()
     }
 
     /// Gives every queue with work one turn. Returns whether anything happened.
     pub(super) fn step(&mut self) -> bool {
         let now = self.now;
-        self.engines().for_each(|engine| engine.set_clock(now));
+        self.engines(|engine| engine.set_clock(now)).for_each(drop);
         // What has arrived comes first, as it may be what a timer waits for.
         let mut worked = self.take_arrivals();
         // A step with work looks only in a few places for more, so many queues do not slow it.
         let all = !self.busy;
         worked |= self.poll(all) | self.has_work();
         worked = worked || !all && self.poll(true);
-        for slot in 0..self.stations.len() {
+        for at in 0..self.occupied.len() {
+            let slot = self.occupied[at];
             self.empty_outbox(slot);
             self.exchange();
             for _ in 0..self.engine(slot).map_or(0, |engine| engine.turns()) {
@@ -159,7 +178,7 @@ impl World {
                 self.exchange();
             }
         }
-        self.engines().for_each(Engine::finish);
+        self.engines(Engine::finish).for_each(drop);
         if !worked && let Some(capture) = &mut self.capture {
             capture.flush();
         }
@@ -168,7 +187,7 @@ impl World {
     }
 
     fn poll(&mut self, all: bool) -> bool {
-        self.engines().fold(false, |found, engine| engine.poll(all) | found)
+        self.engines(|engine| engine.poll(all)).fold(false, BitOr::bitor)
     }
 
     /// Delivers late packets that are due, and what sockets have received.
@@ -179,7 +198,8 @@ impl World {
             self.hand_over(sender, packet);
             arrived = true;
         }
-        for slot in 0..self.stations.len() {
+        for at in 0..self.occupied.len() {
+            let slot = self.occupied[at];
             for _ in 0..DATAGRAMS_PER_STEP {
                 let Some(Station { socket: Some(socket), device, .. }) = &mut self.stations[slot]
                 else {
@@ -239,7 +259,7 @@ impl World {
         }
         if fate.delay.is_zero() {
             self.hand_over(sender, packet);
-        } else {
+        } else if fate.delay < LONGEST_SPAN {
             self.delayed += 1;
             self.late.insert((self.now.saturating_add(fate.delay), self.delayed), (sender, packet));
         }

@@ -46,13 +46,13 @@ impl Borrowed {
 
     pub(super) fn give(&mut self, dma: &Dma, given: impl ExactSizeIterator<Item = u64>) -> Result {
         let count = given.len();
-        let mut given: BTreeSet<u64> = given.collect();
+        let given: BTreeSet<u64> = given.collect();
         require(given.iter().all(|page| page.is_multiple_of(PAGE)), "a page is not aligned")?;
         require(given.len() == count && given.is_disjoint(&self.pages), "a page is given twice")?;
         let reachable = given.iter().all(|&page| dma.check_write(page, PAGE as usize).is_ok())
             && given.iter().all(|&page| dma.write(page, &SCRIBBLE).is_ok());
         require_or(reachable, CommandStatus::BAD_RESOURCE, "a page is not mapped for writing")?;
-        self.pages.append(&mut given);
+        self.pages.extend(given);
         Ok(())
     }
 

@@ -18,8 +18,13 @@ impl Fabric {
     /// # Panics
     /// If the fabric has 4,095 functions already.
     pub fn add(&self, profile: Profile) -> Function {
-        let slot = self.lock().add(profile, None);
-        Function::new(self.clone(), slot.expect("the fabric has a free address"))
+        self.try_add(profile).expect("the fabric has a free address")
+    }
+
+    /// As [`add`](Self::add), but gives `None` if the fabric has 4,095 functions already.
+    pub fn try_add(&self, profile: Profile) -> Option<Function> {
+        let slot = self.lock().add(profile, None)?;
+        Some(Function::new(self.clone(), slot))
     }
 
     /// Adds a function that also talks to those of other fabrics and processes, in RoCE v2 over UDP.

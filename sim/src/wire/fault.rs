@@ -51,7 +51,7 @@ impl LinkFault {
         Self::new(Effect::Duplicate)
     }
 
-    /// The packet is late, and others overtake it.
+    /// The packet is late, and others overtake it. From 2^32 seconds on, it never arrives.
     pub fn delay(by: Duration) -> Self {
         Self::new(Effect::Delay(by))
     }

@@ -126,6 +126,11 @@ impl Request {
         matches!(self.kind, Kind::Read | Kind::Atomic)
     }
 
+    /// Whether a responder may hold a part of it, given the first packet that was never `sent`.
+    fn is_divisible(&self, sent: u64) -> bool {
+        self.kind == Kind::Message && self.first < sent && self.end > self.first + 1
+    }
+
     fn is_signalled(&self) -> bool {
         matches!(self.control.ce(), CompletionMode::ALWAYS | CompletionMode::ALWAYS_WITH_EVENT)
     }
@@ -157,8 +162,12 @@ pub(super) struct Requester {
     rnr_retries: u8,
     /// A gap in the replies has led to a retry, and nothing has been gained since.
     recovering: bool,
+    /// A request has failed of which the responder may hold a part.
+    cut_short: bool,
     /// Waits for the responder's receive queue, until `deadline`.
     paused: bool,
+    /// The end of the latest span that the fabric has skipped, and the RNR NAKs since it began.
+    naks: (Duration, u32),
     /// When the pause ends, or the oldest packet times out.
     deadline: Option<Duration>,
     /// When to send again without counting a retry, and the wait that led up to it.
@@ -183,7 +192,9 @@ impl Requester {
             retries: 0,
             rnr_retries: 0,
             recovering: false,
+            cut_short: false,
             paused: false,
+            naks: (Duration::ZERO, 0),
             deadline: None,
             probe: None,
         }
@@ -293,6 +304,7 @@ impl Requester {
             if let Some(failure) = request.failure {
                 core.memory.settle(self.stream());
                 self.fail(core, &request.control, request.index, failure);
+                self.cut_short |= request.is_divisible(self.sent);
                 return Err(Failed);
             }
             if request.is_signalled() {
@@ -345,6 +357,7 @@ impl Requester {
 
     /// Completes every WQE in error, signalled or not.
     pub(super) fn flush(&mut self, core: &mut Core) {
+        self.hang_up(core);
         for request in std::mem::take(&mut self.requests) {
             self.fail(core, &request.control, request.index, Failure::FLUSHED);
         }

@@ -15,6 +15,9 @@ use crate::wire::packet::{Body, Disorder, Packet, Verdict};
 
 /// The `rnr_retry` that never runs out.
 const FOREVER: u8 = 7;
+/// While the fabric skips a span, nobody posts a receive. After this many NAKs in one span, a QP
+/// that never gives up next tries at its end, so that a span of any length takes little work.
+const NAKS_PER_SPAN: u32 = 1000;
 /// The first wait before a packet that a full socket may have dropped is sent again.
 const FIRST_PROBE: Duration = Duration::from_millis(10);
 
@@ -173,16 +176,21 @@ impl Requester {
         }
         // The responder is alive, so earlier silence no longer counts.
         (self.retries, self.recovering) = (self.config.retries, false);
-        (self.paused, self.deadline, self.probe) = (true, Some(core.now + rnr_delay(timer)), None);
+        let (span, naks) = self.naks;
+        self.naks = (core.horizon, if span == core.horizon { naks.saturating_add(1) } else { 1 });
+        let futile = self.rnr_retries == FOREVER && self.naks.1 > NAKS_PER_SPAN;
+        let deadline =
+            core.after(rnr_delay(timer)).map(|at| if futile { at.max(core.horizon) } else { at });
+        (self.paused, self.deadline, self.probe) = (true, deadline, None);
         self.rewind();
     }
 
     /// Starts the timeout, unless it runs already or nothing is awaited.
     pub(super) fn start_timer(&mut self, core: &Core) {
         if self.deadline.is_none() && self.acknowledged < self.sending {
-            self.deadline = self.config.timeout.map(|timeout| core.now + timeout);
+            self.deadline = self.config.timeout.and_then(|timeout| core.after(timeout));
             if self.probe.is_none() && core.is_far(&self.destination.route) {
-                self.probe = Some((core.now + FIRST_PROBE, FIRST_PROBE));
+                self.probe = core.after(FIRST_PROBE).zip(Some(FIRST_PROBE));
             }
         }
     }
@@ -197,7 +205,8 @@ impl Requester {
             self.retry();
             self.paused = false;
         } else if let Some((_, wait)) = self.probe.filter(|probe| probe.0 <= now) {
-            self.probe = Some((now + 2 * wait, 2 * wait));
+            let wait = wait.saturating_mul(2);
+            self.probe = now.checked_add(wait).zip(Some(wait));
             self.rewind();
         }
     }

@@ -104,6 +104,18 @@ impl Requester {
         }
     }
 
+    /// As a DC initiator stops, tells its target, if that may hold half of a request.
+    pub(in crate::engine) fn hang_up(&mut self, core: &mut Core) {
+        if matches!(self.destination.service, Service::Dynamic(_))
+            && (self.cut_short
+                || self.requests.iter().any(|request| request.is_divisible(self.sent)))
+        {
+            self.emit(core, Body::Disconnect, false, Vec::new());
+            // The connection is over.
+            self.destination.service = Service::Connected;
+        }
+    }
+
     fn emit(&self, core: &mut Core, body: Body, solicited: bool, payload: Vec<u8>) {
         if self.config.transport.role != Role::SubnetManagement {
             core.outbox.push(Packet {

@@ -242,6 +242,11 @@ impl Responder {
         });
     }
 
+    /// Whether half a message has taken room in the receive queue.
+    pub(super) fn holds_buffer(&self) -> bool {
+        matches!(self.inbound, Some(Inbound::Send { slot: Some(_), .. }))
+    }
+
     /// Ends the connection. What was accepted lands and, if no reply stands in the way, is
     /// acknowledged. With a `failure`, a half-filled receive WQE completes with it.
     pub(super) fn close(&mut self, target: &mut Target, core: &mut Core, failure: Option<Failure>) {

@@ -24,6 +24,8 @@ pub(super) struct Tables {
     sizes: BTreeMap<u32, u64>,
     /// Each group's table, and its entries there.
     groups: BTreeMap<u32, (u24, RangeInclusive<u32>)>,
+    /// The last entry of each group, by its table and first entry.
+    extents: BTreeMap<(u24, u32), u32>,
     /// The object behind each table's entries, which keeps their group and destinations in use.
     entries: BTreeMap<(u24, u32), u32>,
 }
@@ -80,11 +82,10 @@ impl Firmware {
         let flow = &self.stock.flow;
         let inside = !range.is_empty() && u64::from(*range.end()) < flow.sizes[&table.value()];
         require(inside, "the group's entries are not inside its table")?;
-        let overlaps = |(other_table, other): &(u24, RangeInclusive<u32>)| {
-            *other_table == table && other.start() <= range.end() && range.start() <= other.end()
-        };
-        require(!flow.groups.values().any(overlaps), "the group overlaps another")?;
+        let before = flow.extents.range((table, 0)..=(table, *range.end())).next_back();
+        require(before.is_none_or(|(_, end)| end < range.start()), "the group overlaps another")?;
         let number = self.create(Kind::FlowGroup, uses)?;
+        self.stock.flow.extents.insert((table, *range.start()), *range.end());
         self.stock.flow.groups.insert(number, (table, range));
         Ok(CreateFlowGroupOut::new().with_group_id(u24::new(number)))
     }
@@ -93,11 +94,10 @@ impl Firmware {
         &mut self,
         call: Call<'_, DestroyFlowGroupIn>,
     ) -> Result<DestroyFlowGroupOut> {
-        self.stock.flow.groups.remove(&self.objects.destroy(
-            call.uid,
-            Kind::FlowGroup,
-            call.group_id(),
-        )?);
+        let number = self.objects.destroy(call.uid, Kind::FlowGroup, call.group_id())?;
+        if let Some((table, range)) = self.stock.flow.groups.remove(&number) {
+            self.stock.flow.extents.remove(&(table, *range.start()));
+        }
         Ok(DestroyFlowGroupOut::new())
     }
 

@@ -1,6 +1,7 @@
 //! The data path, where a correct driver cannot take it.
 
 mod capture;
+mod clock;
 mod completions;
 mod datagrams;
 mod doorbells;
