@@ -17,7 +17,7 @@
 //! a.watch.0.add_link_fault(LinkFault::drop());
 //! a.memory.write(0, b"hello").unwrap();
 //! qp.post(Request::write(a.slice(0, 5), b.remote(0, 5)).cookie(7).signalled()).unwrap();
-//! assert_eq!(a.cookies(), []);
+//! assert!(a.cookies().is_empty());
 //! run_out(&fabric); // The lost packet is sent again.
 //! assert_eq!((a.cookies(), b.bytes(0, 5)), (vec![7], b"hello".to_vec()));
 //! # }
