@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use mlx5::replay::{Fate, KeyMap};
-use mlx5::{Access, Inline, PlacementPolicy, QpBuilder, Region, Request, Transfer};
+use mlx5::{Access, Feature, Inline, PlacementPolicy, QpBuilder, Region, Request, Transfer};
 
 use crate::rig::{End, Link, Rig, patiently, same};
 
@@ -18,7 +18,7 @@ pub(crate) fn ordering_fence(rig: &Rig) -> Result<String> {
     let mut link = rig.link(out_of_order)?;
     let Link { near, far, qp, receives, .. } = &mut link;
     let mut access = Access::REMOTE_WRITE;
-    access.set(Access::RELAXED_ORDERING, far.pd.device().caps().general().relaxed_ordering_write());
+    access.set(Access::RELAXED_ORDERING, far.pd.device().caps().supports(Feature::RelaxedOrdering));
     let target = Region::new(&far.pd, LEN as usize, access)?;
     for round in 0..ROUNDS {
         near.fill(0, LEN, round)?;

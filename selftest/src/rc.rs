@@ -2,9 +2,9 @@
 
 use anyhow::{Result, ensure};
 use mlx5::prm::CqeSyndrome;
-use mlx5::{CompletionKind, Inline, Masked, QpState, Region, Request};
+use mlx5::{CompletionKind, Feature, Inline, Masked, QpState, Region, Request};
 
-use crate::rig::{End, Link, Rig, pattern, require};
+use crate::rig::{End, Link, Rig, pattern};
 
 /// Around the sizes of a segment, of each MTU, and of many packets.
 const SIZES: [u64; 10] = [0, 1, 16, 255, 1024, 1025, 4095, 4096, 4097, 100_003];
@@ -98,7 +98,7 @@ fn fetches(
 }
 
 pub(crate) fn rc_atomic(rig: &Rig) -> Result<String> {
-    require(rig.far.device().caps().general().atomic(), "atomics", "atomic")?;
+    rig.require(Feature::Atomics)?;
     let mut link = rig.link(|qp| qp)?;
     let (result, word) = (link.near.memory.slice(0, 8)?, link.far.memory.remote().slice(8, 8)?);
     let fetched = match link.near.pd.device().caps().atomics_in_host_order() {

@@ -5,10 +5,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use mlx5::prm::CqeFormat;
 use mlx5::{Bytes, CqBuilder, EntrySize, Request, SrqBuilder, Strides, Striding, Topology};
-use mlx5::{Inline, Wake};
+use mlx5::{Feature, Inline, Wake};
 use rustix::event::{PollFd, PollFlags, poll};
 
-use crate::rig::{End, Link, PATIENCE, Rig, connect, pattern, require, same};
+use crate::rig::{End, Link, PATIENCE, Rig, connect, pattern, same};
 
 const SENDERS: usize = 3;
 const MESSAGES: u64 = 300;
@@ -76,19 +76,12 @@ pub(crate) fn srq_cyclic(rig: &Rig) -> Result<String> {
 }
 
 pub(crate) fn srq_message_based(rig: &Rig) -> Result<String> {
-    let present = rig.far.device().caps().adv_rdma().message_based_rc();
-    require(present, "message-based receive", "message_based_qp_and_striding_wq")?;
-    let present = rig.far.device().caps().general().qpc_extension();
-    require(present, "message-based receive", "qpc_extension")?;
+    rig.far.device().caps().require(Feature::MessageBasedRc)?;
     mixed_sizes(rig, &[Topology::MessageBased(Striding::new(Bytes::new(256), Strides::new(128)))])
 }
 
 pub(crate) fn scatter_to_cqe(rig: &Rig) -> Result<String> {
-    require(
-        rig.far.device().caps().general().sctr_data_cqe(),
-        "data in completions",
-        "sctr_data_cqe",
-    )?;
+    rig.require(Feature::ScatterToCqe)?;
     for (size, fits) in [(EntrySize::Bytes64, 32), (EntrySize::Bytes128, 64)] {
         let (mut near, mut far) = rig.ends()?;
         for end in [&mut near, &mut far] {

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use mlx5::replay::{NoReplay, Tracking};
 use mlx5::{
-    Access, Completion, CompletionError, Cq, Device, Pd, PostError, Qp, QpBuilder, Rc, RecvQueue,
-    Region, Unconnected,
+    Access, Completion, CompletionError, Cq, Device, Feature, Pd, PostError, Qp, QpBuilder, Rc,
+    RecvQueue, Region, Unconnected,
 };
 
 /// Longer than a connection's retries take.
@@ -23,6 +23,11 @@ pub(crate) struct Rig {
 impl Rig {
     pub(crate) fn new(near: &Device, far: &Device) -> mlx5::Result<Self> {
         Ok(Self { near: Pd::new(near)?, far: Pd::new(far)? })
+    }
+
+    /// Skips a check that needs what either device lacks.
+    pub(crate) fn require(&self, feature: Feature) -> mlx5::Result<()> {
+        [&self.far, &self.near].iter().try_for_each(|pd| pd.device().caps().require(feature))
     }
 
     pub(crate) fn ends(&self) -> Result<(End, End)> {
@@ -47,7 +52,7 @@ pub(crate) struct End {
 impl End {
     pub(crate) fn new(pd: &Pd) -> Result<Self> {
         let mut access = Access::REMOTE;
-        access.set(Access::REMOTE_ATOMIC, pd.device().caps().general().atomic());
+        access.set(Access::REMOTE_ATOMIC, pd.device().caps().supports(Feature::Atomics));
         let (cq, memory) = (Cq::new(pd.device(), 1900)?, Region::new(pd, MEMORY, access)?);
         Ok(Self { pd: pd.clone(), cq, memory })
     }
@@ -171,13 +176,4 @@ pub(crate) fn same(got: &[u8], want: &[u8]) -> Result<()> {
         }
         None => Ok(()),
     }
-}
-
-/// Skips a check that needs what a device lacks.
-pub(crate) fn require(
-    present: bool,
-    feature: &'static str,
-    capability: &'static str,
-) -> Result<()> {
-    if present { Ok(()) } else { Err(mlx5::Error::Unsupported { feature, capability }.into()) }
 }

@@ -147,7 +147,7 @@ features! {
     FewStrides = "buffers of fewer than 512 strides"
         [SRQ, general(CmdHcaCap::EXT_STRIDE_NUM_RANGE)],
     /// [`Topology::MessageBased`](crate::Topology::MessageBased) for RC.
-    MessageBasedRc = "message-based SRQs for RC" [
+    MessageBasedRc = "message-based SRQs for RC" or "message-based receive" [
         SRQ,
         ADV_RDMA.bit_of("message_based_qp_and_striding_wq"),
         message_based(AdvRdmaCap::MESSAGE_BASED_RC),
