@@ -21,6 +21,7 @@ mod error;
 #[cfg(feature = "headers")]
 mod header;
 mod inherit;
+mod kind;
 pub mod limits;
 mod schema;
 mod source;
@@ -31,7 +32,8 @@ mod values;
 
 pub use build::Build;
 pub use error::{Diagnostic, Error};
-pub use schema::{Command, Count, Enum, Field, Kind, Layout, Role, Schema, Split, Unit, Variant};
+pub use kind::{Kind, Pow2, Unit};
+pub use schema::{Command, Count, Enum, Field, Layout, Role, Schema, Split, TailCount, Variant};
 pub use source::{Location, Source};
 pub use values::Value;
 #[cfg(feature = "headers")]

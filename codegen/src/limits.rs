@@ -11,3 +11,6 @@ pub const LAYOUT_BITS: u32 = 16 << 20;
 
 /// The most fields that are read from one run of bytes.
 pub const VALUES: usize = 1 << 18;
+
+/// The most bits in a set.
+pub const SET_BITS: u32 = 256;

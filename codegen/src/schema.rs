@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use crate::{Error, Location, Source, check, syntax};
+use crate::{Error, Kind, Location, Source, check, syntax};
 
 /// A namespace of layouts, enums and commands.
 ///
@@ -160,6 +160,8 @@ pub struct Field {
     pub count: Count,
     /// What an element holds.
     pub kind: Kind,
+    /// For a flexible tail that has accessors, what gives the number of its elements.
+    pub tail_count: Option<TailCount>,
     /// Whether the bits are named, and whether another field owns them.
     pub role: Role,
     /// Where it is declared.
@@ -183,11 +185,7 @@ impl Field {
 
     /// The type as a `.prm` file spells it.
     pub fn type_text(&self) -> String {
-        let element = match &self.kind {
-            Kind::Uint => format!("u{}", self.width),
-            Kind::Unit(unit) => format!("u{} as {}", self.width, unit.keyword()),
-            Kind::Enum(name) | Kind::Layout(name) => name.clone(),
-        };
+        let element = self.kind.text(self.width);
         match self.count {
             Count::One => element,
             Count::Array(count) => format!("[{element}; {count}]"),
@@ -207,43 +205,14 @@ pub enum Count {
     Flexible,
 }
 
-/// What an element of a field holds.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+/// What follows `count` in the declaration of a flexible tail.
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Kind {
-    /// A plain number, or bytes if wider than 64 bits.
-    Uint,
-    /// A number with a unit.
-    Unit(Unit),
-    /// A value of the named enum.
-    Enum(String),
-    /// The named layout.
-    Layout(String),
-}
-
-/// What a number counts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Unit {
-    /// The exponent of a power of two.
-    Log2,
-    /// Bytes.
-    Bytes,
-    /// Strides of a striding receive queue.
-    Strides,
-}
-
-impl Unit {
-    pub(crate) const ALL: [Self; 3] = [Self::Log2, Self::Bytes, Self::Strides];
-
-    /// The word that follows `as` in a `.prm` file.
-    pub fn keyword(self) -> &'static str {
-        match self {
-            Self::Log2 => "log2",
-            Self::Bytes => "bytes",
-            Self::Strides => "strides",
-        }
-    }
+pub enum TailCount {
+    /// `_`: the elements run to the end of the bytes.
+    Rest,
+    /// The field of this name, in the same layout, holds the number of elements.
+    Field(String),
 }
 
 /// How a field relates to its bits.
@@ -273,6 +242,15 @@ pub struct Split {
     pub parts: Vec<String>,
     /// Where it is declared.
     pub location: Location,
+    /// The value as an alias with no place, which is what a [`Value`](crate::Value) refers to.
+    pub(crate) whole: Field,
+}
+
+impl Split {
+    /// The type as a `.prm` file spells it.
+    pub fn type_text(&self) -> String {
+        self.kind.text(self.width)
+    }
 }
 
 /// Names for some of a field's values.

@@ -110,10 +110,11 @@ impl Body {
                     );
                     return Ok(Vec::new());
                 };
-                let mut values = schema.values(layout, &mailbox.bytes).unwrap_or_else(|error| {
-                    notes.push(error.to_string().into());
-                    Vec::new()
-                });
+                let mut values =
+                    schema.values_and_splits(layout, &mailbox.bytes).unwrap_or_else(|error| {
+                        notes.push(error.to_string().into());
+                        Vec::new()
+                    });
                 let shown = self.fields();
                 values.retain(|value| {
                     !value.is_alias
@@ -125,7 +126,7 @@ impl Body {
             Self::Layout(name, bytes) => {
                 let layout =
                     schema.layout(name).ok_or_else(|| Error::UnknownLayout(name.clone()))?;
-                let values = schema.values(layout, bytes)?;
+                let values = schema.values_and_splits(layout, bytes)?;
                 let size = layout.bits.div_ceil(8) as usize;
                 let end =
                     values.iter().map(|value| value.bits.end.div_ceil(8)).fold(size, usize::max);

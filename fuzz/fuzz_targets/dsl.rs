@@ -12,7 +12,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
                 let owners = layout.fields.iter().filter(|field| field.role != Role::Alias);
                 assert_eq!(owners.map(|field| field.bits()).sum::<u32>(), layout.bits);
                 for value in
-                    schema.values(layout, &bytes[..bytes.len().min(32)]).unwrap_or_default()
+                    schema.values_and_splits(layout, &bytes[..bytes.len().min(32)]).unwrap_or_default()
                 {
                     assert!(!value.to_string().is_empty());
                 }

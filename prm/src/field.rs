@@ -50,6 +50,12 @@ impl Field {
         self.bit_offset() / 8
     }
 
+    /// The byte that holds the first bit of an element. For a flexible tail, that is also the size
+    /// of the layout with `index` elements.
+    pub const fn element_offset(&self, index: usize) -> usize {
+        (self.bit_offset() + index * self.bit_width()) / 8
+    }
+
     /// The offset, in bytes, of the dword that holds the field's first bit.
     pub const fn dword_offset(&self) -> usize {
         self.bit_offset() / 32 * 4

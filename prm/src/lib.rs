@@ -23,6 +23,7 @@
 //! | Reading a CQE, compressed or not | [`cqe`] |
 //! | What a syndrome or status means | [`explain`] |
 //! | Layouts, enums and commands as data | [`reflect`], [`Field`] |
+//! | What a coded field means | [`Pow2`], [`Multiple`], [`BitSet`] |
 //! | Code that is generic over them | [`Layout`], [`Enum`], [`Command`] |
 //! | Layouts of your own | the crate `mlx5-codegen` |
 //!
@@ -39,12 +40,14 @@ extern crate self as mlx5_prm;
 #[cfg(feature = "arbitrary")]
 extern crate std;
 
+mod coded;
 pub mod cqe;
 pub mod explain;
 mod field;
 pub mod reflect;
 #[doc(hidden)]
 pub mod rt;
+mod set;
 mod traits;
 mod units;
 pub mod wqe;
@@ -60,8 +63,10 @@ pub use arbitrary_int::{
     u43, u44, u45, u46, u47, u48, u49, u50, u51, u52, u53, u54, u55, u56, u57, u58, u59, u60, u61,
     u62, u63,
 };
+pub use coded::{Multiple, Pow2, Quantity};
 pub use field::Field;
 pub use generated::*;
+pub use set::BitSet;
 pub use traits::{Command, Enum, Layout};
 pub use units::{Bytes, Log2, Strides};
 pub use {arbitrary_int, zerocopy};

@@ -9,6 +9,8 @@
 //! assert_eq!((field.bit_offset(), field.bit_width()), (0x88, 8));
 //! ```
 
+use core::fmt;
+
 use crate::{COMMANDS, CommandOpcode, Field, LAYOUTS};
 
 /// The built-in layout of this name.
@@ -40,6 +42,22 @@ pub enum Kind {
     Enum(&'static EnumInfo),
     /// Another layout.
     Layout(&'static LayoutInfo),
+    /// A number in two's complement.
+    Int,
+    /// The exponent of a power of two, less a bias.
+    Pow2 {
+        /// The exponent that 0 stands for.
+        bias: u32,
+        /// Whether the field is in two's complement.
+        is_signed: bool,
+    },
+    /// A length divided by a constant.
+    Multiple {
+        /// The length that 1 stands for.
+        step: u64,
+    },
+    /// A bit for each value of an enum. In an array, the elements go on counting.
+    Set(&'static EnumInfo),
 }
 
 /// A layout or union.
@@ -99,6 +117,14 @@ impl EnumInfo {
     /// The variant with this value.
     pub fn variant(&self, value: u64) -> Option<&'static Variant> {
         self.variants.iter().find(|variant| variant.value == value)
+    }
+
+    /// Shows a value by its name, or else as a number.
+    pub(crate) fn fmt(&self, value: u64, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.variant(value) {
+            Some(variant) => f.pad(variant.name),
+            None => write!(f, "{value:#x}"),
+        }
     }
 }
 

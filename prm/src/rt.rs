@@ -4,12 +4,16 @@
 //! bounds check here folds away, as do the byte swaps between two writes to one word.
 
 use core::fmt;
+use core::marker::PhantomData;
 
 #[cfg(feature = "arbitrary")]
 pub use arbitrary;
 
+use zerocopy::{FromBytes, Immutable, IntoBytes, Unaligned};
+
 use crate::reflect::{CommandInfo, EnumInfo, Kind, LayoutInfo, Variant};
-use crate::{CommandOpcode, Enum, Field, Layout};
+use crate::set::fmt_members;
+use crate::{BitSet, CommandOpcode, Enum, Field, Layout, Multiple, Pow2, Quantity};
 
 #[inline(always)]
 pub const fn bytes<const N: usize>(layout: &[u8], offset: usize) -> &[u8; N] {
@@ -66,6 +70,73 @@ pub fn nested_mut<T: Layout>(layout: &mut [u8], offset: usize) -> &mut T {
     }
 }
 
+/// Of the exponents that differ from `bits + bias` by a multiple of `2^width`, one is in range.
+#[inline(always)]
+pub const fn pow2<Q, const MIN: u32, const MAX: u32>(
+    bits: u32,
+    width: u32,
+    bias: u32,
+) -> Pow2<Q, MIN, MAX> {
+    let exponent = bits + bias;
+    Pow2(if exponent > MAX { exponent - (1 << width) } else { exponent }, PhantomData)
+}
+
+#[inline(always)]
+pub const fn pow2_bits<Q: Quantity, const MIN: u32, const MAX: u32>(
+    value: Pow2<Q, MIN, MAX>,
+    width: u32,
+    bias: u32,
+) -> u32 {
+    value.0.wrapping_sub(bias) % (1 << width)
+}
+
+#[inline(always)]
+pub const fn multiple<Q, const STEP: u64, const BITS: u32>(steps: u64) -> Multiple<Q, STEP, BITS> {
+    Multiple(steps, PhantomData)
+}
+
+/// Adds the members from `first` up. They lie in one word of the set.
+#[inline(always)]
+pub const fn add_members<E, const BITS: u32>(
+    mut set: BitSet<E, BITS>,
+    first: usize,
+    bits: u64,
+) -> BitSet<E, BITS> {
+    set.0[first / 64] |= bits << (first % 64);
+    set
+}
+
+#[inline(always)]
+pub const fn members<E, const BITS: u32>(set: &BitSet<E, BITS>, first: usize, width: u32) -> u64 {
+    set.0[first / 64] >> (first % 64) & u64::MAX >> (64 - width)
+}
+
+#[inline]
+pub fn tail<T: FromBytes + Immutable + Unaligned>(rest: &[u8]) -> &[T] {
+    <[T]>::ref_from_prefix(rest).map_or(&[], |(elements, _)| elements)
+}
+
+#[inline]
+pub fn tail_mut<T: FromBytes + IntoBytes + Unaligned>(rest: &mut [u8]) -> &mut [T] {
+    <[T]>::mut_from_prefix(rest).map_or(&mut [], |(elements, _)| elements)
+}
+
+#[inline]
+pub fn first<T>(elements: &[T], count: u64) -> Option<&[T]> {
+    elements.get(..count.try_into().ok()?)
+}
+
+#[inline]
+pub fn first_mut<T>(elements: &mut [T], count: u64) -> Option<&mut [T]> {
+    elements.get_mut(..count.try_into().ok()?)
+}
+
+/// The number of elements, if `width` bits can hold it.
+#[inline]
+pub fn count<T>(elements: &[T], width: u32) -> Option<u64> {
+    Some(elements.len() as u64).filter(|count| count.unbounded_shr(width) == 0)
+}
+
 pub const fn field(
     name: &'static str,
     offset: u32,
@@ -98,14 +169,7 @@ pub const fn command_info(
 }
 
 pub fn fmt_enum<T: Enum>(value: T, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-    fmt_variant(T::INFO, value.to_u64(), f)
-}
-
-fn fmt_variant(info: &EnumInfo, value: u64, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-    match info.variant(value) {
-        Some(variant) => f.pad(variant.name),
-        None => write!(f, "{value:#x}"),
-    }
+    T::INFO.fmt(value.to_u64(), f)
 }
 
 /// Shows the fields that are not zero, and enums whose zero has a name: most layouts are mostly empty.
@@ -118,8 +182,18 @@ pub fn fmt_layout(info: &LayoutInfo, layout: &[u8], f: &mut fmt::Formatter<'_>) 
         if elements.clone().all(|element| element.is_blank()) {
             continue;
         }
-        match field.count {
-            1 => out.field(field.name, &Element(*field, layout)),
+        match (field.kind, field.count) {
+            (Kind::Set(info), _) => {
+                let members = elements.zip(0..).flat_map(|(element, index)| {
+                    let (bits, width) =
+                        (element.0.read(layout).unwrap_or(0), u64::from(field.width));
+                    (0..width)
+                        .filter(move |bit| bits >> bit & 1 != 0)
+                        .map(move |bit| index * width + bit)
+                });
+                out.field(field.name, &fmt::from_fn(|f| fmt_members(info, members.clone(), f)))
+            }
+            (_, 1) => out.field(field.name, &Element(*field, layout)),
             _ => out.field(
                 field.name,
                 &fmt::from_fn(|f| f.debug_list().entries(elements.clone()).finish()),
@@ -150,8 +224,12 @@ impl fmt::Debug for Element<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.0.kind, self.0.read(self.1)) {
             (Kind::Layout(info), _) => fmt_layout(info, self.bytes(), f),
-            (Kind::Enum(info), Some(value)) => fmt_variant(info, value, f),
+            (Kind::Enum(info), Some(value)) => info.fmt(value, f),
             (Kind::Uint, Some(value @ 10..)) => write!(f, "{value:#x}"),
+            (Kind::Int, Some(value)) => {
+                let spare = u64::BITS - self.0.width;
+                write!(f, "{}", (value << spare).cast_signed() >> spare)
+            }
             (_, Some(value)) => write!(f, "{value}"),
             (_, None) => self.bytes().iter().try_for_each(|byte| write!(f, "{byte:02x}")),
         }

@@ -136,7 +136,9 @@ impl<'a> Page<'a> {
 /// A plain number may be a count or a mask, so it is shown both ways.
 pub(super) fn value_text(value: &Value<'_>) -> String {
     match value.number() {
-        Some(number @ 10..=0xffff_ffff) if value.field.kind == Kind::Uint => {
+        Some(number @ 10..=0xffff_ffff)
+            if value.field.kind == Kind::Uint && value.meaning().is_none() =>
+        {
             format!("{number} ({number:#x})")
         }
         _ => value.to_string(),

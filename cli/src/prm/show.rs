@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::Result;
-use mlx5_codegen::{Count, Enum, Layout, Role};
+use mlx5_codegen::{Count, Enum, Field, Layout, Role, TailCount};
 use serde_json::{Value, json};
 
 use crate::output::{Output, manual_place};
@@ -91,7 +91,8 @@ fn print_fields(layout: &Layout, out: &mut Output) -> std::io::Result<()> {
             format!("{:#x}", field.offset),
             manual_place(field.offset as usize, field.bits() as usize),
             name,
-            field.type_text(),
+            field.type_text()
+                + &counter(field).map_or(String::new(), |name| format!(" count {name}")),
             field.doc.replace('\n', " "),
         ]
     });
@@ -100,11 +101,19 @@ fn print_fields(layout: &Layout, out: &mut Output) -> std::io::Result<()> {
             String::new(),
             String::new(),
             format!("{} (split)", split.name),
-            format!("u{}", split.width),
+            split.type_text(),
             split.parts.join(", "),
         ]
     });
     out.table("  ", [heading].into_iter().chain(fields).chain(splits))
+}
+
+/// The field that counts the elements of a flexible tail.
+fn counter(tail: &Field) -> Option<&str> {
+    match &tail.tail_count {
+        Some(TailCount::Field(name)) => Some(name),
+        _ => None,
+    }
 }
 
 fn layout_json(layout: &Layout) -> Value {
@@ -114,16 +123,29 @@ fn layout_json(layout: &Layout) -> Value {
             Count::Array(count) => count,
             Count::Flexible => 0,
         };
-        json!({
+        let mut described = json!({
             "name": field.name,
             "bit_offset": field.offset,
             "bit_width": field.width,
             "count": count,
             "type": field.type_text(),
             "alias": field.role == Role::Alias,
-        })
+        });
+        if let Some(name) = counter(field) {
+            described["counted_by"] = name.into();
+        }
+        described
     });
-    json!({"name": layout.name, "bits": layout.bits, "fields": fields.collect::<Value>()})
+    let splits = layout
+        .splits
+        .iter()
+        .map(|split| json!({"name": split.name, "type": split.type_text(), "parts": split.parts}));
+    json!({
+        "name": layout.name,
+        "bits": layout.bits,
+        "fields": fields.collect::<Value>(),
+        "splits": splits.collect::<Value>(),
+    })
 }
 
 fn enum_json(item: &Enum) -> Value {

@@ -27,6 +27,20 @@ fn show_takes_a_layout_with_or_without_a_source() {
 }
 
 #[test]
+fn show_gives_codes_counts_and_splits() {
+    let run = mlx5(&["prm", "show", "wq", "umem", "initial_seg"]);
+    for words in ["i4 as log2(strides) - 9", "[mtt] count num_of_mtt", "u52 as bytes / 4096"] {
+        assert!(run.stdout.contains(words), "{words}: {run:?}");
+    }
+    let shown = mlx5(&["prm", "show", "--json", "umem", "dctc"]).json();
+    let tail = &shown["layouts"][0]["fields"][4];
+    assert_eq!((&tail["type"], &tail["counted_by"]), (&json!("[mtt]"), &json!("num_of_mtt")));
+    let parts = ["dp_ordering_1", "dp_ordering_0"];
+    let split = json!([{"name": "dp_ordering", "type": "dp_ordering", "parts": parts}]);
+    assert_eq!(shown["layouts"][1]["splits"], split);
+}
+
+#[test]
 fn a_header_reads_the_same_however_it_was_saved() {
     let show = |text: &[u8]| mlx5_with_input(&["prm", "show", "-", "--json"], text).json();
     let clean = show(HEADER.as_bytes());

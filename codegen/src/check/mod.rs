@@ -1,21 +1,24 @@
 //! Turns a syntax tree into a [`Schema`], or into the list of its mistakes.
 
 pub(crate) mod bits;
+mod meaning;
 mod names;
 pub(crate) mod nesting;
 
 use std::collections::{HashMap, HashSet};
 
-use crate::syntax::{CommandDecl, FieldDecl, Item, LayoutDecl, SplitDecl, Type};
+use crate::syntax::{CommandDecl, FieldDecl, Item, LayoutDecl, SplitDecl, Type, signed_width};
 use crate::{
-    Command, Count, Diagnostic, Enum, Error, Field, Kind, Layout, Location, Schema, Split, limits,
+    Command, Count, Diagnostic, Enum, Error, Field, Kind, Layout, Location, Role, Schema, Split,
+    limits,
 };
 
 /// The enum whose variants give commands their opcodes.
 const OPCODES: &str = "command_opcode";
 
 pub(crate) fn check(base: &Schema, items: &[Item]) -> Result<Schema, Error> {
-    let mut checker = Checker { types: HashMap::new(), mistakes: Vec::new() };
+    let mut checker =
+        Checker { types: HashMap::new(), enums: HashMap::new(), mistakes: Vec::new() };
     checker.declare(base, items);
     names::check_items(items, &mut checker.mistakes);
 
@@ -81,6 +84,7 @@ fn attribute(items: &[Item], mistakes: &mut [Diagnostic]) {
 struct Checker<'a> {
     /// Every named type in scope, with its width. Sizes are declared, so none depends on another.
     types: HashMap<&'a str, (u32, Kind)>,
+    enums: meaning::Greatest<'a>,
     mistakes: Vec<Diagnostic>,
 }
 
@@ -95,6 +99,14 @@ impl<'a> Checker<'a> {
             Item::Layout(decl) => Some(as_layout(&decl.name, decl.bits)),
             Item::Command(_) => None,
         }));
+        self.enums.extend(base.enums().iter().map(meaning::greatest));
+        for item in items {
+            match item {
+                Item::Enum(item) => self.enums.extend([meaning::greatest(item)]),
+                Item::Layout(decl) => drop(self.enums.remove(&*decl.name)),
+                Item::Command(_) => {}
+            }
+        }
     }
 
     fn report(&mut self, location: &Location, message: String) {
@@ -141,16 +153,36 @@ impl<'a> Checker<'a> {
             bits::check(&layout, &mut self.mistakes);
             layout.splits =
                 decl.splits.iter().filter_map(|split| self.split(&layout, split)).collect();
+            self.meanings(&layout);
         }
         names::check_members(&layout, &mut self.mistakes);
         layout
     }
 
+    fn meanings(&mut self, layout: &Layout) {
+        let by_name = layout.named_fields().map(|field| (&*field.name, field)).collect();
+        for field in layout.fields.iter().chain(layout.splits.iter().map(|split| &split.whole)) {
+            let checked = meaning::check_kind(field, &self.enums)
+                .and_then(|()| meaning::check_tail(layout, &by_name, field));
+            if let Err(problem) = checked {
+                self.report(&field.location, format!("`{}.{}` {problem}", layout.name, field.name));
+            }
+        }
+    }
+
     fn resolve(&mut self, path: &str, element: &Type, location: &Location) -> Option<(u32, Kind)> {
         match element {
-            Type::Uint(width, unit) => Some((*width, unit.map_or(Kind::Uint, Kind::Unit))),
+            Type::Number(width, kind) if (1..=limits::LAYOUT_BITS).contains(width) => {
+                Some((*width, kind.clone()))
+            }
+            Type::Number(..) => {
+                self.report(location, format!("`{path}` has a width that no number can have"));
+                None
+            }
             Type::Named(name) => {
-                let found = self.types.get(name.as_str()).cloned();
+                let signed = signed_width(name).filter(|width| (1..=64).contains(width));
+                let declared = self.types.get(name.as_str()).cloned();
+                let found = declared.or(signed.map(|width| (width, Kind::Int)));
                 if found.is_none() {
                     self.report(location, format!("`{path}` has the unknown type `{name}`"));
                 }
@@ -186,6 +218,7 @@ impl<'a> Checker<'a> {
             width,
             count: decl.count,
             kind,
+            tail_count: decl.tail_count.clone(),
             role: decl.role,
             location: decl.location.clone(),
         })
@@ -194,7 +227,19 @@ impl<'a> Checker<'a> {
     fn split(&mut self, layout: &Layout, decl: &SplitDecl) -> Option<Split> {
         let path = format!("{}.{}", layout.name, decl.name);
         let (width, kind) = self.resolve(&path, &decl.value, &decl.location)?;
+        let whole = Field {
+            name: decl.name.clone(),
+            doc: decl.doc.clone(),
+            offset: 0,
+            width,
+            count: Count::One,
+            kind: kind.clone(),
+            tail_count: None,
+            role: Role::Alias,
+            location: decl.location.clone(),
+        };
         let split = Split {
+            whole,
             name: decl.name.clone(),
             doc: decl.doc.clone(),
             width,

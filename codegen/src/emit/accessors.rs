@@ -1,7 +1,7 @@
 //! Getters, setters and builders.
 
-use super::{Emitter, PRM, Shape, doc, names, narrow, uint, widen};
-use crate::{Count, Field, Kind, Layout, Split};
+use super::{Emitter, PRM, Shape, doc, names};
+use crate::{Count, Field, Layout, Split};
 
 /// The source fragments that make up the three accessors of one value.
 struct Access {
@@ -13,7 +13,7 @@ struct Access {
 }
 
 /// The size of the big-endian word through which `width` bits of `layout` are accessed.
-fn word_bits(layout: &Layout, width: u32) -> u32 {
+pub(super) fn word_bits(layout: &Layout, width: u32) -> u32 {
     if width <= 32 { layout.bits.min(32) } else { 64 }
 }
 
@@ -21,8 +21,9 @@ impl Emitter<'_> {
     pub(super) fn accessors(&mut self, layout: &Layout, field: &Field) {
         let shape = Shape::of(field);
         let is_byte_string = matches!(shape, Shape::Bytes) && field.width == 8;
+        let is_one_value = is_byte_string || matches!(shape, Shape::Set(_));
         let (index, offset, width) = match field.count {
-            Count::Array(count) if !is_byte_string => {
+            Count::Array(count) if !is_one_value => {
                 let offset = format!(
                     "{PRM}::rt::element({:#x}, {}, {count}, index)",
                     field.offset, field.width
@@ -33,6 +34,8 @@ impl Emitter<'_> {
         };
         let access = match shape {
             Shape::Opaque => return,
+            Shape::Tail => return self.tail(layout, field),
+            Shape::Set(members) => self.wide_set(layout, field, members),
             Shape::Number => {
                 let word = word_bits(layout, width);
                 let bits = format!("{PRM}::rt::get{word}(&self.0, {offset}, {width})");
@@ -104,24 +107,20 @@ impl Emitter<'_> {
         self.methods(&split.name, &split.doc, "", &Access { ty, read, write, lends: false });
     }
 
-    /// The type of a number, the conversion of `bits` to it, and that of `value` from it.
-    fn number(&self, kind: &Kind, width: u32, bits: &str) -> (String, String, String) {
-        let raw = narrow(width, bits);
-        match kind {
-            Kind::Enum(name) => {
-                let ty = self.path(name);
-                let read = format!("{ty}::from_raw({raw})");
-                (ty, read, widen(width, "value.raw()"))
-            }
-            Kind::Unit(unit) => {
-                let ty = format!("{PRM}::{unit:?}");
-                let inner =
-                    if *unit == crate::Unit::Log2 { "value.exponent()" } else { "value.get()" };
-                (format!("{ty}<{}>", uint(width)), format!("{ty}::new({raw})"), widen(width, inner))
-            }
-            _ if width == 1 => ("bool".to_owned(), format!("{bits} != 0"), "value".to_owned()),
-            _ => (uint(width), raw, widen(width, "value")),
+    /// All the elements of `field` as one set of the enum `members`.
+    fn wide_set(&self, layout: &Layout, field: &Field, members: &str) -> Access {
+        let (width, word) = (field.width, word_bits(layout, field.width));
+        let (mut read, mut write) = (format!("{PRM}::BitSet::new()"), String::new());
+        for first in (0..field.bits()).step_by(width as usize) {
+            let place = format!("self.0, {:#x}, {width}", field.offset + first);
+            read = format!(
+                "{PRM}::rt::add_members({read}, {first}, {PRM}::rt::get{word}(&{place}) as u64)"
+            );
+            write += &format!(
+                "{PRM}::rt::set{word}(&mut {place}, {PRM}::rt::members(&value, {first}, {width}) as u{word}); "
+            );
         }
+        Access { ty: self.set_type(members, field.bits()), read, write, lends: false }
     }
 
     fn methods(&mut self, name: &str, text: &str, index: &str, access: &Access) {

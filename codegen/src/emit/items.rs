@@ -158,6 +158,12 @@ impl Emitter<'_> {
             Kind::Unit(unit) => format!("{unit:?}"),
             Kind::Enum(name) => format!("Enum(<{} as {PRM}::Enum>::INFO)", self.path(name)),
             Kind::Layout(name) => format!("Layout({})", self.info(name)),
+            Kind::Int => "Int".to_owned(),
+            Kind::Pow2(power) => {
+                format!("Pow2 {{ bias: {}, is_signed: {} }}", power.bias, power.is_signed)
+            }
+            Kind::Multiple { step, .. } => format!("Multiple {{ step: {step} }}"),
+            Kind::Set(name) => format!("Set(<{} as {PRM}::Enum>::INFO)", self.path(name)),
         };
         let count = match field.count {
             Count::One => 1,

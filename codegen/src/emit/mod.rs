@@ -14,6 +14,8 @@ macro_rules! emit {
 mod accessors;
 mod items;
 pub(crate) mod names;
+mod numbers;
+mod tails;
 
 use crate::{Count, Field, Kind, Schema};
 
@@ -58,14 +60,20 @@ enum Shape<'a> {
     Bytes,
     /// Another layout, or an array of them.
     Nested(&'a str),
-    /// A place without accessors: a flexible tail, or more than 64 bits that are not whole bytes.
+    /// A set whose bits are spread over the elements of an array.
+    Set(&'a str),
+    /// A flexible tail with a `count`.
+    Tail,
+    /// A place without accessors: any other tail, or more than 64 bits that are not whole bytes.
     Opaque,
 }
 
 impl<'a> Shape<'a> {
     fn of(field: &'a Field) -> Self {
         match (&field.kind, field.count) {
+            (_, Count::Flexible) if field.tail_count.is_some() => Self::Tail,
             (_, Count::Flexible) => Self::Opaque,
+            (Kind::Set(name), Count::Array(_)) => Self::Set(name),
             (Kind::Layout(name), _) => Self::Nested(name),
             (Kind::Uint, Count::Array(_)) if field.width == 8 && field.offset.is_multiple_of(8) => {
                 Self::Bytes

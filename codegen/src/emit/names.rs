@@ -62,8 +62,8 @@ pub(crate) fn of_field(field: &Field) -> Vec<String> {
     names.push(place(&field.name));
     match Shape::of(field) {
         Shape::Bytes => names.extend([lender(&field.name, "ref"), lender(&field.name, "mut")]),
-        Shape::Nested(_) => names.push(lender(&field.name, "mut")),
-        Shape::Number | Shape::Opaque => {}
+        Shape::Nested(_) | Shape::Tail => names.push(lender(&field.name, "mut")),
+        Shape::Number | Shape::Set(_) | Shape::Opaque => {}
     }
     names
 }

@@ -281,6 +281,7 @@ impl Reader<'_> {
         let role =
             if kind == Kind::Uint && is_reserved(name) { Role::Reserved } else { Role::Named };
         Ok(Field {
+            tail_count: None,
             name: name.to_owned(),
             doc: String::new(),
             offset: 0,

@@ -45,7 +45,7 @@ impl<'a> Lexer<'a> {
                 }
                 Some(c) if is_word_char(c) => Token::Word(self.take_while(is_word_char)),
                 Some('-') if rest.starts_with("->") => Token::Symbol(self.take(2)),
-                Some('{' | '}' | '[' | ']' | ':' | ';' | ',' | '=') => Token::Symbol(self.take(1)),
+                Some(c) if "{}[]():;,=-/".contains(c) => Token::Symbol(self.take(1)),
                 Some(other) => {
                     self.take(other.len_utf8());
                     return Err(self.error(start, format!("unexpected character {other:?}")));

@@ -5,7 +5,7 @@ mod parser;
 
 pub(crate) use parser::parse;
 
-use crate::{Count, Enum, Location, Role, Source, Unit};
+use crate::{Count, Enum, Kind, Location, Role, Source, TailCount};
 use lexer::{Lexer, Token};
 
 pub(crate) enum Item {
@@ -30,6 +30,7 @@ pub(crate) struct FieldDecl {
     pub(crate) offset: u32,
     pub(crate) element: Type,
     pub(crate) count: Count,
+    pub(crate) tail_count: Option<TailCount>,
     pub(crate) role: Role,
     pub(crate) location: Location,
 }
@@ -43,7 +44,8 @@ pub(crate) struct SplitDecl {
 }
 
 pub(crate) enum Type {
-    Uint(u32, Option<Unit>),
+    Number(u32, Kind),
+    /// An enum or a layout. If nothing has this name, it may be a signed width such as `i32`.
     Named(String),
 }
 
@@ -79,6 +81,15 @@ pub(crate) fn opens_as_prm(source: &Source) -> bool {
 
 /// The digits of a word such as `u24`.
 pub(crate) fn width_digits(word: &str) -> Option<&str> {
-    let digits = word.strip_prefix('u')?;
+    digits_after('u', word)
+}
+
+/// The width of a word such as `i32`. One that is too long to count comes out as `u32::MAX`.
+pub(crate) fn signed_width(word: &str) -> Option<u32> {
+    digits_after('i', word).map(|digits| digits.parse().unwrap_or(u32::MAX))
+}
+
+fn digits_after(letter: char, word: &str) -> Option<&str> {
+    let digits = word.strip_prefix(letter)?;
     (!digits.is_empty() && digits.bytes().all(|byte| byte.is_ascii_digit())).then_some(digits)
 }

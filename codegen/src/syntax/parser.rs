@@ -3,8 +3,13 @@
 use std::ops::Range;
 
 use super::lexer::{Lexer, Token};
-use super::{CommandDecl, FieldDecl, Item, LayoutDecl, SplitDecl, Type, width_digits};
-use crate::{Count, Diagnostic, Enum, Error, Location, Role, Source, Unit, Variant, limits};
+use super::{
+    CommandDecl, FieldDecl, Item, LayoutDecl, SplitDecl, Type, signed_width, width_digits,
+};
+use crate::{
+    Count, Diagnostic, Enum, Error, Kind, Location, Pow2, Role, Source, TailCount, Unit, Variant,
+    limits,
+};
 
 type Parsed<T> = Result<T, Diagnostic>;
 
@@ -109,7 +114,9 @@ impl Parser<'_> {
             };
             self.symbol("]")?;
         }
-        Ok(FieldDecl { name, doc, offset, element, count, role, location: self.since(start) })
+        let tail_count = self.tail_count()?;
+        let location = self.since(start);
+        Ok(FieldDecl { name, doc, offset, element, count, tail_count, role, location })
     }
 
     fn split(&mut self, doc: String) -> Parsed<SplitDecl> {
@@ -143,17 +150,69 @@ impl Parser<'_> {
 
     fn element(&mut self) -> Parsed<Type> {
         let Some(width) = self.width()? else {
-            return self.word("a type").map(Type::Named);
+            let name = self.word("a type")?;
+            return match signed_width(&name) {
+                Some(width) if self.eat(Token::Word("as"))? => {
+                    self.keyword("log2")?;
+                    Ok(Type::Number(width, self.power(true)?))
+                }
+                _ => Ok(Type::Named(name)),
+            };
         };
-        if !self.eat(Token::Word("as"))? {
-            return Ok(Type::Uint(width, None));
+        let kind = if self.eat(Token::Word("as"))? { self.meaning()? } else { Kind::Uint };
+        Ok(Type::Number(width, kind))
+    }
+
+    /// What follows `as`.
+    fn meaning(&mut self) -> Parsed<Kind> {
+        if self.eat(Token::Word("log2"))? {
+            return self.power(false);
+        } else if self.eat(Token::Word("set"))? {
+            self.symbol("(")?;
+            let members = self.word("an enum")?;
+            return self.symbol(")").map(|()| Kind::Set(members));
         }
-        for unit in Unit::ALL {
-            if self.eat(Token::Word(unit.keyword()))? {
-                return Ok(Type::Uint(width, Some(unit)));
-            }
+        let unit =
+            self.unit(&[Unit::Bytes, Unit::Strides], "`log2`, `bytes`, `strides` or `set`")?;
+        Ok(match self.eat(Token::Symbol("/"))? {
+            true => Kind::Multiple { unit, step: self.number("a divisor")? },
+            false => Kind::Unit(unit),
+        })
+    }
+
+    /// What follows `log2`.
+    fn power(&mut self, is_signed: bool) -> Parsed<Kind> {
+        let plain = Pow2 { unit: None, bias: 0, is_signed: false, zero_is_none: false };
+        let mut power = Pow2 { is_signed, ..plain };
+        if self.eat(Token::Symbol("("))? {
+            let units = [Unit::Bytes, Unit::Strides, Unit::Nanoseconds];
+            power.unit = Some(self.unit(&units, "`bytes`, `strides` or `ns`")?);
+            self.symbol(")")?;
         }
-        Err(self.expected("`log2`, `bytes` or `strides`"))
+        if self.eat(Token::Symbol("-"))? {
+            power.bias = self.number("a bias")?.try_into().unwrap_or(u32::MAX);
+        }
+        if self.eat(Token::Word("or"))? {
+            self.keyword("none")?;
+            power.zero_is_none = true;
+        }
+        Ok(if power == plain { Kind::Unit(Unit::Log2) } else { Kind::Pow2(power) })
+    }
+
+    fn unit(&mut self, units: &[Unit], what: &str) -> Parsed<Unit> {
+        let found = units.iter().find(|unit| self.token == Token::Word(unit.keyword()));
+        let unit = *found.ok_or_else(|| self.expected(what))?;
+        self.advance().map(|()| unit)
+    }
+
+    fn tail_count(&mut self) -> Parsed<Option<TailCount>> {
+        if !self.eat(Token::Word("count"))? {
+            return Ok(None);
+        }
+        Ok(Some(match self.eat(Token::Word("_"))? {
+            true => TailCount::Rest,
+            false => TailCount::Field(self.word("the name of a field, or `_`")?),
+        }))
     }
 
     fn width(&mut self) -> Parsed<Option<u32>> {
@@ -217,6 +276,13 @@ impl Parser<'_> {
         match self.eat(Token::Symbol(symbol))? {
             true => Ok(()),
             false => Err(self.expected(&format!("`{symbol}`"))),
+        }
+    }
+
+    fn keyword(&mut self, word: &str) -> Parsed<()> {
+        match self.eat(Token::Word(word))? {
+            true => Ok(()),
+            false => Err(self.expected(&format!("`{word}`"))),
         }
     }
 

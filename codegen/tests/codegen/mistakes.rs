@@ -186,7 +186,7 @@ fn a_command_with_its_sides_swapped_or_no_opcode() {
 fn bad_syntax() {
     refused("layout a: 32 {\nx: u32; }", 2, "expected the field's offset in bits, found `x`");
     refused("layout a: 32 { 0 x: u32;", 1, "found the end of the file");
-    refused("layout a: 32 { 0 x: u32 as volts; }", 1, "expected `log2`, `bytes` or `strides`");
+    refused("layout a: 32 { 0 x: u32 as volts; }", 1, "expected `log2`, `bytes`, `strides` or `set`");
     refused("layout a: 32 { 0 x: u0; }", 1, "at least one bit");
     refused("layout é: 32 {}", 1, "unexpected character 'é'");
 }
@@ -250,4 +250,62 @@ proptest! {
         let name = format!("`a.f{wrong}`");
         prop_assert!(error.diagnostics().iter().all(|mistake| mistake.message().contains(&name)), "{}", error);
     }
+}
+
+#[test]
+fn a_code_that_its_field_cannot_hold() {
+    for (field, message) in [
+        ("x: i4 as log2 - 7; 4 _: u28", "can be as low as -8, so its bias must be at least 8"),
+        ("x: i4 as log2 - 8 or none; 4 _: u28", "cannot have `or none`"),
+        ("x: u8 as log2 - 64; 8 _: u24", "bias of more than 63"),
+        ("x: u32 as log2(bytes)", "must have 1 to 16 bits"),
+        ("x: i0 as log2 - 1", "a width that no number can have"),
+        ("x: i99999999999 as log2 - 1", "a width that no number can have"),
+        ("x: i31; 31 _: u1", "must have 8, 16, 32 or 64 bits"),
+        ("x: i32 as bytes", "expected `log2`, found `bytes`"),
+        ("x: u32 as ns", "expected `log2`, `bytes`, `strides` or `set`"),
+        ("x: u32 as bytes / 0", "divides by 0"),
+        ("x: u32 as bytes / 0x200000000", "can pass 64 bits"),
+    ] {
+        refused(&format!("layout a: 32 {{\n0 {field}; }}"), 2, message);
+    }
+}
+
+#[test]
+fn a_set_without_a_bit_for_each_member() {
+    for (layout, message) in [
+        ("32 { 0 x: u8 as set(e); 8 _: u24", "`a.x` has 8 bits, but `e.far` needs bit 8"),
+        ("32 { 0 x: u32 as set(a)", "has the unknown enum `a`"),
+        ("32 { 0 x: [u3 as set(e); 4]; 12 _: u20", "must be a power of two"),
+        ("320 { 0 x: [u64 as set(e); 5]", "at most 256 bits"),
+        ("32 { 0 _: u32; 32 x: [u32 as set(e)]", "at most 256 bits"),
+        ("32 { 0 x: u4; 4 _: u28; split y: u4 as set(e) = x", "`a.y` has 4 bits"),
+    ] {
+        refused(&format!("enum e: u4 {{ far = 8 }}\nlayout a: {layout}; }}"), 2, message);
+    }
+}
+
+#[test]
+fn a_count_that_makes_no_tail() {
+    for (members, message) in [
+        ("0 n: u32 count _", "only a named flexible tail"),
+        ("0 n: u32; 32 x: [u32] count m", "has the unknown count `m`"),
+        ("0 n: u32 as bytes; 32 x: [u32] count n", "which is not a plain number"),
+        ("0 n: u32; 32 x: [u4] count n", "plain numbers of whole bytes"),
+        ("0 n: u32; alias 0 x: [u8] count _", "must start at the end, 0x20"),
+        ("0 x_mut: u32; 32 x: [u8] count _", "both become `x_mut`"),
+    ] {
+        refused(&format!("layout a: 32 {{\n{members}; }}"), 2, message);
+    }
+}
+
+#[test]
+fn the_later_words_of_the_syntax_are_still_names() {
+    let schema = schema(
+        "enum i8: u4 { none = 0 }
+         layout set: 32 { 0 count: i8; 4 or: u4; 8 ns: u8; 16 x_mut: u16; 32 x: [u8]; }
+         union count: 32 { a: set; count: u32; }",
+    );
+    let field = schema.layout("set").unwrap().field("count").unwrap();
+    assert_eq!((field.width, &field.kind), (4, &mlx5_codegen::Kind::Enum("i8".into())));
 }

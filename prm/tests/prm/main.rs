@@ -1,5 +1,6 @@
 //! The built-in layouts and the parsers, through their public API.
 
+mod coded;
 mod cqe;
 mod explain;
 mod layouts;

@@ -1,8 +1,10 @@
 //! The accessors of `shapes.prm` against literal bytes.
 
-use mlx5_prm::{Bytes, Command, CommandOut, QpState, WqeDataSeg, u4, u12, u15, u40};
+use mlx5_prm::{
+    Bytes, Command, CommandOut, Multiple, Pow2, QpState, Strides, WqeDataSeg, u4, u12, u15, u40,
+};
 
-use crate::{COMMANDS, Either, Half, Klm, ProbeIn, Shapes, Switch};
+use crate::{COMMANDS, Coded, Either, Half, Klm, ProbeIn, Shapes, Switch};
 
 #[test]
 fn arrays_odd_widths_splits_and_built_in_types() {
@@ -53,4 +55,36 @@ fn an_own_command_has_its_opcode_and_output() {
     let output: <ProbeIn as Command>::Output = CommandOut::new();
     assert_eq!((ProbeIn::default().opcode().raw(), output.syndrome()), (0xfe01, 0));
     assert_eq!(COMMANDS[0].output().name(), "command_out");
+}
+
+#[test]
+fn coded_numbers_serve_as_fields_elements_and_splits() {
+    let mut coded = Coded::new()
+        .with_step(-2)
+        .with_sizes(1, Pow2::new(Bytes::new(256)).unwrap())
+        .with_states([QpState::INIT, QpState::SUSPENDED].into())
+        .with_wait(Pow2::from_exponent(13))
+        .with_scale(Pow2::new(1).unwrap())
+        .with_length(Multiple::new(Strides::new(10)).unwrap())
+        .with_switches([Switch::OFF].into())
+        .with_offset(-1);
+    assert_eq!(coded.set_halves(&[Half::new(); 4]), None);
+    assert_eq!(coded.set_halves(&[Half::new().with_flag(true)]), Some(&[0x80, 0][..]));
+    assert_eq!(coded.to_array()[..9], [0xfe, 0x02, 0x20, 0x20, 0x38, 0x15, 0x80, 0, 0xff]);
+    assert_eq!(coded.triples(&[7; 23]), [[7; 12]]);
+    assert_eq!((coded.step(), coded.scale().get(), coded.offset()), (-2, 1, -1));
+    let shown = format!("{coded:?}");
+    assert!(shown.contains("step: -2, sizes: [0, 2], states: {INIT, SUSPENDED}"), "{shown}");
+}
+
+/// A crate written for the first syntax may have given its own tail an accessor.
+#[test]
+#[allow(non_local_definitions)]
+fn a_tail_without_a_count_leaves_its_name_free() {
+    impl Either {
+        fn list(&self) -> usize {
+            Self::LIST.bit_width()
+        }
+    }
+    assert_eq!(Either::new().list(), 32);
 }

@@ -100,3 +100,19 @@ fn input_past_the_limit_is_refused() {
     std::fs::remove_file(path).unwrap();
     assert!(run.status == 2 && run.stderr.contains("limit of 16 MiB"), "{run:?}");
 }
+
+#[test]
+fn coded_and_joined_values_say_what_they_mean() {
+    use mlx5_prm::{CreateEqIn, DpOrdering, EventType, Qpc, Wq, u4};
+
+    let queue = Wq::new().with_log_wqe_num_of_strides(u4::new(15)).to_array();
+    assert!(decode(&["--as", "wq"], queue).has_line("log_wqe_num_of_strides 15 (256 strides)"));
+    check(&records_with(&["--as", "wq"], queue), &["layout log_wqe_num_of_strides=f"]);
+
+    let command = CreateEqIn::new().with_events([EventType::CMD, EventType::CQ_ERROR].into());
+    let run = decode(&["--as", "create_eq_in"], command.to_array());
+    assert!(run.has_line("event_bitmask[0] 0x410 (CQ_ERROR | CMD)"), "{run:?}");
+
+    let context = Qpc::new().with_dp_ordering(DpOrdering::OOO_ALL).to_array();
+    assert!(decode(&["--as", "qpc"], context).has_line("dp_ordering OOO_ALL (0x2)"));
+}
