@@ -145,8 +145,8 @@ fn gpunetio(r: &mut Reading<'_>) -> Option<Message> {
     let (counter, word) = (u16::try_from(counter).ok()?, u32::try_from(word).ok()?);
     let readings = [(counter, word, false), (counter.swap_bytes(), word.swap_bytes(), true)];
     let readings = readings.map(|(counter, word, is_swapped)| {
-        let [opcode, qpn @ ..] = word.to_be_bytes();
-        (WqeOpcode::from_raw(opcode), u24::from_be_bytes(qpn), counter, is_swapped)
+        let opcode = WqeOpcode::from_raw(Cqe64::WQE_OPCODE.extract(word) as u8);
+        (opcode, u24::new(Cqe64::QPN.extract(word)), counter, is_swapped)
     });
     let (opcode, qpn, counter, is_swapped) = readings
         .into_iter()

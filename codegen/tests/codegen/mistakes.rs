@@ -186,7 +186,11 @@ fn a_command_with_its_sides_swapped_or_no_opcode() {
 fn bad_syntax() {
     refused("layout a: 32 {\nx: u32; }", 2, "expected the field's offset in bits, found `x`");
     refused("layout a: 32 { 0 x: u32;", 1, "found the end of the file");
-    refused("layout a: 32 { 0 x: u32 as volts; }", 1, "expected `log2`, `bytes`, `strides` or `set`");
+    refused(
+        "layout a: 32 { 0 x: u32 as volts; }",
+        1,
+        "expected `log2`, `bytes`, `strides` or `set`",
+    );
     refused("layout a: 32 { 0 x: u0; }", 1, "at least one bit");
     refused("layout é: 32 {}", 1, "unexpected character 'é'");
 }

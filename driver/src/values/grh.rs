@@ -2,6 +2,9 @@
 
 use std::net::Ipv4Addr;
 
+use mlx5_prm::zerocopy::FromBytes;
+use mlx5_prm::{DatagramPrefix, Ipv4Header};
+
 use crate::values::Gid;
 
 /// The addresses in the first [`Grh::BYTES`] of a UD receive: a global route header or, on RoCE v2,
@@ -27,29 +30,30 @@ pub struct Grh {
 
 impl Grh {
     /// The room that it takes, whether or not the packet had one.
-    pub const BYTES: usize = 40;
+    pub const BYTES: usize = DatagramPrefix::BYTES;
 
     /// Reads the header of a received buffer, and gives the payload after it.
     pub fn split(buffer: &[u8]) -> Option<(Self, &[u8])> {
-        let (header, payload) = buffer.split_first_chunk::<{ Self::BYTES }>()?;
-        // An IPv4 header fills only the second half, and leaves the first as it was.
-        let ipv4 = header.last_chunk::<20>()?;
-        let (source, destination) = if ipv4[0] == 0x45 && (header[0] >> 4 != 6 || sums_up(ipv4)) {
-            let gid = |at: usize| {
-                Some(Ipv4Addr::from(*ipv4[at..].first_chunk()?).to_ipv6_mapped().octets())
-            };
-            (gid(12)?, gid(16)?)
+        let (prefix, payload) = DatagramPrefix::ref_from_prefix(buffer).ok()?;
+        let (global, ipv4) = (prefix.global(), prefix.ipv4());
+        let may_be_ipv4 = ipv4.version().value() == 4
+            && ipv4.header_length().get().get() == Ipv4Header::BYTES as u64;
+        // What an IPv4 header leaves unwritten may still hold an earlier global one.
+        let addresses = if may_be_ipv4 && (global.version().value() != 6 || sums_up(ipv4)) {
+            [ipv4.source(), ipv4.destination()]
+                .map(|ip| Ipv4Addr::from(ip).to_ipv6_mapped().octets())
         } else {
-            (*header[8..].first_chunk()?, *header.last_chunk()?)
+            [global.source(), global.destination()]
         };
-        Some((Self { source: Gid(source), destination: Gid(destination) }, payload))
+        let [source, destination] = addresses.map(Gid);
+        Some((Self { source, destination }, payload))
     }
 }
 
 /// Whether an IPv4 header's checksum is right.
-fn sums_up(header: &[u8; 20]) -> bool {
-    let words = header.as_chunks().0.iter().map(|&word| u32::from(u16::from_be_bytes(word)));
-    words.sum::<u32>().is_multiple_of(0xffff)
+fn sums_up(header: &Ipv4Header) -> bool {
+    let words = (0..Ipv4Header::WORDS.count()).map(|index| u32::from(header.words(index)));
+    words.sum::<u32>().is_multiple_of(u16::MAX.into())
 }
 
 #[cfg(test)]

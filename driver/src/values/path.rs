@@ -1,6 +1,6 @@
 //! The way to a peer, as a QP context and a WQE hold it.
 
-use mlx5_prm::{Ads, WqeAv, u3, u4, u6, u7, u20, u24};
+use mlx5_prm::{Ads, Ipv4Header, WqeAv, u3, u4, u6, u7, u20, u24};
 
 use crate::values::{Gid, GidType};
 
@@ -111,5 +111,6 @@ pub(crate) fn priority(service_level: u8) -> u3 {
 
 /// The IP code point in a traffic class.
 pub(crate) fn dscp(gid_type: GidType, traffic_class: u8) -> u6 {
-    u6::extract_u8(if gid_type == GidType::RoceV2 { traffic_class } else { 0 }, 2)
+    let class = if gid_type == GidType::RoceV2 { traffic_class } else { 0 };
+    Ipv4Header::new().with_traffic_class(class).dscp()
 }

@@ -81,13 +81,21 @@ pub enum PortState {
 }
 
 impl PortState {
+    pub(crate) fn of(state: mlx5_prm::PortState) -> Self {
+        match state {
+            mlx5_prm::PortState::INIT => Self::Init,
+            mlx5_prm::PortState::ARMED => Self::Armed,
+            mlx5_prm::PortState::ACTIVE | mlx5_prm::PortState::ACTIVE_DEFER => Self::Active,
+            _ => Self::Down,
+        }
+    }
+
     /// From InfiniBand's numbering, which both verbs and firmware use.
     pub(crate) fn from_code(code: u32) -> Self {
+        let code = code.try_into().ok().and_then(|code| mlx5_prm::u4::try_new(code).ok());
         match code {
-            2 => Self::Init,
-            3 => Self::Armed,
-            4 | 5 => Self::Active,
-            _ => Self::Down,
+            Some(code) => Self::of(mlx5_prm::PortState::from_raw(code)),
+            None => Self::Down,
         }
     }
 }
@@ -113,7 +121,24 @@ impl Mtu {
 
     /// The size in bytes.
     pub const fn bytes(self) -> u32 {
-        128 << self as u32
+        match self {
+            Self::Bytes256 => 256,
+            Self::Bytes512 => 512,
+            Self::Bytes1024 => 1024,
+            Self::Bytes2048 => 2048,
+            Self::Bytes4096 => 4096,
+        }
+    }
+
+    /// As a context holds it.
+    pub(crate) const fn field(self) -> mlx5_prm::Mtu {
+        match self {
+            Self::Bytes256 => mlx5_prm::Mtu::BYTES_256,
+            Self::Bytes512 => mlx5_prm::Mtu::BYTES_512,
+            Self::Bytes1024 => mlx5_prm::Mtu::BYTES_1024,
+            Self::Bytes2048 => mlx5_prm::Mtu::BYTES_2048,
+            Self::Bytes4096 => mlx5_prm::Mtu::BYTES_4096,
+        }
     }
 
     /// The largest MTU of at most `bytes`.
@@ -123,7 +148,7 @@ impl Mtu {
 
     /// From InfiniBand's numbering, which `mtu as u8` gives back.
     pub(crate) fn from_code(code: u32) -> Option<Self> {
-        Self::ALL.into_iter().find(|&mtu| mtu as u32 == code)
+        Self::ALL.into_iter().find(|&mtu| u32::from(mtu.field().raw()) == code)
     }
 }
 

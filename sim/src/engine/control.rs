@@ -5,7 +5,8 @@
 //! other calls do nothing, for a number that is not in use.
 
 use mlx5_prm::{
-    Cqc, Dctc, Eqc, Eqe, EqePort, EventData, EventType, Mkc, PortChange, Qpc, QpcExt, Rmpc, u4, u24,
+    BitSet, Cqc, Dctc, Eqc, Eqe, EqePort, EventData, EventType, Mkc, PortChange, Qpc, QpcExt, Rmpc,
+    u4, u24,
 };
 
 use super::cq::Cq;
@@ -110,7 +111,7 @@ impl Engine {
         &mut self,
         eqn: u8,
         context: &Eqc,
-        events: [u64; 4],
+        events: BitSet<EventType, 256>,
         pages: Pages,
     ) -> Result<(), TooSmall> {
         self.core.events.queues.insert(eqn, Eq::new(context, events, &pages)?);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use mlx5_prm::{
-    ArmState, EqDoorbell, Eqc, Eqe, EqeQueue, EventData, EventQueueType, EventType, u24,
+    ArmState, BitSet, EqDoorbell, Eqc, Eqe, EqeQueue, EventData, EventQueueType, EventType, u24,
 };
 use zerocopy::IntoBytes;
 
@@ -15,14 +15,14 @@ pub(crate) type Handler = Box<dyn FnMut() + Send>;
 pub(super) struct Eq {
     /// Holds the arming state and both counters.
     pub(super) context: Eqc,
-    subscribed: [u64; 4],
+    subscribed: BitSet<EventType, 256>,
     pages: Pages,
 }
 
 impl Eq {
     pub(super) fn new(
         context: &Eqc,
-        subscribed: [u64; 4],
+        subscribed: BitSet<EventType, 256>,
         pages: &Pages,
     ) -> Result<Self, TooSmall> {
         let pages =
@@ -84,9 +84,8 @@ impl Core {
 
     /// Writes an event to every EQ that subscribes to its type. Returns whether any does.
     pub(super) fn raise(&mut self, event: Eqe) -> bool {
-        let kind = usize::from(event.event_type().raw());
         let subscribers: Vec<u8> = (self.events.queues.iter())
-            .filter(|(_, eq)| eq.subscribed[kind / 64] >> (kind % 64) & 1 == 1)
+            .filter(|(_, eq)| eq.subscribed.contains(event.event_type()))
             .map(|(&eqn, _)| eqn)
             .collect();
         subscribers.iter().for_each(|&eqn| self.post_event(eqn, event));

@@ -99,7 +99,7 @@ impl Receives {
 
     /// A QP's own queue, which starts its buffer. A signature takes the place of a header.
     pub(super) fn own(context: &Qpc, ring: &Ring) -> Result<Self, TooSmall> {
-        let wqe_bytes = context.log_rq_stride().count() * SEGMENT_BYTES as u64;
+        let wqe_bytes = context.rq_stride().get().get();
         Self::new(
             ring,
             context.pd(),
@@ -115,9 +115,8 @@ impl Receives {
         let striding =
             matches!(wq.wq_type(), WqType::LINKED_LIST_STRIDING | WqType::CYCLIC_STRIDING).then(
                 || Striding {
-                    stride_bytes: 64 << wq.log_wqe_stride_size().value(),
-                    // The field is a signed distance from 512 strides.
-                    strides: 2 << ((wq.log_wqe_num_of_strides().value() + 8) % 16),
+                    stride_bytes: wq.stride_size().get().get() as u32,
+                    strides: wq.strides_per_wqe().get().get() as u32,
                     tail: Slot::default(),
                 },
             );

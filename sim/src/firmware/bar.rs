@@ -1,7 +1,8 @@
 //! Accesses to configuration space and BAR0.
 
 use mlx5_prm::{
-    CmdQueueEntry, Eqe, EventType, Field, InitialSeg, Log2, NicInterface, u4, u20, u24,
+    BitSet, CmdQueueEntry, CommandDoorbell, CommandSlot, Eqe, EventType, Field, InitialSeg, Log2,
+    NicInterface, u4, u5, u20, u24,
 };
 use zerocopy::IntoBytes;
 
@@ -52,9 +53,7 @@ impl Firmware {
         if self.faults.removed {
             return bytes.fill(u8::MAX);
         }
-        let ticks = engine.ticks();
-        self.segment.set_internal_timer_h((ticks >> u32::BITS) as u32);
-        self.segment.set_internal_timer_l(ticks as u32);
+        self.segment.set_internal_timer(engine.ticks());
         // Counting its reads, it moves in virtual time too.
         if !self.faults.dead && offset == InitialSeg::HEALTH_COUNTER.dword_offset() as u64 {
             let next = self.segment.health_counter().wrapping_add(u24::new(1));
@@ -80,8 +79,8 @@ impl Firmware {
         if let Some(dword) = written(InitialSeg::CMDQ_PHY_ADDR_31_12, offset, bytes) {
             self.write_interface(engine, dword);
         }
-        if let Some(slots) = written(InitialSeg::COMMAND_DOORBELL_VECTOR, offset, bytes) {
-            self.ring_commands(engine, slots);
+        if let Some(dword) = written(InitialSeg::COMMAND_DOORBELL_VECTOR, offset, bytes) {
+            self.ring_commands(engine, CommandDoorbell::from_array(dword.to_be_bytes()).slots());
         }
     }
 
@@ -100,33 +99,37 @@ impl Firmware {
     }
 
     /// Runs the commands in these slots.
-    pub(super) fn ring_commands(&mut self, engine: &mut Engine, slots: u32) {
+    pub(super) fn ring_commands(&mut self, engine: &mut Engine, slots: BitSet<CommandSlot, 32>) {
         if self.faults.dead || self.segment.nic_interface_state() != NicInterface::FULL_DRIVER {
             return;
         }
-        let queue = u64::from(self.segment.cmdq_phy_addr_63_32()) << u32::BITS
-            | (u64::from(self.segment.cmdq_phy_addr_31_12().value()) * PAGE);
+        let queue = self.segment.cmdq_phy_addr().get().get();
         // The command that creates the EQ is still polled for.
         let by_event = !self.command_eqs.is_empty();
-        let mut finished = 0;
-        for slot in (0..u32::BITS).filter(|slot| slots >> slot & 1 != 0) {
-            match Entry::take(engine.dma(), queue, slot) {
-                Some(entry) => finished |= u32::from(self.serve(engine, slot, entry)) << slot,
-                None => engine.log().violation(format_args!(
-                    "command slot {slot} was rung, but is out of reach or not the device's"
-                )),
+        let mut finished = BitSet::new();
+        let all = (0..u32::BITS as u8).map(|number| CommandSlot::from_raw(u5::new(number)));
+        for slot in all.filter(|&slot| slots.contains(slot)) {
+            let Some(entry) = Entry::take(engine.dma(), queue, slot.raw().into()) else {
+                engine.log().violation(format_args!(
+                    "command slot {} was rung, but is out of reach or not the device's",
+                    slot.raw()
+                ));
+                continue;
+            };
+            if self.serve(engine, slot, entry) {
+                finished = finished.with(slot);
             }
         }
-        if by_event && finished != 0 {
+        if by_event && !finished.is_empty() {
             let mut event = Eqe::new().with_event_type(EventType::CMD);
-            event.event_data_mut().command_mut().set_vector(finished);
+            event.event_data_mut().command_mut().set_slots(finished);
             engine.raise(event);
         }
         self.ask_for_pages(engine);
     }
 
     /// Says whether the entry went back to the driver.
-    fn serve(&mut self, engine: &mut Engine, slot: u32, entry: Entry) -> bool {
+    fn serve(&mut self, engine: &mut Engine, slot: CommandSlot, entry: Entry) -> bool {
         let outcome = match entry.receive(engine.dma()) {
             Ok(mut message) => {
                 let Some(verdict) = self.faults.admit(slot, &message.input) else { return false };
@@ -134,6 +137,7 @@ impl Firmware {
                 entry.answer(engine.dma(), &message)
             }
             Err(status) => {
+                let slot = slot.raw();
                 engine.log().violation(format_args!("command slot {slot} is malformed: {status}"));
                 entry.give_back(engine.dma(), status)
             }

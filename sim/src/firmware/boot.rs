@@ -4,7 +4,7 @@ use mlx5_prm::{
     AllocPdIn, AllocPdOut, AllocUarIn, AllocUarOut, AtomicCaps, CapType, CmdHcaCap, CmdHcaCap2,
     CommandStatus, CreateUctxIn, CreateUctxOut, DeallocPdIn, DeallocPdOut, DeallocUarIn,
     DeallocUarOut, DestroyUctxIn, DestroyUctxOut, DisableHcaIn, DisableHcaOut, EnableHcaIn,
-    EnableHcaOut, Eqe, EventType, Field, ManagePagesIn, ManagePagesOp, ManagePagesOut,
+    EnableHcaOut, Eqe, EventType, Field, Issi, ManagePagesIn, ManagePagesOp, ManagePagesOut,
     QueryAdapterIn, QueryAdapterOut, QueryHcaCapIn, QueryHcaCapOut, QueryIssiIn, QueryIssiOut,
     QueryPagesIn, QueryPagesOp, QueryPagesOut, RoceCap, SetHcaCapIn, SetHcaCapOut, SetIssiIn,
     SetIssiOut, TeardownHcaIn, TeardownHcaOut, TeardownProfile, u2, u24,
@@ -12,7 +12,7 @@ use mlx5_prm::{
 use zerocopy::IntoBytes;
 
 use super::Firmware;
-use super::call::{Call, addresses};
+use super::call::{Call, LIST_TOO_SHORT};
 use super::objects::{Kind, Uid, Uses};
 use super::pages::{self, BOOT_PAGES, INIT_PAGES};
 use crate::engine::{Engine, Settings};
@@ -78,7 +78,9 @@ impl Firmware {
     }
 
     pub(super) fn query_issi(&self, _: Call<'_, QueryIssiIn>) -> Result<QueryIssiOut> {
-        Ok(QueryIssiOut::new().with_current_issi(self.issi).with_supported_issi_dw0(1 << ISSI))
+        Ok(QueryIssiOut::new()
+            .with_current_issi(self.issi)
+            .with_supported_issi([Issi::from_raw(ISSI)].into()))
     }
 
     pub(super) fn set_issi(&mut self, call: Call<'_, SetIssiIn>) -> Result<SetIssiOut> {
@@ -95,7 +97,8 @@ impl Firmware {
             QueryPagesOp::REGULAR_PAGES => pages::wanted(self.objects.total()),
             _ => return Err(Refusal::unsupported("QUERY_PAGES has no such `op_mod`")),
         };
-        Ok(QueryPagesOut::new().with_num_pages(wanted.saturating_sub(self.borrowed.len()) as u32))
+        Ok(QueryPagesOut::new()
+            .with_pages_wanted(wanted.saturating_sub(self.borrowed.len()) as i32))
     }
 
     pub(super) fn manage_pages(
@@ -109,20 +112,19 @@ impl Firmware {
         match call.op_mod() {
             ManagePagesOp::CANNOT_GIVE => {}
             ManagePagesOp::GIVE => {
-                self.borrowed.give(engine.dma(), addresses(call.tail, count.into())?)?
+                let pages = call.pas(call.tail).ok_or(LIST_TOO_SHORT)?;
+                self.borrowed.give(engine.dma(), pages.iter().map(|page| page.get()))?
             }
             ManagePagesOp::TAKE => {
-                let (room, _) = call.output_tail.as_chunks_mut();
-                let fits = count as usize <= room.len();
-                require_or(
-                    fits,
+                let whole = ManagePagesOut::new().with_output_num_entries(count);
+                let room = whole.pas_mut(call.output_tail).ok_or(Refusal::new(
                     CommandStatus::BAD_OUTPUT_LENGTH,
                     "the output has no room for the pages",
-                )?;
+                ))?;
                 let running = self.stage == Stage::Running;
                 let keep = if running { pages::wanted(self.objects.total()) } else { 0 };
                 for (page, entry) in self.borrowed.take(count as usize, keep).zip(room) {
-                    *entry = page.to_be_bytes();
+                    entry.set(page);
                     returned += 1;
                 }
             }
@@ -137,7 +139,7 @@ impl Firmware {
             && let count @ 1.. = self.borrowed.ask(pages::wanted(self.objects.total()))
         {
             let mut event = Eqe::new().with_event_type(EventType::PAGE_REQUEST);
-            event.event_data_mut().page_request_mut().set_num_pages(count as u32);
+            event.event_data_mut().page_request_mut().set_pages_wanted(count as i32);
             engine.raise(event);
         }
     }

@@ -1,7 +1,6 @@
 //! A command's bytes as the types that its handler takes and returns.
 
 use mlx5_prm::{Command, CommandStatus};
-use zerocopy::big_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::objects::Uid;
@@ -9,7 +8,7 @@ use crate::refusal::{Refusal, Result};
 
 const TOO_SHORT: Refusal =
     Refusal::new(CommandStatus::BAD_INPUT_LENGTH, "the input is shorter than the command's layout");
-const LIST_TOO_SHORT: Refusal =
+pub(super) const LIST_TOO_SHORT: Refusal =
     Refusal::new(CommandStatus::BAD_INPUT_LENGTH, "the input ends before its list does");
 
 /// A command whose layout is not known yet.
@@ -59,12 +58,4 @@ impl<C> std::ops::Deref for Call<'_, C> {
 pub(crate) fn list<T: FromBytes + Immutable>(tail: &[u8], count: u64) -> Result<&[T]> {
     let count = usize::try_from(count).map_err(|_| LIST_TOO_SHORT)?;
     Ok(<[T]>::ref_from_prefix_with_elems(tail, count).map_err(|_| LIST_TOO_SHORT)?.0)
-}
-
-/// A list of addresses.
-pub(crate) fn addresses(
-    tail: &[u8],
-    count: u64,
-) -> Result<impl ExactSizeIterator<Item = u64> + Clone> {
-    Ok(list::<U64>(tail, count)?.iter().map(|address| address.get()))
 }

@@ -30,24 +30,24 @@ impl Firmware {
             u32::from(eqc.intr()) < VECTORS,
             "`intr` is not one of the function's MSI-X vectors",
         )?;
-        let events: [u64; 4] = std::array::from_fn(|word| call.event_bitmask(word));
+        let events = call.events();
         require(
-            !call.uid.is_user() || events == [0; 4],
+            !call.uid.is_user() || events.is_empty(),
             "a user's EQ takes only completion events",
         )?;
 
         let mut uses = Uses::new(call.uid);
         uses.add(&self.objects, Kind::Uar, eqc.uar_page())?;
         let place = Place::Pages {
-            list: call.tail,
-            log_page_size: eqc.log_page_size(),
+            list: call.pas(call.tail),
+            page_size: eqc.page_size(),
             page_offset: eqc.page_offset().value(),
         };
         let pages = self.ring(&mut uses, place, Shape::written(entries, Eqe::BYTES))?;
 
         let eqn = self.create(Kind::Eq, uses)? as u8;
         engine.create_eq(eqn, eqc, events, pages).expect(SIZED);
-        if events[0] >> EventType::CMD.raw() & 1 != 0 {
+        if events.contains(EventType::CMD) {
             self.command_eqs.push(eqn);
         }
         Ok(CreateEqOut::new().with_eq_number(eqn))
@@ -87,8 +87,8 @@ impl Firmware {
         let place = if call.cq_umem_valid() {
             Place::Umem { id: call.cq_umem_id(), offset: call.cq_umem_offset() }
         } else {
-            let (log_page_size, page_offset) = (cqc.log_page_size(), cqc.page_offset().value());
-            Place::Pages { list: call.tail, log_page_size, page_offset }
+            let (page_size, page_offset) = (cqc.page_size(), cqc.page_offset().value());
+            Place::Pages { list: call.pas(call.tail), page_size, page_offset }
         };
         let pages =
             self.ring(&mut uses, place, Shape::written(cqc.log_cq_size().count(), entry_size))?;

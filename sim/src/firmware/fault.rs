@@ -1,6 +1,6 @@
 //! Faults of the device itself.
 
-use mlx5_prm::{CommandIn, CommandOpcode, CommandStatus, HealthSyndrome, u3};
+use mlx5_prm::{BitSet, CommandIn, CommandOpcode, CommandSlot, CommandStatus, HealthSyndrome, u3};
 
 use super::Firmware;
 use crate::engine::Engine;
@@ -70,7 +70,7 @@ pub(super) struct Faults {
     /// These outlast a reset, so that they can strike while a driver starts.
     pub(super) planned: Vec<CommandFault>,
     /// Slots of the command queue.
-    stalled: u32,
+    stalled: BitSet<CommandSlot, 32>,
     resuming: bool,
     /// The firmware has stopped, until the next reset.
     pub(super) dead: bool,
@@ -79,7 +79,7 @@ pub(super) struct Faults {
 
 impl Faults {
     /// Whether a command may run; `None` if it stalls.
-    pub(super) fn admit(&mut self, slot: u32, input: &[u8]) -> Option<Result> {
+    pub(super) fn admit(&mut self, slot: CommandSlot, input: &[u8]) -> Option<Result> {
         let opcode = header::<CommandIn>(input).opcode();
         let mut struck = None;
         self.planned.retain_mut(|fault| {
@@ -96,7 +96,7 @@ impl Faults {
             None => Some(Ok(())),
             Some(Some(status)) => Some(Err(Refusal::new(status, "an injected fault"))),
             Some(None) => {
-                self.stalled |= 1 << slot;
+                self.stalled = self.stalled.with(slot);
                 None
             }
         }

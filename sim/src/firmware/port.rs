@@ -4,11 +4,11 @@ use std::net::Ipv6Addr;
 
 use mlx5_prm::{
     Ads, CapType, CommandStatus, ModifyNicVportContextIn, ModifyNicVportContextOut,
-    NicVportContext, Pkey, PortState, QueryHcaVportContextIn, QueryHcaVportContextOut,
-    QueryHcaVportGidIn, QueryHcaVportGidOut, QueryHcaVportPkeyIn, QueryHcaVportPkeyOut,
-    QueryNicVportContextIn, QueryNicVportContextOut, QueryRoceAddressIn, QueryRoceAddressOut,
-    QueryVportStateIn, QueryVportStateOut, RoceAddrLayout, RoceCap, RoceL3Type, RoceVersion,
-    SetRoceAddressIn, SetRoceAddressOut, u4, u5,
+    NicVportContext, Pkey, PortCapability, PortState, QueryHcaVportContextIn,
+    QueryHcaVportContextOut, QueryHcaVportGidIn, QueryHcaVportGidOut, QueryHcaVportPkeyIn,
+    QueryHcaVportPkeyOut, QueryNicVportContextIn, QueryNicVportContextOut, QueryRoceAddressIn,
+    QueryRoceAddressOut, QueryVportStateIn, QueryVportStateOut, RoceAddrLayout, RoceCap,
+    RoceL3Type, RoceVersion, SetRoceAddressIn, SetRoceAddressOut, u4, u5,
 };
 
 use super::Firmware;
@@ -85,14 +85,14 @@ fn write_table<const N: usize>(
 }
 
 impl Firmware {
-    /// Of an InfiniBand port. The sizes are coded as in Linux's `mlx5_get_gid_table_len`.
+    /// Of an InfiniBand port. Linux's `mlx5_get_gid_table_len` knows no longer table.
     fn gid_table_len(&self) -> usize {
-        8 << self.caps.general().gid_table_size().min(4)
+        self.caps.general().gid_table_len().get().min(128) as usize
     }
 
-    /// As in Linux's `mlx5_to_sw_pkey_sz`.
+    /// Linux's `mlx5_to_sw_pkey_sz` knows no longer table.
     fn pkey_table_len(&self) -> usize {
-        128 << self.caps.general().pkey_table_size().min(5)
+        self.caps.general().pkey_table_len().get().min(4096) as usize
     }
 
     fn roce_caps(&self) -> &RoceCap {
@@ -149,8 +149,11 @@ impl Firmware {
         engine: &Engine,
         call: Call<'_, QueryHcaVportContextIn>,
     ) -> Result<QueryHcaVportContextOut> {
-        /// Supports service levels, system image GUIDs and connection management.
-        const CAPABILITIES: u32 = 1 << 6 | 1 << 11 | 1 << 16;
+        const CAPABILITIES: [PortCapability; 3] = [
+            PortCapability::SL_MAPPING,
+            PortCapability::SYSTEM_IMAGE_GUID,
+            PortCapability::CONNECTION_MANAGEMENT,
+        ];
         /// No port has this LID, the last unicast one.
         const SUBNET_MANAGER: u16 = 0xbfff;
         check_vport(call.other_vport(), call.port_num())?;
@@ -166,7 +169,7 @@ impl Firmware {
             .with_system_image_guid(address.guid())
             .with_port_guid(address.guid())
             .with_node_guid(address.guid())
-            .with_cap_mask1(CAPABILITIES)
+            .with_capabilities(CAPABILITIES.into())
             .with_lid(address.lid())
             .with_sm_lid(SUBNET_MANAGER)
             .with_subnet_timeout(u5::new(18));
@@ -274,8 +277,7 @@ impl Firmware {
             return Ok(SetRoceAddressOut::new());
         }
         let version = entry.roce_version();
-        let offered =
-            u32::from(self.roce_caps().roce_version()).unbounded_shr(version.raw().into()) & 1 != 0;
+        let offered = self.roce_caps().roce_versions().contains(version);
         require(offered, "the `roce_version` is not among the capabilities")?;
         if version == RoceVersion::V2 {
             let l3_type = if address.to_ipv4_mapped().is_some() {

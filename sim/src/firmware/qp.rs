@@ -1,10 +1,10 @@
 //! Queue pairs.
 
+use mlx5_prm::zerocopy::big_endian::U64;
 use mlx5_prm::{
     CommandStatus, CqeGranularity, CreateQpIn, CreateQpOut, DestroyQpIn, DestroyQpOut, Qp2errIn,
     Qp2errOut, Qp2rstIn, Qp2rstOut, QpDoorbellRecord, QpOptParams, QpState, Qpc, QpcExt, QueryQpIn,
-    QueryQpOut, RequesterScatter, ResponderScatter, RqType, ServiceType, TimestampFormat, Wq,
-    WqeDataSeg, u24,
+    QueryQpOut, RequesterScatter, ResponderScatter, RqType, ServiceType, TimestampFormat, Wq, u24,
 };
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -50,7 +50,7 @@ impl Firmware {
         } else {
             Place::Pages {
                 list,
-                log_page_size: qpc.log_page_size(),
+                page_size: qpc.page_size(),
                 page_offset: qpc.page_offset().value(),
             }
         };
@@ -140,7 +140,7 @@ impl Firmware {
             RqType::SRQ => uses.add(&self.objects, Kind::Rmp, qpc.srqn_rmpn_xrqn()).map(|()| 0),
             RqType::REGULAR => {
                 let (caps, wqes) = (self.caps.general(), qpc.log_rq_size().count());
-                let wqe_size = qpc.log_rq_stride().count() * WqeDataSeg::BYTES as u64;
+                let wqe_size = qpc.rq_stride().get().get();
                 require(
                     wqes <= caps.log_max_qp_sz().count(),
                     "`log_rq_size` exceeds `log_max_qp_sz`",
@@ -160,13 +160,13 @@ impl Firmware {
         &self,
         engine: &Engine,
         call: &Call<'a, CreateQpIn>,
-    ) -> Result<(QpcExt, &'a [u8])> {
+    ) -> Result<(QpcExt, &'a [U64])> {
         let (qpc, queue) = (call.qpc(), shared_queue(engine, call.qpc()));
         let strides = queue.as_ref().and_then(striding).is_some();
         let may_stride = Transport::accepted(qpc.st()).strides;
         require(!strides || may_stride, "of QPs, only RC can use a striding RMP")?;
         if !call.qpc_ext() {
-            return Ok((QpcExt::new(), call.tail));
+            return Ok((QpcExt::new(), call.pas(call.tail)));
         }
         require(self.caps.general().qpc_extension(), "`qpc_ext` needs `qpc_extension`")?;
         let (extension, list) = QpcExt::read_from_prefix(call.tail).map_err(|_| {
@@ -182,7 +182,7 @@ impl Firmware {
         let per_packet = granularity == CqeGranularity::PER_PACKET;
         require(per_packet || may_stride, "of QPs, only RC has a CQE per message")?;
         self.check_granularity(Reliable::Rc, granularity, longest, queue.as_ref())?;
-        Ok((extension, list))
+        Ok((extension, call.pas(list)))
     }
 
     pub(super) fn query_qp(

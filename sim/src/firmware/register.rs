@@ -1,8 +1,9 @@
 //! The registers behind `ACCESS_REG`.
 
 use mlx5_prm::{
-    AccessRegisterIn, AccessRegisterOp, AccessRegisterOut, CommandStatus, Layout, PaosReg, PmtuReg,
-    PtysProtocol, PtysReg, RegisterHostEndianness, RegisterId, u4,
+    AccessRegisterIn, AccessRegisterOp, AccessRegisterOut, CommandStatus, EthernetLinkMode,
+    IbLinkSpeed, IbLinkWidth, Layout, PaosReg, PmtuReg, PortStatus, PtysProtocol, PtysReg,
+    RegisterHostEndianness, RegisterId,
 };
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -11,10 +12,6 @@ use super::call::Call;
 use super::port::check_port_number;
 use crate::engine::Engine;
 use crate::refusal::{Refusal, Result, require, require_or};
-
-/// The values of PAOS's status fields.
-const UP: u4 = u4::new(1);
-const DOWN: u4 = u4::new(2);
 
 /// An access to a register whose layout is not known yet.
 pub(crate) struct Access<'a> {
@@ -82,14 +79,14 @@ impl Firmware {
         check_port_number(given.local_port())?;
         if write && given.ase() {
             require(
-                [UP, DOWN].contains(&given.admin_status()),
+                [PortStatus::UP, PortStatus::DOWN].contains(&given.admin()),
                 "`admin_status` is neither up nor down",
             )?;
-            self.vport.set_admin_up(engine, given.admin_status() == UP);
+            self.vport.set_admin_up(engine, given.admin() == PortStatus::UP);
         }
-        let [admin, actual] =
-            [self.vport.admin_up, engine.port().up].map(|up| if up { UP } else { DOWN });
-        Ok(given.with_admin_status(admin).with_oper_status(actual))
+        let [admin, actual] = [self.vport.admin_up, engine.port().up]
+            .map(|up| if up { PortStatus::UP } else { PortStatus::DOWN });
+        Ok(given.with_admin(admin).with_oper(actual))
     }
 }
 
@@ -101,23 +98,23 @@ fn host_endianness(write: bool, given: RegisterHostEndianness) -> Result<Registe
 
 /// Every card claims 100 Gb/s on four lanes.
 fn port_speed(engine: &Engine, write: bool, given: PtysReg) -> Result<PtysReg> {
-    const WIDTH_4X: u16 = 1 << 2;
-    const EDR: u16 = 1 << 5;
-    const ETHERNET_100G_CR4: u32 = 1 << 20;
+    let width = [IbLinkWidth::X4].into();
+    let speed = [IbLinkSpeed::EDR].into();
+    let mode = [EthernetLinkMode::BASE_100G_CR4].into();
     check_port_number(given.local_port())?;
     require(!write, "the port's speed cannot be changed")?;
     match (given.proto_mask(), engine.port().ethernet) {
         (PtysProtocol::INFINIBAND, false) => Ok(given
-            .with_ib_link_width_capability(WIDTH_4X)
-            .with_ib_link_width_admin(WIDTH_4X)
-            .with_ib_link_width_oper(WIDTH_4X)
-            .with_ib_proto_capability(EDR)
-            .with_ib_proto_admin(EDR)
-            .with_ib_proto_oper(EDR)),
+            .with_ib_widths_capability(width)
+            .with_ib_widths_admin(width)
+            .with_ib_widths_oper(width)
+            .with_ib_speeds_capability(speed)
+            .with_ib_speeds_admin(speed)
+            .with_ib_speeds_oper(speed)),
         (PtysProtocol::ETHERNET, true) => Ok(given
-            .with_eth_proto_capability(ETHERNET_100G_CR4)
-            .with_eth_proto_admin(ETHERNET_100G_CR4)
-            .with_eth_proto_oper(ETHERNET_100G_CR4)),
+            .with_eth_modes_capability(mode)
+            .with_eth_modes_admin(mode)
+            .with_eth_modes_oper(mode)),
         _ => Err(Refusal::bad("`proto_mask` is not the port's link layer")),
     }
 }

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use mlx5_prm::{CreateUmemIn, CreateUmemOut, DestroyUmemIn, DestroyUmemOut, Log2, Mtt, u5, u24};
+use mlx5_prm::{Bytes, CreateUmemIn, CreateUmemOut, DestroyUmemIn, DestroyUmemOut, Mtt, Pow2, u24};
+use zerocopy::big_endian::U64;
 
-use super::call::{Call, addresses, list};
+use super::Firmware;
+use super::call::{Call, LIST_TOO_SHORT};
 use super::objects::{Kind, Uses};
-use super::{Firmware, PAGE};
-use crate::memory::pages::{LOG_PAGE, Pages};
+use crate::memory::pages::Pages;
 use crate::refusal::{Refusal, Result, require};
 
 /// A context's `page_offset` counts in this fraction of a page.
@@ -27,7 +28,7 @@ pub(super) struct Umem {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Place<'a> {
     Umem { id: u32, offset: u64 },
-    Pages { list: &'a [u8], log_page_size: Log2<u5>, page_offset: u8 },
+    Pages { list: &'a [U64], page_size: Pow2<Bytes<u64>, 12, 43>, page_offset: u8 },
 }
 
 /// What a queue needs of its memory.
@@ -55,14 +56,13 @@ impl Firmware {
         let (umem, caps) = (call.umem(), self.caps.general());
         require(call.uid.is_user() || caps.umem_uid_0(), "a umem of uid 0 needs `umem_uid_0`")?;
         require(!umem.ats(), "`ats` is not supported")?;
-        let log_size = LOG_PAGE + umem.log_page_size().exponent().value();
         let offset = u64::from(umem.page_offset());
-        require(offset >> log_size == 0, "`page_offset` is beyond the first page")?;
+        require(offset < umem.page_size().get().get(), "`page_offset` is beyond the first page")?;
 
-        let entries: &[Mtt] = list(call.tail, umem.num_of_mtt())?;
+        let entries = umem.mtt(call.tail).ok_or(LIST_TOO_SHORT)?;
         require(entries.iter().all(Mtt::rd_en), "a page of the umem lacks `rd_en`")?;
         let bare = entries.iter().map(|entry| entry.with_rd_en(false).with_wr_en(false).ptag());
-        let pages = aligned_pages(bare, log_size, offset)?;
+        let pages = aligned_pages(bare, umem.page_size().exponent() as u8, offset)?;
         let writable = entries.iter().all(Mtt::wr_en);
 
         let id = self.create(Kind::Umem, Uses::new(call.uid))?;
@@ -93,11 +93,11 @@ impl Firmware {
     pub(crate) fn ring(&self, uses: &mut Uses, place: Place<'_>, shape: Shape) -> Result<Pages> {
         let pages = match place {
             Place::Umem { id, offset } => self.umem_part(uses, id, offset, shape)?,
-            Place::Pages { list, log_page_size, page_offset } => {
-                let log_size = LOG_PAGE + log_page_size.exponent().value();
-                let size = PAGE * log_page_size.count();
+            Place::Pages { list, page_size, page_offset } => {
+                let (size, log_size) = (page_size.get().get(), page_size.exponent() as u8);
                 let start = size / OFFSET_STEPS * u64::from(page_offset);
-                let pages = addresses(list, (start + shape.len).div_ceil(size))?;
+                let count = (start + shape.len).div_ceil(size) as usize;
+                let pages = list.get(..count).ok_or(LIST_TOO_SHORT)?.iter().map(|page| page.get());
                 let part = aligned_pages(pages, log_size, start)?.slice(0, shape.len);
                 part.expect("that many pages were taken")
             }

@@ -13,28 +13,22 @@ use super::ring::{Place, SIZED, Shape};
 use crate::engine::{Engine, Ring};
 use crate::refusal::{Refusal, Result, require, require_or};
 
-/// What a `log_wqe_num_of_strides` of 0 stands for. Fewer strides need `ext_stride_num_range`.
-const LOG_STRIDES_BASE: u8 = 9;
-const LOG_FEWEST_STRIDES: u8 = 3;
-/// What a `log_wqe_stride_size` of 0 stands for.
-const LOG_STRIDE_SIZE_BASE: u8 = 6;
+/// A WQE with fewer strides than this needs `ext_stride_num_range`.
+const FEWEST_PLAIN_STRIDES: u64 = 512;
+const FEWEST_STRIDES: u64 = 8;
 
 /// How a WQE's buffer is cut up.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Striding {
-    pub(super) log_count: u8,
-    pub(super) log_size: u8,
+    pub(super) count: u64,
+    pub(super) size: u64,
 }
 
 pub(super) fn striding(wq: &Wq) -> Option<Striding> {
-    // The field is signed.
-    let above_base = (wq.log_wqe_num_of_strides().value() << 4).cast_signed() >> 4;
-    [WqType::LINKED_LIST_STRIDING, WqType::CYCLIC_STRIDING].contains(&wq.wq_type()).then(|| {
-        Striding {
-            log_count: LOG_STRIDES_BASE.wrapping_add_signed(above_base),
-            log_size: LOG_STRIDE_SIZE_BASE + wq.log_wqe_stride_size().value(),
-        }
-    })
+    let (count, size) = (wq.strides_per_wqe().get().get(), wq.stride_size().get().get());
+    [WqType::LINKED_LIST_STRIDING, WqType::CYCLIC_STRIDING]
+        .contains(&wq.wq_type())
+        .then_some(Striding { count, size })
 }
 
 impl Firmware {
@@ -62,8 +56,8 @@ impl Firmware {
             Place::Umem { id: wq.wq_umem_id(), offset: wq.wq_umem_offset() }
         } else {
             Place::Pages {
-                list,
-                log_page_size: wq.log_wq_pg_sz(),
+                list: wq.pas(list),
+                page_size: wq.page_size(),
                 page_offset: wq.page_offset().value(),
             }
         };
@@ -89,18 +83,18 @@ impl Firmware {
             "`wq_signature` and `two_byte_shift_en` are not supported",
         )?;
 
-        let Some(Striding { log_count, log_size }) = striding(wq) else {
+        let Some(Striding { count, size }) = striding(wq) else {
             let plain = [WqType::LINKED_LIST, WqType::CYCLIC].contains(&wq.wq_type());
             return require(plain, "the `wq_type` is unknown");
         };
         let sizes = caps.log_min_stride_sz_rq().count()..=caps.log_max_stride_sz_rq().count();
         require(
-            sizes.contains(&(1 << log_size)),
+            sizes.contains(&size),
             "`log_wqe_stride_size` is outside `log_min_stride_sz_rq` to `log_max_stride_sz_rq`",
         )?;
-        match log_count {
-            LOG_STRIDES_BASE.. => Ok(()),
-            LOG_FEWEST_STRIDES.. => {
+        match count {
+            FEWEST_PLAIN_STRIDES.. => Ok(()),
+            FEWEST_STRIDES.. => {
                 require(caps.ext_stride_num_range(), "so few strides need `ext_stride_num_range`")
             }
             _ => Err(Refusal::bad("`log_wqe_num_of_strides` gives fewer than 8 strides")),

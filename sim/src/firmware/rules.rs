@@ -1,8 +1,8 @@
 //! What the capabilities allow a responder, whether it is a QP or a DC target.
 
 use mlx5_prm::{
-    AdvRdmaCap, AtomicCaps, AtomicMode, CapType, CmdHcaCap2, CqeGranularity, DpOrdering, Mtu,
-    Strides, Wq, WqType,
+    AdvRdmaCap, AtomicCaps, AtomicMode, AtomicSize, CapType, CmdHcaCap2, CqeGranularity,
+    DpOrdering, Mtu, Strides, Wq, WqType,
 };
 
 use super::Firmware;
@@ -26,13 +26,13 @@ impl Firmware {
     pub(super) fn check_atomic_mode(&self, transport: Reliable, mode: AtomicMode) -> Result {
         require(self.caps.general().atomic(), "`rae` needs `atomic`")?;
         let caps: &AtomicCaps = self.caps.get(CapType::ATOMIC);
-        let sizes = transport.pick(caps.atomic_size_qp(), caps.atomic_size_dc());
+        let sizes = transport.pick(caps.qp_sizes(), caps.dc_sizes());
         match mode {
             AtomicMode::NONE => Err(Refusal::bad("`rae` needs an `atomic_mode`")),
             AtomicMode::IB_SPEC | AtomicMode::ONLY_8B => Ok(()),
             // The other modes are the log2 of their largest operand.
             _ => require(
-                sizes >> mode.raw().value() & 1 != 0,
+                sizes.contains(AtomicSize::from_raw(mode.raw())),
                 "`atomic_mode` exceeds `atomic_size_qp` or `atomic_size_dc`",
             ),
         }
@@ -87,9 +87,9 @@ impl Firmware {
             .filter(|wq| wq.wq_type() == WqType::LINKED_LIST_STRIDING)
             .and_then(striding)
             .ok_or(Refusal::bad("a CQE per message needs a striding linked-list RMP"))?;
-        let strides = u32::from(longest.get());
+        let strides = u64::from(longest.get());
         require(
-            (1..=1 << geometry.log_count).contains(&strides),
+            (1..=geometry.count).contains(&strides),
             "`max_receive_send_message_size` is 0 or more than a WQE's strides",
         )?;
         require(
@@ -97,7 +97,7 @@ impl Firmware {
             "`max_receive_send_message_size` exceeds `max_receive_send_message_size_stride`",
         )?;
         require(
-            strides << geometry.log_size <= caps.max_receive_send_message_size_byte().get(),
+            strides * geometry.size <= caps.max_receive_send_message_size_byte().get().into(),
             "`max_receive_send_message_size` exceeds `max_receive_send_message_size_byte`",
         )
     }

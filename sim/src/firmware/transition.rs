@@ -88,7 +88,7 @@ impl Change<'_> {
         let wrong_state = "the QP is not in the state that the transition starts from";
         require_or(self.qpc.state() == from, CommandStatus::BAD_QP_STATE, wrong_state)?;
         let transport = Transport::accepted(self.qpc.st()).reliable();
-        let bits = |params: QpOptParams| u32::from_be_bytes(params.to_array());
+        let bits = |params: QpOptParams| params.bits();
         require(
             bits(optional) & !bits(transition.optional(transport.is_some())) == 0,
             "`opt_param_mask` names a field that this transition cannot set",
@@ -100,7 +100,7 @@ impl Change<'_> {
         )?;
 
         let chosen = bits(optional) | bits(transition.implied(transport.is_some()));
-        self.take_optional(QpOptParams::from_array(chosen.to_be_bytes()), transport)?;
+        self.take_optional(QpOptParams::new().with_bits(chosen), transport)?;
         match transition {
             Transition::RstToInit => {
                 require(

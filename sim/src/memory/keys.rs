@@ -88,7 +88,7 @@ impl Key {
     /// Replaces entries from a byte offset on, if the key has room for them.
     pub(crate) fn set_entries(&mut self, offset: u64, new: &[u8]) -> Option<()> {
         // Linux asks for just the room that a list needs, and then writes it in whole blocks.
-        let room = u64::from(self.context.translations_octword_size()) * OCTOWORD as u64;
+        let room = self.context.translations_size().get().get();
         let room = room.next_multiple_of(BLOCK_BYTES as u64);
         let end = Some(offset + new.len() as u64).filter(|&end| end <= room)? as usize;
         let Translation::Entries(entries) = &mut self.translation else { return None };

@@ -3,8 +3,8 @@
 use mlx5_prm::zerocopy::{FromZeros, IntoBytes};
 use mlx5_prm::{
     AccessRegisterIn, AccessRegisterOp, AccessRegisterOut, AtomicCaps, CapType, CmdHcaCap,
-    EnableHcaIn, HcaCapUnion, InitHcaIn, Layout, Log2, QueryHcaCapIn, QueryIssiIn, QueryPagesOp,
-    RegisterHostEndianness, RegisterId, SetHcaCapIn, SetIssiIn, u2, u5,
+    EnableHcaIn, HcaCapUnion, InitHcaIn, Issi, Layout, Log2, Pow2, QueryHcaCapIn, QueryIssiIn,
+    QueryPagesOp, RegisterHostEndianness, RegisterId, SetHcaCapIn, SetIssiIn, u2, u5,
 };
 
 use super::command::CommandQueue;
@@ -12,7 +12,6 @@ use super::pages::FirmwarePages;
 use crate::values::{Error, Result};
 
 /// The step of the command set that the layouts describe.
-const ISSI: u16 = 1;
 /// Linux's choice: every QP number allowed costs firmware pages.
 const LOG_MAX_QP: Log2<u5> = Log2::new(u5::new(18));
 /// `atomic_req_8B_endianness_mode`: results in the host's byte order.
@@ -21,10 +20,10 @@ const HOST_ORDER: u2 = u2::new(1);
 /// Takes the function from reset to running, and gives its general capabilities.
 pub(super) fn start(queue: &CommandQueue, pages: &mut FirmwarePages) -> Result<CmdHcaCap> {
     queue.run(&EnableHcaIn::new())?;
-    if queue.run(&QueryIssiIn::new())?.supported_issi_dw0() & 1 << ISSI == 0 {
+    if !queue.run(&QueryIssiIn::new())?.supported_issi().contains(Issi::V1) {
         return Err(Error::Unsupported { feature: "ISSI 1", capability: "supported_issi_dw0" });
     }
-    queue.run(&SetIssiIn::new().with_current_issi(ISSI))?;
+    queue.run(&SetIssiIn::new().with_current_issi(Issi::V1.raw()))?;
     pages.provide(queue, QueryPagesOp::BOOT_PAGES)?;
 
     let endianness = RegisterHostEndianness::new().with_he(cfg!(target_endian = "big"));
@@ -51,7 +50,7 @@ fn choose_capabilities(queue: &CommandQueue) -> Result<()> {
     }
     general.set_cmdif_checksum(u2::new(0));
     // The whole BAR is mapped, so UARs need not follow the host's page size.
-    general.set_log_uar_page_sz(Default::default());
+    general.set_uar_page_size(Pow2::MIN);
     general.set_log_max_qp(LOG_MAX_QP.min(most.log_max_qp()));
     general.set_dct(most.dct());
     set_page(queue, CapType::GENERAL, &general)?;

@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use mlx5_prm::{
-    Bytes, CmdIfBox, CmdQueueEntry, Command, CommandOpcode, CommandTransport, DeliveryStatus,
-    InitialSeg,
+    Bytes, CmdIfBox, CmdQueueEntry, Command, CommandDoorbell, CommandOpcode, CommandSlot,
+    CommandTransport, DeliveryStatus, InitialSeg, Log2, Multiple, u5,
 };
 
 use super::function::{Function, poll_until};
@@ -96,8 +96,8 @@ impl CommandQueue {
                 capability: "cmd_interface_rev",
             });
         }
-        let slots = 1 << function.register(InitialSeg::LOG_CMDQ_SIZE);
-        let stride = 1 << function.register(InitialSeg::LOG_CMDQ_STRIDE);
+        let [slots, stride] = [InitialSeg::LOG_CMDQ_SIZE, InitialSeg::LOG_CMDQ_STRIDE]
+            .map(|field| Log2::new(function.register(field)).count() as usize);
         let most_slots = InitialSeg::COMMAND_DOORBELL_VECTOR.bit_width();
         if !(2..=most_slots).contains(&slots)
             || !(CmdQueueEntry::BYTES..=ADAPTER_PAGE / slots).contains(&stride)
@@ -111,9 +111,14 @@ impl CommandQueue {
         };
         let (ordinary, for_pages) = (slot(0)?, slot(slots - 1)?);
         let entries = SharedMemory::new(function, ADAPTER_PAGE, ADAPTER_PAGE)?;
-        let address = entries.iova(0);
-        function.bus.write(InitialSeg::CMDQ_PHY_ADDR_63_32.dword_offset(), (address >> 32) as u32);
-        function.bus.write(InitialSeg::CMDQ_PHY_ADDR_31_12.dword_offset(), address as u32);
+        let address = Multiple::new(Bytes::new(entries.iova(0))).expect("it starts a page");
+        let registers = InitialSeg::new().with_cmdq_phy_addr(address);
+        for (field, value) in [
+            (InitialSeg::CMDQ_PHY_ADDR_63_32, registers.cmdq_phy_addr_63_32()),
+            (InitialSeg::CMDQ_PHY_ADDR_31_12, registers.cmdq_phy_addr_31_12().value()),
+        ] {
+            function.bus.write(field.dword_offset(), field.insert(0, value));
+        }
         wait_for_firmware(function, timeout)?;
 
         let function = function.clone();
@@ -184,7 +189,9 @@ impl CommandQueue {
         let (function, place) = (&self.function, slot * self.stride);
         lock(&self.entries).write(place, entry);
         barrier::flush_stores();
-        function.bus.write(InitialSeg::COMMAND_DOORBELL_VECTOR.dword_offset(), 1 << slot);
+        let slots = [CommandSlot::from_raw(u5::new(slot as u8))].into();
+        let doorbell = u32::from_be_bytes(CommandDoorbell::new().with_slots(slots).to_array());
+        function.bus.write(InitialSeg::COMMAND_DOORBELL_VECTOR.dword_offset(), doorbell);
 
         let returned = || {
             let ours = !lock(&self.entries).flag(place, CmdQueueEntry::OWNERSHIP);

@@ -1,9 +1,8 @@
 //! The function's one event queue, which carries completion events too.
 
-use mlx5_prm::zerocopy::IntoBytes;
 use mlx5_prm::{
-    AllocUarIn, CmdHcaCap, CreateEqIn, DeallocUarIn, DestroyEqIn, EqDoorbell, Eqe, EventType,
-    Field, Log2, UarPage, u24,
+    AllocUarIn, Bytes, CmdHcaCap, CreateEqIn, DeallocUarIn, DestroyEqIn, EqDoorbell, Eqe,
+    EventType, Field, Log2, Pow2, UarPage, u24,
 };
 
 use super::command::CommandQueue;
@@ -31,8 +30,8 @@ impl EventQueue {
     pub(super) fn new(queue: &CommandQueue, caps: &CmdHcaCap) -> Result<Self> {
         let entries = ENTRIES.min(caps.log_max_eq_sz().count());
         let len = (entries as usize * Eqe::BYTES).max(ADAPTER_PAGE);
-        let sizes = Log2::from_count(entries).zip(Log2::from_count((len / ADAPTER_PAGE) as u64));
-        let Some((log_entries, log_pages)) = sizes.filter(|_| entries > REPORT_EVERY.into()) else {
+        let sizes = Log2::from_count(entries).zip(Pow2::new(Bytes::new(len as u64)));
+        let Some((log_entries, page_size)) = sizes.filter(|_| entries > REPORT_EVERY.into()) else {
             return Err(Error::Unsupported {
                 feature: "event queues",
                 capability: "log_max_eq_sz",
@@ -47,13 +46,14 @@ impl EventQueue {
         queue.function().uar_page(uar.value())?;
         let for_users = [Event::OF_PORT, Event::OF_QP, Event::OF_SRQ, Event::OF_CQ];
         let wanted = for_users.into_iter().flatten().chain(&[EventType::PAGE_REQUEST]);
-        let mask = wanted.fold(0, |mask, event| mask | 1 << event.raw());
-        let mut command = CreateEqIn::new().with_event_bitmask(0, mask);
+        let mut command = CreateEqIn::new().with_events(wanted.copied().collect());
         let context = command.eq_context_entry_mut();
         context.set_log_eq_size(log_entries);
-        context.set_log_page_size(log_pages);
+        context.set_page_size(page_size);
         context.set_uar_page(uar);
-        let number = queue.run_with(&command, ring.iova(0).to_be_bytes().as_bytes())?.eq_number();
+        let pages = [ring.iova(0).into()];
+        let pages = command.set_pas(&pages);
+        let number = queue.run_with(&command, pages)?.eq_number();
         Ok(Self { ring, entries: entries as u32, consumed: 0, number, uar })
     }
 

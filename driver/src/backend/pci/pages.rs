@@ -64,8 +64,9 @@ impl FirmwarePages {
         }
         let rest = self.spare.len() - count;
         let addresses: Vec<U64> = self.spare[rest..].iter().copied().map(U64::new).collect();
-        let command = command.with_op_mod(ManagePagesOp::GIVE).with_input_num_entries(count as u32);
-        queue.run_with(&command, addresses.as_bytes())?;
+        let mut command = command.with_op_mod(ManagePagesOp::GIVE);
+        let addresses = command.set_pas(&addresses).expect("at most `MOST_ASKED` pages");
+        queue.run_with(&command, addresses)?;
         self.lent.extend(self.spare.drain(rest..));
         Ok(())
     }
@@ -77,15 +78,13 @@ impl FirmwarePages {
             let asked = (self.lent.len() - target).min(MOST_TAKEN);
             let command =
                 command.with_op_mod(ManagePagesOp::TAKE).with_input_num_entries(asked as u32);
-            let mut output = vec![0; ManagePagesOut::BYTES + asked * size_of::<U64>()];
+            let mut output = vec![0; ManagePagesOut::PAS.element_offset(asked)];
             queue.execute(command.as_bytes(), &mut output)?;
 
             let broken =
                 || queue.function().fail(Fault::Protocol("it returned pages it never had"));
             let (head, tail) = ManagePagesOut::ref_from_prefix(&output).map_err(|_| broken())?;
-            let (addresses, _) =
-                <[U64]>::ref_from_prefix_with_elems(tail, head.output_num_entries() as usize)
-                    .map_err(|_| broken())?;
+            let addresses = head.pas(tail).ok_or_else(broken)?;
             if addresses.is_empty() {
                 break;
             }

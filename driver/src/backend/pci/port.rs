@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv6Addr};
 
-use mlx5_prm::zerocopy::IntoBytes;
+use mlx5_prm::zerocopy::{FromBytes, IntoBytes};
 use mlx5_prm::{
     AccessRegisterOp, ModifyNicVportContextIn, PmtuReg, PortType, QueryHcaVportContextIn,
     QueryHcaVportGidIn, QueryHcaVportGidOut, QueryNicVportContextIn, QueryVportStateIn, RegisterId,
@@ -73,12 +73,13 @@ impl Link {
 
 fn infiniband(queue: &CommandQueue) -> Result<Port> {
     let vport = *queue.run(&QueryHcaVportContextIn::new())?.hca_vport_context();
-    let mut answer = [0; QueryHcaVportGidOut::BYTES + size_of::<Gid>()];
+    let mut answer = [0; QueryHcaVportGidOut::GID.element_offset(1)];
     queue.execute(QueryHcaVportGidIn::new().as_bytes(), &mut answer)?;
-    let gid = Gid(*answer.last_chunk().expect("the answer ends with a GID"));
+    let (head, rest) = QueryHcaVportGidOut::ref_from_prefix(&answer).expect("there is room for it");
+    let gid = Gid(head.gid(rest)[0]);
     Ok(Port {
         number: PORT,
-        state: PortState::from_code(vport.vport_state().raw().value().into()),
+        state: PortState::of(vport.vport_state()),
         link_layer: LinkLayer::InfiniBand,
         active_mtu: at_most(port_mtu(queue)?),
         lid: vport.lid(),

@@ -6,8 +6,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use memmap2::{MmapOptions, MmapRaw};
-use mlx5_prm::zerocopy::IntoBytes;
-use mlx5_prm::{CreateUmemIn, Log2, Mtt};
+use mlx5_prm::{Bytes, CreateUmemIn, Mtt, Pow2};
 
 use super::firmware::Firmware;
 use super::object::PciObject;
@@ -84,12 +83,12 @@ fn describe(
         .collect();
     let mut command = CreateUmemIn::new();
     let umem = command.umem_mut();
-    let log_page = Log2::from_count((page / ADAPTER_PAGE) as u64);
-    umem.set_log_page_size(log_page.expect("both page sizes are powers of two"));
+    let page_size = Pow2::new(Bytes::new(page as u64));
+    umem.set_page_size(page_size.expect("a host's page is a power of two from 4 KiB up"));
     umem.set_page_offset(offset as u32);
-    umem.set_num_of_mtt(pages.len() as u64);
+    let pages = umem.set_mtt(&pages).expect("the count has 64 bits");
     let create = |input: &[u8], output: &mut [u8]| PciObject::create(firmware, input, output);
-    Ok(typed(&command, pages.as_bytes(), create)?.0)
+    Ok(typed(&command, pages, create)?.0)
 }
 
 /// Without a kernel driver to attach to a dma-buf, the way to its pages is to map it.

@@ -28,9 +28,6 @@ use crate::memory::keys::User;
 use crate::transport::{Role, Transport};
 use crate::wire::packet::{Address, Psn, Route, Service};
 
-/// The unit of `ack_timeout`.
-const TIMEOUT_UNIT: Duration = Duration::from_nanos(4096);
-
 /// What the QP's context says about sending.
 struct Config {
     user: User,
@@ -54,7 +51,6 @@ struct Config {
 impl Config {
     fn new(qpn: u24, context: &Qpc) -> Self {
         let transport = Transport::accepted(context.st());
-        let timeout = context.primary_address_path().ack_timeout().value();
         Self {
             user: User { pd: context.pd(), qpn },
             user_index: context.user_index(),
@@ -65,7 +61,7 @@ impl Config {
             max_replies: context.log_sra_max().count() as usize,
             retries: context.retry_count().value(),
             rnr_retries: context.rnr_retry().value(),
-            timeout: (timeout > 0).then(|| TIMEOUT_UNIT * (1 << timeout)),
+            timeout: context.primary_address_path().ack_wait().map(|wait| wait.get()),
             ordering: Ordering::new(
                 context.dp_ordering(),
                 context.dp_ordering_force(),

@@ -9,13 +9,13 @@ use mlx5_prm::{
     DestroyRqtIn, DestroyRqtOut, DestroySqIn, DestroySqOut, DestroyTirIn, DestroyTirOut,
     DestroyTisIn, DestroyTisOut, EthernetQueueState as State, Log2, ModifyRqIn, ModifyRqOut,
     ModifyRqtIn, ModifyRqtOut, ModifySqIn, ModifySqOut, ModifyTirIn, ModifyTirOut,
-    QpDoorbellRecord, QpState, Qpc, QpcExt, RqNum, RqType, Rqtc, ServiceType, TirDispatch, Wq,
-    WqType, u4, u24,
+    QpDoorbellRecord, QpState, Qpc, QpcExt, RqType, Rqtc, ServiceType, TirDispatch, Wq, WqType, u4,
+    u24,
 };
 
 use crate::engine::{Engine, Ring};
 use crate::firmware::Firmware;
-use crate::firmware::call::{Call, list};
+use crate::firmware::call::{Call, LIST_TOO_SHORT};
 use crate::firmware::objects::{Kind, Uid, Uses};
 use crate::firmware::ring::{BASIC_BLOCK, Place, SIZED, Shape};
 use crate::refusal::{Refusal, Result, require, require_or};
@@ -90,7 +90,7 @@ impl Firmware {
 
     fn check_rq_list(&self, uid: Uid, context: &Rqtc, tail: &[u8], room: u16) -> Result {
         require(context.rqt_actual_size() <= room, "`rqt_actual_size` is above `rqt_max_size`")?;
-        let queues: &[RqNum] = list(tail, context.rqt_actual_size().into())?;
+        let queues = context.rq_num(tail).ok_or(LIST_TOO_SHORT)?;
         queues.iter().try_for_each(|queue| self.objects.visible(uid, Kind::Rq, queue.rq_num()))
     }
 
@@ -132,8 +132,8 @@ impl Firmware {
             Place::Umem { id: wq.wq_umem_id(), offset: wq.wq_umem_offset() }
         } else {
             Place::Pages {
-                list: tail,
-                log_page_size: wq.log_wq_pg_sz(),
+                list: wq.pas(tail),
+                page_size: wq.page_size(),
                 page_offset: wq.page_offset().value(),
             }
         };

@@ -5,13 +5,13 @@ use std::ops::RangeInclusive;
 
 use mlx5_prm::{
     CommandStatus, CreateFlowGroupIn, CreateFlowGroupOut, CreateFlowTableIn, CreateFlowTableOut,
-    DeleteFteIn, DeleteFteOut, DestFormatStruct, DestroyFlowGroupIn, DestroyFlowGroupOut,
-    DestroyFlowTableIn, DestroyFlowTableOut, FlowDestinationType, ModifyFlowTableIn,
-    ModifyFlowTableOut, SetFlowTableRootIn, SetFlowTableRootOut, SetFteIn, SetFteOut, u24,
+    DeleteFteIn, DeleteFteOut, DestroyFlowGroupIn, DestroyFlowGroupOut, DestroyFlowTableIn,
+    DestroyFlowTableOut, FlowDestinationType, ModifyFlowTableIn, ModifyFlowTableOut,
+    SetFlowTableRootIn, SetFlowTableRootOut, SetFteIn, SetFteOut, u24,
 };
 
 use crate::firmware::Firmware;
-use crate::firmware::call::{Call, list};
+use crate::firmware::call::{Call, LIST_TOO_SHORT};
 use crate::firmware::objects::{Kind, Uses};
 use crate::refusal::{Refusal, Result, require, require_or};
 
@@ -119,8 +119,8 @@ impl Firmware {
         )?;
         old.map_or(Ok(()), |old| self.objects.owned(call.uid, Kind::FlowEntry, old))?;
 
-        let destinations: &[DestFormatStruct] =
-            list(call.tail, context.destination_list_size().value().into())?;
+        let count = context.destination_list_size().value() as usize;
+        let destinations = context.destination(call.tail).get(..count).ok_or(LIST_TOO_SHORT)?;
         for destination in destinations {
             let kind = match destination.destination_type() {
                 FlowDestinationType::FLOW_TABLE => Kind::FlowTable,
