@@ -77,11 +77,10 @@ fetch_qemu() {
     cached "${qemu##*/}" unpack_closure "$suites" qemu-system-x86
 }
 
-# Sets `kernel` to its tree.
+# fetch_kernel SUITE: sets `kernel` to its tree.
 fetch_kernel() {
-    local suite=${GUEST_KERNEL_SUITE:-trixie}
-    kernel=$cache/kernel-$suite
-    cached "${kernel##*/}" unpack_kernel "$suite"
+    kernel=$cache/kernel-$1
+    cached "${kernel##*/}" unpack_kernel "$1"
 }
 
 # fetch_userland SUITE "PACKAGES": sets `userland` to their tree.

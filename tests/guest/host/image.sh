@@ -7,13 +7,13 @@ archive() {
     (cd "$1" && find . | "$busybox" cpio -o -H newc -R 0:0 2>/dev/null)
 }
 
-# add_module NAME DIRECTORY: decompresses a module and those it depends on.
+# add_module NAME DIRECTORY: copies a module and those it depends on, uncompressed.
 add_module() {
     local file needed
     [ -e "$2/$1.ko" ] && return
-    file=$(find "$kernel" -name "${1//_/[-_]}.ko.xz")
+    file=$(find "$kernel" -name "${1//_/[-_]}.ko" -o -name "${1//_/[-_]}.ko.xz")
     [ -n "$file" ] || die "the kernel in $kernel has no module $1"
-    "$busybox" xzcat "$file" >"$2/$1.ko"
+    if [[ $file = *.xz ]]; then "$busybox" xzcat "$file"; else cat "$file"; fi >"$2/$1.ko"
     for needed in $("$busybox" strings "$2/$1.ko" | sed -n 's/^depends=//p' | tr ,- ' _'); do
         add_module "$needed" "$2"
     done
@@ -43,7 +43,7 @@ pack_stock() {
         -exec "$loader" --library-path "$search" --list {} \; | awk '$2 == "=>" { print $3 }' | sort -u >"$1/needed"
     while read -r file; do
         [[ $file = "$userland"/* ]] || die "a guest program needs $file, which is not in $userland"
-        [[ $file = */ucx/* ]] || cp -L "$file" "$root/$libraries"
+        [[ ${file#"$userland"} = */ucx/* ]] || cp -L "$file" "$root/$libraries"
     done <"$1/needed"
 
     for module in mlx5_ib ib_uverbs vfio_pci vfio_iommu_type1; do
@@ -69,11 +69,13 @@ build_programs() {
     done
     cc -O1 -Wall -Werror -o "$bin/verify" "$here/inside/verify.c" -libverbs -lmlx5
     cp "${added[@]}" "$here"/inside/{init,helpers.sh} "$bin"
+    cp -r "$here/scenarios" "$scratch/ours"
 }
 
 # pack_initramfs SCENARIO: writes $scratch/initramfs.
 pack_initramfs() {
     local stock
+    fetch_kernel "$(setting "$1" kernel "${GUEST_KERNEL_SUITE:-trixie}")"
     fetch_userland "$(setting "$1" suite "${GUEST_SUITE:-trixie}")" \
         "$(setting "$1" packages "perftest ucx-utils")"
     busybox=$(find "$userland" -type f -path '*/bin/busybox')

@@ -1,0 +1,7 @@
+# The scenario `vfio` on Debian 12's kernel. Before Linux 6.2, VFIO pins the shared zero page for a
+# read-only mapping of memory that was never written, and the card then reads zeros for ever.
+# kernel: bookworm
+# iommu: yes
+
+check release prints '^6\.1\.' uname -r
+. /scenarios/vfio.sh
