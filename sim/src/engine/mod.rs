@@ -59,6 +59,7 @@ pub(crate) struct Conditions {
     pub(crate) scrambled_messages: bool,
     pub(crate) has_socket: bool,
     pub(crate) quirks: Quirks,
+    pub(crate) umr_limits: umr::UmrLimits,
 }
 
 /// A queue's memory.

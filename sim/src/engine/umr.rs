@@ -1,11 +1,35 @@
 //! Changes to memory keys that come through the data path.
 
 use mlx5_prm::wqe::{BLOCK_BYTES, Translations};
-use mlx5_prm::{Log2, Mkc, Mkey, UmrFreeCheck, UmrMkeyMask, WqeUmrCtrlSeg, u6};
+use mlx5_prm::{CmdHcaCap, Log2, Mkc, Mkey, UmrFreeCheck, UmrMkeyMask, WqeUmrCtrlSeg, u6};
 
 use super::failure::Failure;
 use crate::memory::Memory;
 use crate::memory::keys::{ANY_QP, Access, Buffer, OCTOWORD, User};
+
+/// What a card's capabilities forbid a UMR to change. That the WQE then fails is inferred: Linux's
+/// `umr_check_mkey_mask` never posts one.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct UmrLimits {
+    atomic_is_fixed: bool,
+    relaxed_only: bool,
+}
+
+impl From<&CmdHcaCap> for UmrLimits {
+    fn from(caps: &CmdHcaCap) -> Self {
+        Self {
+            atomic_is_fixed: caps.umr_modify_atomic_disabled(),
+            relaxed_only: caps.mkc_order_write_after_write_ro_only(),
+        }
+    }
+}
+
+impl UmrLimits {
+    fn forbid(self, mask: &UmrMkeyMask, new: &Mkc) -> bool {
+        self.atomic_is_fixed && mask.a()
+            || self.relaxed_only && mask.relaxed_ordering_write() && !new.relaxed_ordering_write()
+    }
+}
 
 /// A UMR WQE.
 pub(super) struct Umr<'a> {
@@ -22,6 +46,7 @@ impl Umr<'_> {
         memory: &mut Memory,
         user: User,
         privileged: bool,
+        limits: UmrLimits,
     ) -> Result<(), Failure> {
         memory.settle_all();
         let (control, mask) = (self.control, self.control.mkey_mask());
@@ -30,6 +55,7 @@ impl Umr<'_> {
         let key = memory.keys.by_index.get_mut(index).ok_or(Failure::UMR_REFUSED)?;
         let old = key.context;
         let refused = !old.umr_en()
+            || limits.forbid(mask, self.context)
             || !privileged && (old.pd() != user.pd || mask.pd() && self.context.pd() != user.pd)
             || control.check_qpn() && ![user.qpn, ANY_QP].contains(&old.qpn())
             || control.check_free() == UmrFreeCheck::FAIL_IF_IN_USE && !old.free()

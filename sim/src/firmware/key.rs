@@ -12,6 +12,7 @@ use super::ring::Shape;
 use super::{Firmware, PAGE};
 use crate::engine::{Engine, Translation};
 use crate::memory::pages::LOG_PAGE;
+use crate::profile::Quirk;
 use crate::refusal::{Refusal, Result, require};
 
 /// The unit of a translation table's size.
@@ -70,6 +71,10 @@ impl Firmware {
             "`relaxed_ordering_write` needs the capability of that name",
         )?;
         require(
+            mkc.relaxed_ordering_write() || !caps.mkc_order_write_after_write_ro_only(),
+            "with `mkc_order_write_after_write_ro_only`, every key needs `relaxed_ordering_write`",
+        )?;
+        require(
             !mkc.relaxed_ordering_read()
                 || caps.relaxed_ordering_read()
                 || caps.relaxed_ordering_read_pci_enabled(),
@@ -80,6 +85,7 @@ impl Firmware {
 
     fn over_umem(&self, uses: &mut Uses, command: &CreateMkeyIn) -> Result<Translation> {
         let mkc = command.memory_key_mkey_entry();
+        require(!self.profile.has(Quirk::NoUmemKeys), "this firmware makes no key over a umem")?;
         require(mkc.access_mode() == AccessMode::MTT, "a key over a umem must be of mode MTT")?;
         require(mkc.len() > 0, "a key over a umem is empty")?;
         let shape =

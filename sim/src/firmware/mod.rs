@@ -64,6 +64,7 @@ impl Firmware {
         let ethernet = profile.link_layer() == LinkLayer::Ethernet;
         engine.port_mut().ethernet = ethernet;
         engine.conditions_mut().quirks = profile.quirk_set();
+        engine.conditions_mut().umr_limits = profile.general().into();
         let firmware = Self {
             config: config::ConfigSpace::new(profile.device_id(), ethernet),
             segment: bar::initial_segment(&profile),

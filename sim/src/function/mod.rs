@@ -156,10 +156,40 @@ impl Function {
     /// bytes while the function has been told to write them.
     #[allow(unsafe_code)]
     pub unsafe fn map(&self, iova: u64, start: NonNull<u8>, len: usize, writable: bool) {
-        // SAFETY: the caller's promise is passed on.
+        // SAFETY: the table's contract is this function's, under which the caller keeps the bytes valid.
         self.with(|device| unsafe {
             device.engine.dma_mut().map(iova, start, len as u64, writable)
         });
+    }
+
+    /// As [`Function::map`], for a shared mapping of a file that somebody may shorten. An access to
+    /// a page that the file has lost fails as one to unmapped memory does, and raises no signal.
+    /// Each access costs two system calls, and no doorbell record or ring of entries may lie there.
+    ///
+    /// # Errors
+    ///
+    /// If the process cannot open the one descriptor that the function needs for such copying.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Function::map`], except that the range need only stay mapped in the process.
+    #[allow(unsafe_code)]
+    pub unsafe fn map_file_view(
+        &self,
+        iova: u64,
+        start: NonNull<u8>,
+        len: usize,
+        writable: bool,
+    ) -> std::io::Result<()> {
+        // SAFETY: the table's contract is this function's, under which the caller keeps the view.
+        self.with(|device| unsafe {
+            device.engine.dma_mut().map_file_view(iova, start, len as u64, writable)
+        })
+    }
+
+    /// How many ranges are mapped. Each would be one mapping of a real IOMMU.
+    pub fn mappings(&self) -> usize {
+        self.with(|device| device.engine.dma_mut().mappings())
     }
 
     /// Takes away whatever is mapped in a range. No access to it is in progress afterwards.

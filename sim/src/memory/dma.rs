@@ -2,10 +2,13 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
+use std::io;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU8, AtomicU32, Ordering, fence};
 
 use mlx5_prm::Field;
+
+use super::relay::Relay;
 
 /// An access that the mapping table does not allow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -20,6 +23,15 @@ struct Mapping {
     host: NonNull<u8>,
     len: u64,
     writable: bool,
+    /// Its pages may go at any time, so only the [`Relay`] touches them.
+    of_file: bool,
+}
+
+/// Bytes that lie in one mapping.
+struct Run {
+    host: NonNull<u8>,
+    len: usize,
+    of_file: bool,
 }
 
 /// Host memory by I/O virtual address. Mappings never overlap.
@@ -29,6 +41,8 @@ pub(crate) struct Dma {
     /// Counts changes that take memory away, which ends the life of every [`Word`].
     generation: u64,
     bus_master: bool,
+    /// From the first mapping of a file on.
+    relay: Option<Relay>,
 }
 
 // SAFETY: `map` obliges its caller to keep the memory valid for access from any thread.
@@ -57,11 +71,35 @@ impl Dma {
     /// # Safety
     /// As [`Function::map`](crate::Function::map).
     pub(crate) unsafe fn map(&mut self, iova: u64, host: NonNull<u8>, len: u64, writable: bool) {
-        let len = len.min(u64::MAX - iova);
+        self.insert(iova, Mapping { host, len, writable, of_file: false });
+    }
+
+    /// As [`Dma::map`], for a view of a file that may shrink.
+    ///
+    /// # Safety
+    /// As [`Function::map_file_view`](crate::Function::map_file_view).
+    pub(crate) unsafe fn map_file_view(
+        &mut self,
+        iova: u64,
+        host: NonNull<u8>,
+        len: u64,
+        writable: bool,
+    ) -> io::Result<()> {
+        self.relay = Some(self.relay.take().map_or_else(Relay::new, Ok)?);
+        self.insert(iova, Mapping { host, len, writable, of_file: true });
+        Ok(())
+    }
+
+    fn insert(&mut self, iova: u64, mapping: Mapping) {
+        let len = mapping.len.min(u64::MAX - iova);
         if len > 0 {
             self.unmap(iova, len);
-            self.mappings.insert(iova, Mapping { host, len, writable });
+            self.mappings.insert(iova, Mapping { len, ..mapping });
         }
+    }
+
+    pub(crate) fn mappings(&self) -> usize {
+        self.mappings.len()
     }
 
     /// Removes a range, which may cover any number of mappings or parts of them.
@@ -93,12 +131,7 @@ impl Dma {
     }
 
     /// The host address of `iova`, and how many of `len` bytes follow it in the same mapping.
-    fn translate(
-        &self,
-        iova: u64,
-        len: usize,
-        write: bool,
-    ) -> Result<(NonNull<u8>, usize), DmaFault> {
+    fn translate(&self, iova: u64, len: usize, write: bool) -> Result<Run, DmaFault> {
         match self.mappings.range(..=iova).next_back() {
             Some((&start, mapping))
                 if self.bus_master
@@ -108,17 +141,50 @@ impl Dma {
                 let offset = iova - start;
                 // SAFETY: the offset lies inside the mapping.
                 let host = unsafe { mapping.host.add(offset as usize) };
-                Ok((host, (mapping.len - offset).min(len as u64) as usize))
+                let len = (mapping.len - offset).min(len as u64) as usize;
+                Ok(Run { host, len, of_file: mapping.of_file })
             }
             _ => Err(DmaFault { iova, write }),
         }
     }
 
+    /// As [`Dma::translate`], for an atomic access, which the relay cannot make.
+    fn translate_word(
+        &self,
+        iova: u64,
+        len: usize,
+        write: bool,
+    ) -> Result<(NonNull<u8>, usize), DmaFault> {
+        let run = self.translate(iova, len, write)?;
+        if run.of_file { Err(DmaFault { iova, write }) } else { Ok((run.host, run.len)) }
+    }
+
+    /// Copies all of a run, and says whether its pages were there.
+    ///
+    /// # Safety
+    /// One of `from` and `to` must be the run's start, as translated for that direction, and the
+    /// other that many bytes of the model's own.
+    #[inline]
+    unsafe fn copy(&self, run: &Run, from: *const u8, to: *mut u8) -> bool {
+        if run.of_file {
+            // SAFETY: whoever mapped the run keeps references off what the function writes.
+            return self
+                .relay
+                .as_ref()
+                .is_some_and(|relay| unsafe { relay.copy(from, to, run.len) });
+        }
+        // SAFETY: whoever mapped the run keeps it valid, and the model's own memory is elsewhere.
+        unsafe { from.copy_to_nonoverlapping(to, run.len) };
+        true
+    }
+
     pub(crate) fn read(&self, mut iova: u64, mut bytes: &mut [u8]) -> Result<(), DmaFault> {
         while !bytes.is_empty() {
-            let (host, len) = self.translate(iova, bytes.len(), false)?;
-            // SAFETY: `len` bytes at `host` are mapped, and `bytes` is the model's own memory.
-            unsafe { host.as_ptr().copy_to_nonoverlapping(bytes.as_mut_ptr(), len) };
+            let run @ Run { host, len, .. } = self.translate(iova, bytes.len(), false)?;
+            // SAFETY: the run was translated for reading, and is no longer than `bytes`.
+            if !unsafe { self.copy(&run, host.as_ptr(), bytes.as_mut_ptr()) } {
+                return Err(DmaFault { iova, write: false });
+            }
             bytes = &mut bytes[len..];
             iova += len as u64;
         }
@@ -134,9 +200,11 @@ impl Dma {
 
     pub(crate) fn write(&self, mut iova: u64, mut bytes: &[u8]) -> Result<(), DmaFault> {
         while !bytes.is_empty() {
-            let (host, len) = self.translate(iova, bytes.len(), true)?;
-            // SAFETY: `len` bytes at `host` are mapped writable, and `bytes` is the model's own.
-            unsafe { host.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), len) };
+            let run @ Run { host, len, .. } = self.translate(iova, bytes.len(), true)?;
+            // SAFETY: the run was translated for writing, and is no longer than `bytes`.
+            if !unsafe { self.copy(&run, bytes.as_ptr(), host.as_ptr()) } {
+                return Err(DmaFault { iova, write: true });
+            }
             bytes = &bytes[len..];
             iova += len as u64;
         }
@@ -146,7 +214,7 @@ impl Dma {
     /// Whether a write of `len` bytes would succeed.
     pub(crate) fn check_write(&self, mut iova: u64, mut len: usize) -> Result<(), DmaFault> {
         while len > 0 {
-            let (_, run) = self.translate(iova, len, true)?;
+            let run = self.translate(iova, len, true)?.len;
             len -= run;
             iova += run as u64;
         }
@@ -159,7 +227,7 @@ impl Dma {
         let (body, last) = entry.split_last_chunk::<4>().expect("an entry has a last word");
         self.write(iova, body)?;
         let iova = iova + body.len() as u64;
-        let (host, len) = self.translate(iova, last.len(), true)?;
+        let (host, len) = self.translate_word(iova, last.len(), true)?;
         if len == last.len() && host.cast::<u32>().is_aligned() {
             // SAFETY: four aligned bytes are mapped writable.
             unsafe { AtomicU32::from_ptr(host.as_ptr().cast()) }
@@ -167,7 +235,7 @@ impl Dma {
             return Ok(());
         }
         for (at, byte) in (iova..).zip(last) {
-            let (host, _) = self.translate(at, 1, true)?;
+            let (host, _) = self.translate_word(at, 1, true)?;
             // SAFETY: the byte is mapped writable.
             unsafe { AtomicU8::from_ptr(host.as_ptr()) }.store(*byte, Ordering::Release);
         }
@@ -180,7 +248,7 @@ impl Dma {
         let host = match word.host {
             Some((generation, host)) if generation == self.generation => host,
             _ => {
-                let (host, len) = self.translate(word.iova, 4, false)?;
+                let (host, len) = self.translate_word(word.iova, 4, false)?;
                 if len < 4 || !host.cast::<u32>().is_aligned() {
                     return Err(DmaFault { iova: word.iova, write: false });
                 }

@@ -5,6 +5,7 @@ mod held;
 pub(crate) mod keys;
 pub(crate) mod pages;
 pub(crate) mod registers;
+mod relay;
 
 use dma::{Dma, DmaFault};
 use held::Held;

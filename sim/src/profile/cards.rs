@@ -178,7 +178,17 @@ fn advanced_rdma() -> AdvRdmaCap {
 }
 
 /// Sets the capabilities by which a card says that it has a quirk. Most quirks have none.
-pub(super) fn announce(_pages: &mut CapPages, _quirk: Quirk) {}
+pub(super) fn announce(pages: &mut CapPages, quirk: Quirk) {
+    let general = pages.page_mut(CapType::GENERAL).cmd_hca_cap_mut();
+    match quirk {
+        Quirk::RelaxedOnly => {
+            general.set_mkc_order_write_after_write_ro_only(true);
+            general.set_relaxed_ordering_write(true);
+        }
+        Quirk::NoUmrAtomic => general.set_umr_modify_atomic_disabled(true),
+        _ => {}
+    }
+}
 
 pub(super) fn set_link_layer(pages: &mut CapPages, link_layer: LinkLayer) {
     let ethernet = link_layer == LinkLayer::Ethernet;

@@ -39,6 +39,14 @@ macro_rules! quirks {
 
 quirks! {
     // Memory and keys.
+    /// Firmware refuses a memory key over a umem, as DPDK found that some does.
+    NoUmemKeys = "no-umem-keys",
+    /// Every memory key must have `relaxed_ordering_write`, so a write may pass earlier ones unless
+    /// it has strong ordering. It sets the capability `mkc_order_write_after_write_ro_only`.
+    RelaxedOnly = "relaxed-only",
+    /// A UMR fails if its mask names the atomic right. It sets the capability
+    /// `umr_modify_atomic_disabled`.
+    NoUmrAtomic = "no-umr-atomic",
 
     // Ports, QPs and their transitions.
 

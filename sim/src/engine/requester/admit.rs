@@ -67,6 +67,7 @@ impl Requester {
                     &mut core.memory,
                     self.config.user,
                     privileged,
+                    core.conditions.umr_limits,
                 )
             }
             Operation::Atomic { atomic, .. } if len != atomic.bytes() as u64 => {

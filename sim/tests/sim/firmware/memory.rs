@@ -2,7 +2,7 @@
 
 use mlx5_prm::zerocopy::IntoBytes;
 use mlx5_prm::*;
-use mlx5_sim::{Fabric, Profile};
+use mlx5_sim::{Fabric, Profile, Quirk};
 
 use super::{bad, card, edited, refused};
 use crate::host::{Host, PAGE, list};
@@ -125,4 +125,19 @@ fn a_key_needs_translations_for_its_length_unless_a_umr_will_bring_them() {
     let indirect = good.with_access_mode(AccessMode::KLM);
     create(indirect.with_translations_octword_size(1 << 16), 1).unwrap();
     bad(create(indirect.with_translations_octword_size((1 << 16) + 1), 1), "log_max_klm_list_size");
+}
+
+#[test]
+fn some_firmware_refuses_a_key_over_a_umem_and_some_a_strict_key() {
+    let scene = Scene::new(Profile::cx8().with_quirk(Quirk::NoUmemKeys));
+    bad(scene.run(&scene.key()), "no key over a umem");
+
+    let scene = Scene::new(Profile::cx5().with_quirk(Quirk::RelaxedOnly));
+    let direct = *scene.key().memory_key_mkey_entry();
+    let indirect = direct.with_access_mode(AccessMode::KLM).with_free(true);
+    for (command, mkc) in [(scene.key(), direct), (CreateMkeyIn::new(), indirect)] {
+        let create = |mkc| scene.run(&command.with_memory_key_mkey_entry(mkc));
+        bad(create(mkc), "every key needs `relaxed_ordering_write`");
+        create(mkc.with_relaxed_ordering_write(true)).unwrap();
+    }
 }
