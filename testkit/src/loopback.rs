@@ -1,6 +1,6 @@
 //! One device that talks to itself.
 
-use mlx5::sim::{Fabric, Function, Profile};
+use mlx5::sim::{Fabric, Function, Profile, Quirk};
 use mlx5::{Access, Completion, Cq, Device, Pd, Qp, QpBuilder, RecvQueue, Region};
 
 /// A QP that is connected to itself.
@@ -22,9 +22,9 @@ pub struct Loop {
 }
 
 impl Loop {
-    /// A loop on a new ConnectX-8 of `fabric`.
+    /// A loop on a new ConnectX-8 of `fabric`, which has [`Quirk::NoUmemKeys`].
     pub fn on(fabric: &Fabric) -> Self {
-        let function = fabric.add(Profile::cx8());
+        let function = fabric.add(Profile::cx8().with_quirk(Quirk::NoUmemKeys));
         Self::of(&Device::on_sim(&function).unwrap(), function)
     }
 

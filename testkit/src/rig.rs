@@ -3,7 +3,7 @@
 use mlx5::prm::WqeCtrlSeg;
 use mlx5::prm::wqe::{self, SendWqe};
 use mlx5::replay::Tracking;
-use mlx5::sim::{Fabric, Function, Profile};
+use mlx5::sim::{Fabric, Function, Profile, Quirk};
 use mlx5::{
     Access, Completion, CompletionError, Cq, Device, Pd, Qp, QpBuilder, Rc, RecvQueue, Region,
     Transfer, Unconnected,
@@ -38,9 +38,9 @@ pub struct End {
 }
 
 impl End {
-    /// Adds a function to `fabric`, and opens it.
+    /// Adds a function to `fabric`, with [`Quirk::NoUmemKeys`] too, and opens it.
     pub fn new(fabric: &Fabric, profile: Profile) -> Self {
-        let function = fabric.add(profile);
+        let function = fabric.add(profile.with_quirk(Quirk::NoUmemKeys));
         let pd = Pd::new(&Device::on_sim(&function).unwrap()).unwrap();
         let (cq, memory) = (
             Cq::new(pd.device(), 1900).unwrap(),

@@ -2,6 +2,8 @@
 //!
 //! On aarch64 they are those of rdma-core's `udma_barrier.h`; `tests/aarch64/run` checks that.
 
+#![allow(unsafe_code)]
+
 use std::arch::asm;
 
 #[cfg(not(all(any(target_arch = "x86_64", target_arch = "aarch64"), target_endian = "little")))]

@@ -1,14 +1,14 @@
 //! The seam between the driver and the ways of reaching a device.
 //!
 //! Only the control path crosses it. Its shape is the one DEVX allows: an object is made by a
-//! command and is afterwards reached through its handle, and memory is named by umem.
-
-#![allow(unsafe_code)]
+//! command and is afterwards reached through its handle, a ring is named by umem, and a region is
+//! registered in its protection domain.
 
 pub(crate) mod barrier;
 pub(crate) mod devx;
 pub(crate) mod hub;
 mod mapping;
+mod memory;
 pub(crate) mod pci;
 mod signal;
 #[cfg(feature = "sim")]
@@ -16,10 +16,7 @@ pub(crate) mod sim;
 pub(crate) mod sysfs;
 pub(crate) mod vfio;
 
-use std::ffi::c_void;
 use std::fmt::Debug;
-use std::os::fd::BorrowedFd;
-use std::ptr::NonNull;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
@@ -27,7 +24,8 @@ use mlx5_prm::{Command, CommandIn, CommandOut, CommandStatus};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use self::hub::EventHub;
-pub(crate) use self::mapping::Pages;
+pub(crate) use self::mapping::{Span, UarPage, check_len};
+pub(crate) use self::memory::{Attached, Domain, Keys, Memory};
 #[cfg(feature = "tokio")]
 pub(crate) use self::signal::readable;
 pub(crate) use self::signal::{Signal, deadline, wait_readable};
@@ -55,29 +53,16 @@ pub(crate) trait Backend: Debug + Send + Sync {
     fn create(&self, input: &[u8], output: &mut [u8]) -> Result<Box<dyn RawObject>>;
 
     /// Allocates a protection domain and gives its number.
-    fn alloc_pd(&self) -> Result<(u32, Box<dyn Resource>)>;
+    fn alloc_pd(&self) -> Result<(u32, Box<dyn Domain>)>;
 
     /// Allocates doorbell registers.
     fn alloc_uar(&self) -> Result<(UarPage, Box<dyn Resource>)>;
 
-    /// Makes memory reachable by the device and gives its umem number. Byte 0 of the umem is the
-    /// first byte of `memory`.
-    ///
-    /// # Safety
-    ///
-    /// The memory must stay mapped until [`Resource::release`] has succeeded.
-    unsafe fn register(
-        &self,
-        memory: Memory<'_>,
-        device_writes: bool,
-    ) -> Result<(u32, Box<dyn Resource>)>;
+    /// Prepares writable memory for umems to be cut from it.
+    fn attach(&self, memory: Span) -> Result<Box<dyn Attached>>;
 
-    /// Describes an `ibv_mr`, if it is in the protection domain that the device adopted.
-    ///
-    /// # Safety
-    ///
-    /// If the device adopted a domain, `region` must point to a live `ibv_mr`.
-    unsafe fn verbs_region(&self, _region: NonNull<c_void>) -> Option<VerbsRegion> {
+    /// The address of the `ibv_pd` that the device adopted.
+    fn adopted_domain(&self) -> Option<usize> {
         None
     }
 
@@ -116,24 +101,6 @@ pub(crate) trait RawObject: Resource {
     fn subscribe(&self, signal: &Arc<Signal>) -> Result<()>;
 }
 
-/// Memory to register.
-#[derive(Debug, Clone, Copy)]
-pub(crate) enum Memory<'a> {
-    /// Part of this process's address space.
-    Host { start: NonNull<u8>, len: usize },
-    /// Part of a dma-buf.
-    DmaBuf { fd: BorrowedFd<'a>, offset: u64, len: usize },
-}
-
-/// A memory region of the embedding program's.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct VerbsRegion {
-    pub(crate) address: u64,
-    pub(crate) len: u64,
-    pub(crate) local_key: u32,
-    pub(crate) remote_key: u32,
-}
-
 /// The thread on which a back end waits for its device's events.
 #[derive(Debug)]
 struct Server(Option<JoinHandle<()>>);
@@ -150,22 +117,6 @@ impl Server {
         let _ = self.0.take().map(JoinHandle::join);
     }
 }
-
-/// A mapped UAR page, and the part of it that is ours.
-#[derive(Debug)]
-pub(crate) struct UarPage {
-    pub(crate) id: u32,
-    pub(crate) base: NonNull<u8>,
-    /// Byte offsets of send doorbell registers.
-    pub(crate) registers: Vec<usize>,
-    /// If set, nobody else writes those registers either.
-    pub(crate) write_combining: bool,
-}
-
-// SAFETY: `base` is device memory that any thread may write; this type only carries its address.
-unsafe impl Send for UarPage {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for UarPage {}
 
 /// Runs `command`, followed by `tail`, through a function that takes bytes.
 pub(crate) fn typed<C: Command, T>(

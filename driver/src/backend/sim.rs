@@ -1,7 +1,8 @@
 //! The model as a bus for the `pci` back end, and the names that make one.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
+use std::hash::{BuildHasherDefault, DefaultHasher};
 use std::io::ErrorKind;
 use std::net::SocketAddrV4;
 use std::ops::Range;
@@ -12,24 +13,23 @@ use std::sync::{Arc, Mutex};
 use mlx5_sim::{Fabric, Function, LinkLayer, Profile, Quirk, Udp};
 
 use super::pci::bus::Bus;
-use crate::backend::Signal;
+use crate::backend::{Signal, Span};
 use crate::values::{Error, Result, lock};
 
 /// The functions that have a driver. A second one would share its I/O addresses.
-static TAKEN: Mutex<Vec<Function>> = Mutex::new(Vec::new());
+static TAKEN: Mutex<HashSet<Function, BuildHasherDefault<DefaultHasher>>> =
+    Mutex::new(HashSet::with_hasher(BuildHasherDefault::new()));
 
 #[derive(Debug)]
 pub(crate) struct SimBus(Function);
 
 impl SimBus {
     pub(crate) fn take(function: &Function) -> Result<Self> {
-        let mut taken = lock(&TAKEN);
-        if taken.contains(function) {
+        if !lock(&TAKEN).insert(function.clone()) {
             return Err(Error::invalid(
                 "the function is already open; drop its device, and everything made from it, first",
             ));
         }
-        taken.push(function.clone());
         Ok(Self(function.clone()))
     }
 }
@@ -37,7 +37,7 @@ impl SimBus {
 impl Drop for SimBus {
     fn drop(&mut self) {
         self.0.clear_interrupt(0);
-        lock(&TAKEN).retain(|function| *function != self.0);
+        lock(&TAKEN).remove(&self.0);
     }
 }
 
@@ -48,6 +48,7 @@ impl Bus for SimBus {
         u32::from_be_bytes(bytes)
     }
 
+    #[allow(unsafe_code)]
     fn write(&self, offset: usize, value: u32) {
         // SAFETY: this is the function's only driver, which made every mapping.
         unsafe { self.0.bar_write(offset as u64, &value.to_be_bytes()) };
@@ -87,8 +88,16 @@ impl Bus for SimBus {
         Vec::from_iter(Some(1 << 32..1 << 48))
     }
 
-    unsafe fn map(&self, iova: u64, start: NonNull<u8>, len: usize, writable: bool) -> Result<()> {
-        // SAFETY: the caller's promise.
+    #[allow(unsafe_code)]
+    unsafe fn map(&self, iova: u64, memory: &Span, writable: bool) -> Result<()> {
+        let (start, len) = memory.pages()?;
+        if memory.may_shrink() {
+            // SAFETY: the span keeps the view, to which nothing holds a reference, until `unmap`.
+            let mapped = unsafe { self.0.map_file_view(iova, start, len, writable) };
+            return mapped.map_err(Error::io("let the model reach a file"));
+        }
+        // SAFETY: the span keeps the pages until `unmap`. The function is told to write only the
+        // span's own bytes, which the layers above keep references off meanwhile.
         unsafe { self.0.map(iova, start, len, writable) };
         Ok(())
     }

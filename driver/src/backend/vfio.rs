@@ -1,5 +1,7 @@
 //! A function that is bound to vfio-pci, through the group and container interface.
 
+#![allow(unsafe_code)]
+
 use std::ffi::{CString, c_int, c_void};
 use std::fs::File;
 use std::io;
@@ -18,9 +20,9 @@ use zerocopy::FromBytes;
 
 use super::ADAPTER_PAGE;
 use super::pci::bus::Bus;
-use crate::backend::Signal;
 use crate::backend::sysfs::{attribute, link_name};
-use crate::values::{Error, Result};
+use crate::backend::{Signal, Span};
+use crate::values::{Error, Result, log};
 
 const MELLANOX: &str = "0x15b3";
 
@@ -66,7 +68,7 @@ unsafe impl Ioctl for Request {
 ///
 /// `argument` must be what `linux/vfio.h` asks for this call.
 unsafe fn call<T>(file: &File, call: Call, argument: *mut T) -> rustix::io::Result<c_int> {
-    // SAFETY: the caller's promise.
+    // SAFETY: each caller passes the argument that `linux/vfio.h` gives this call's number.
     unsafe { ioctl(file, Request(call, argument.cast())) }
 }
 
@@ -285,26 +287,34 @@ impl Bus for Vfio {
         self.address_space.clone()
     }
 
-    unsafe fn map(&self, iova: u64, start: NonNull<u8>, len: usize, writable: bool) -> Result<()> {
-        let mut map = vfio_iommu_type1_dma_map {
-            argsz: argsz::<vfio_iommu_type1_dma_map>(),
-            flags: VFIO_DMA_MAP_FLAG_READ | if writable { VFIO_DMA_MAP_FLAG_WRITE } else { 0 },
-            vaddr: start.as_ptr().expose_provenance() as u64,
-            iova,
-            size: len as u64,
+    /// Pages are pinned for writing wherever they can be, as rdma-core does. Before Linux 6.2, a
+    /// page that was never written is otherwise pinned as the shared zero page, and our first store
+    /// leaves the function with that.
+    unsafe fn map(&self, iova: u64, memory: &Span, writable: bool) -> Result<()> {
+        let (start, len) = memory.pages()?;
+        let map = |flags| {
+            let (argsz, size) = (argsz::<vfio_iommu_type1_dma_map>(), len as u64);
+            let vaddr = start.as_ptr().expose_provenance() as u64;
+            let mut map = vfio_iommu_type1_dma_map { argsz, flags, vaddr, iova, size };
+            // SAFETY: the call reads the request, and the span keeps the pages until `unmap`.
+            unsafe { call(&self.container, Call::MapDma, &mut map) }.map(drop)
         };
-        // SAFETY: the call reads the request, and the caller answers for the pages.
-        unsafe { call(&self.container, Call::MapDma, &mut map) }.map(drop).map_err(|cause| {
-            match cause {
-                Errno::NOSPC => {
-                    Error::io("add a mapping (raise vfio_iommu_type1.dma_entry_limit)")(cause)
-                }
-                Errno::FAULT => Error::io(
-                    "pin the memory (VFIO takes ordinary pages and devices' BARs, but no dma-buf \
-                     in system memory)",
-                )(cause),
-                _ => Error::pinning(len, cause.into()),
+        let mapped = match map(VFIO_DMA_MAP_FLAG_READ | VFIO_DMA_MAP_FLAG_WRITE) {
+            Err(Errno::FAULT) if !writable => {
+                log!(info, "{memory:?} cannot be pinned for writing, so they are mapped read-only");
+                map(VFIO_DMA_MAP_FLAG_READ)
             }
+            outcome => outcome,
+        };
+        mapped.map_err(|cause| match cause {
+            Errno::NOSPC => {
+                Error::io("add a mapping (raise vfio_iommu_type1.dma_entry_limit)")(cause)
+            }
+            Errno::FAULT => Error::io(
+                "pin the memory (VFIO takes ordinary pages and devices' BARs, but no dma-buf \
+                     in system memory)",
+            )(cause),
+            _ => Error::pinning(len, cause.into()),
         })
     }
 

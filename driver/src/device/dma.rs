@@ -1,156 +1,127 @@
-//! Memory that the device can reach.
+//! Memory for rings and doorbell records.
+//!
+//! Each buffer is a umem of its own, so that its ring lies at offset 0, as old kernels demand. But
+//! buffers of one size are cut from chunks, each of which is one mapping of the process and one of
+//! the IOMMU: Linux allows only about 65,000 of either.
 
-#![allow(unsafe_code)]
-
-use std::os::fd::BorrowedFd;
-use std::ptr::NonNull;
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::ops::Deref;
+use std::sync::{Arc, Mutex};
 
 use super::object::{Held, Kept};
+use super::pool::Pool;
 use super::{Dependency, Device, Holding};
-use crate::backend::{ADAPTER_PAGE, Memory, Pages};
-use crate::values::{Error, Result};
+use crate::backend::{Attached, Span, check_len};
+use crate::values::{Error, Result, lock, log};
 
-/// Memory registered as a umem.
-///
-/// Dropping it deregisters the memory and only then frees it. If the device refuses, the memory
-/// is leaked.
-#[derive(Debug, Clone)]
-pub(crate) struct DmaBuffer {
-    /// Dangling for a dma-buf.
-    start: NonNull<u8>,
-    len: usize,
-    page_offset: u64,
-    umem_id: u32,
-    _held: Arc<Held>,
+/// A chunk has as many buffers as are in use already, within these limits. So a program with few
+/// queues maps, and through VFIO pins, little more than it uses.
+const MOST_BUFFERS: usize = 256;
+const LARGEST_CHUNK: usize = 4 << 20;
+
+/// A device's pools of chunks, by the size of their buffers.
+#[derive(Default)]
+pub(super) struct Chunks(Mutex<BTreeMap<usize, Pool<Chunk>>>);
+
+#[derive(Debug)]
+struct Chunk {
+    memory: Span,
+    attached: Held<dyn Attached>,
 }
 
-// SAFETY: the buffer hands out only its address; whoever goes through it answers for races.
-unsafe impl Send for DmaBuffer {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for DmaBuffer {}
+impl Chunk {
+    fn new(device: &Device, memory: Span) -> Result<Self> {
+        let attached = device.backend()?.attach(memory.clone())?;
+        Ok(Self { memory, attached: Held::new(device, attached, Kept::new()) })
+    }
+
+    /// A new chunk for buffers of `size` bytes, of which `in_use` exist, and how many it holds.
+    fn for_buffers(device: &Device, size: usize, in_use: usize) -> Result<(Self, usize)> {
+        let of = |count| Ok((Self::new(device, Span::new(count * size)?)?, count));
+        let count = in_use.clamp(1, MOST_BUFFERS.min(LARGEST_CHUNK / size));
+        match of(count) {
+            Err(Error::MemlockLimit { .. }) if count > 1 => {
+                log!(info, "the process may not lock {count} more rings, so one is mapped alone");
+                of(1)
+            }
+            outcome => outcome,
+        }
+    }
+}
+
+/// Memory registered as a umem. Clones are handles to the same.
+///
+/// Dropping the last deregisters the memory and only then frees it for another buffer. If the
+/// device refuses, the memory is leaked. So nobody may go through its address without holding a
+/// clone, or something that does.
+#[derive(Debug, Clone)]
+pub(crate) struct DmaBuffer {
+    memory: Span,
+    umem_id: u32,
+    _umem: Arc<Held>,
+}
 
 impl DmaBuffer {
     /// Allocates zeroed, page-aligned memory.
+    #[allow(unsafe_code)]
     pub(crate) fn new(device: &Device, len: usize, device_writes: bool) -> Result<Self> {
         check_len(len)?;
-        Self::owning(device, Pages::new(len)?, len, device_writes)
-    }
-
-    /// As [`DmaBuffer::new`], from the system's pool of pages of `1 << log_page_size` bytes.
-    pub(crate) fn huge(
-        device: &Device,
-        len: usize,
-        log_page_size: u8,
-        device_writes: bool,
-    ) -> Result<Self> {
-        check_len(len)?;
-        Self::owning(device, Pages::huge(len, log_page_size)?, len, device_writes)
-    }
-
-    /// Registers memory of the caller's, at any alignment.
-    ///
-    /// # Safety
-    ///
-    /// The memory must stay mapped, and writable if `device_writes`, until `owner` is dropped,
-    /// which happens only once the device has let go.
-    pub(crate) unsafe fn borrowed(
-        device: &Device,
-        start: NonNull<u8>,
-        len: usize,
-        device_writes: bool,
-        owner: impl Send + Sync + 'static,
-    ) -> Result<Self> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            Self::register(
-                device,
-                Memory::Host { start, len },
-                device_writes,
-                vec![Box::new(owner)],
-            )
+        // A child of `fork` has none of the chunks.
+        device.backend()?;
+        let size = len.next_multiple_of(rustix::param::page_size());
+        if size > LARGEST_CHUNK / 2 {
+            return Self::over(device, Span::new(len)?, device_writes);
         }
-    }
-
-    /// Registers part of a dma-buf. The CPU cannot reach it: [`DmaBuffer::as_ptr`] dangles.
-    pub(crate) fn dma_buf(
-        device: &Device,
-        fd: BorrowedFd<'_>,
-        offset: u64,
-        len: usize,
-        device_writes: bool,
-    ) -> Result<Self> {
-        // SAFETY: the registration holds its own reference to the dma-buf.
-        unsafe {
-            Self::register(device, Memory::DmaBuf { fd, offset, len }, device_writes, Kept::new())
+        let pool = lock(&device.0.chunks.0).entry(size).or_default().clone();
+        let share = pool.take(|| Chunk::for_buffers(device, size, pool.taken()))?;
+        let (chunk, offset) = (share.resource.clone(), share.index * size);
+        if share.reused {
+            // SAFETY: the pool gives a share to one user at a time. The last one's came back only
+            // when its umem was destroyed and no handle to its buffer was left.
+            unsafe { chunk.memory.part(offset, len).clear() };
         }
+        Self::cut(&chunk, offset, len, device_writes, vec![Box::new(share)])
     }
 
-    fn owning(device: &Device, pages: Pages, len: usize, device_writes: bool) -> Result<Self> {
-        // SAFETY: `pages` owns the memory.
-        unsafe { Self::borrowed(device, pages.as_ptr(), len, device_writes, pages) }
+    /// Registers all of `memory`, which must be writable, at any alignment.
+    pub(crate) fn over(device: &Device, memory: Span, device_writes: bool) -> Result<Self> {
+        let (len, chunk) = (memory.len(), Arc::new(Chunk::new(device, memory)?));
+        Self::cut(&chunk, 0, len, device_writes, vec![Box::new(chunk.clone())])
     }
 
-    /// # Safety
-    ///
-    /// As for [`DmaBuffer::borrowed`].
-    unsafe fn register(
-        device: &Device,
-        memory: Memory<'_>,
+    /// `kept` must keep the chunk.
+    fn cut(
+        chunk: &Chunk,
+        offset: usize,
+        len: usize,
         device_writes: bool,
         kept: Kept,
     ) -> Result<Self> {
-        let (start, len, position) = match memory {
-            Memory::Host { start, len } => (start, len, start.addr().get() as u64),
-            Memory::DmaBuf { len, offset, .. } => (NonNull::dangling(), len, offset),
-        };
-        check_len(len)?;
-        // SAFETY: the caller's promise.
-        let (umem_id, resource) = unsafe { device.backend()?.register(memory, device_writes) }?;
-        let page_offset = position % ADAPTER_PAGE as u64;
-        Ok(Self {
-            start,
-            len,
-            page_offset,
-            umem_id,
-            _held: Held::new(device, resource, kept).into(),
-        })
+        let (umem_id, umem) = chunk.attached.resource()?.umem(offset, len, device_writes)?;
+        let umem = Held::new(chunk.attached.device(), umem, kept);
+        Ok(Self { memory: chunk.memory.part(offset, len), umem_id, _umem: umem.into() })
     }
 
-    #[inline]
-    pub(crate) fn as_ptr(&self) -> NonNull<u8> {
-        self.start
-    }
-
-    #[inline]
-    pub(crate) fn len(&self) -> usize {
-        self.len
-    }
-
-    /// The umem, whose byte 0 is at [`DmaBuffer::as_ptr`].
+    /// For [`raw`](crate::raw), whose caller keeps the buffer for its own objects.
     pub(crate) fn umem_id_for_raw(&self) -> u32 {
         self.umem_id
     }
+}
 
-    /// Where in its first 4 KiB page the memory starts. A key's `start_addr` must equal this
-    /// modulo [`LARGEST_PAGE`](crate::backend::LARGEST_PAGE).
-    pub(crate) fn page_offset(&self) -> u64 {
-        self.page_offset
+impl Deref for DmaBuffer {
+    type Target = Span;
+
+    #[inline]
+    fn deref(&self) -> &Span {
+        &self.memory
     }
 }
 
-/// By its umem, whose byte 0 is at [`DmaBuffer::as_ptr`].
+/// By its umem, whose byte 0 is the buffer's.
 impl Dependency for DmaBuffer {
     type Name = u32;
 
     fn name(&self, _: &Holding) -> u32 {
         self.umem_id
     }
-}
-
-fn check_len(len: usize) -> Result<()> {
-    if len == 0 || isize::try_from(len).is_err() {
-        return Err(Error::invalid(format!("cannot register {len} bytes of memory")));
-    }
-    Ok(())
 }

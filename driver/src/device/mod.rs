@@ -2,6 +2,7 @@
 
 mod caps;
 mod dma;
+mod doorbell;
 mod events;
 mod object;
 mod open;
@@ -14,14 +15,16 @@ use std::sync::Arc;
 use std::{fmt, mem, process};
 
 pub(crate) use dma::DmaBuffer;
+pub(crate) use doorbell::{Record, Register};
 pub use events::Events;
 pub(crate) use object::{FirmwareObject, Uar};
 pub use open::OpenOptions;
 pub use pd::Pd;
-pub(crate) use pool::{Record, Register};
+pub(crate) use pd::RegionKeys;
 pub(crate) use uses::{Dependency, Holding, Numbered, Uses};
 
-use self::pool::Pools;
+use self::dma::Chunks;
+use self::doorbell::Doorbells;
 use crate::backend::{Backend, Identity};
 use crate::values::{Capabilities, Error, Result};
 
@@ -46,7 +49,8 @@ struct Inner {
     name: String,
     identity: Identity,
     caps: Capabilities,
-    pools: Pools,
+    chunks: Chunks,
+    doorbells: Doorbells,
     backend: Arc<dyn Backend>,
     /// The process that opened it.
     process: u32,
@@ -68,14 +72,20 @@ impl Drop for Inner {
 }
 
 impl Device {
-    fn new(name: String, identity: Identity, backend: impl Backend + 'static) -> Result<Self> {
+    fn new(
+        name: String,
+        identity: Identity,
+        backend: impl Backend + 'static,
+        options: &OpenOptions,
+    ) -> Result<Self> {
         let caps = caps::query(&backend)?;
         let (backend, process) = (Arc::new(backend), process::id());
         Ok(Self(Arc::new(Inner {
             name,
             identity,
             caps,
-            pools: Pools::default(),
+            chunks: Chunks::default(),
+            doorbells: Doorbells::new(options.blueflame_qps),
             backend,
             process,
         })))
@@ -114,10 +124,6 @@ impl Device {
     /// Fails if the device is already known to have.
     pub(crate) fn check(&self) -> Result<()> {
         self.0.backend.hub().check()
-    }
-
-    fn pools(&self) -> &Pools {
-        &self.0.pools
     }
 
     pub(crate) fn backend(&self) -> Result<&dyn Backend> {

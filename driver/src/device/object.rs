@@ -1,4 +1,4 @@
-//! Owned handles to what firmware holds for us: objects, protection domains and UARs.
+//! Owned handles to what firmware holds for us: objects and UARs.
 
 use std::any::Any;
 use std::ptr::NonNull;
@@ -27,7 +27,11 @@ impl<R: Resource + ?Sized> Held<R> {
         Self { resource: Some(resource), kept, device: device.clone() }
     }
 
-    fn resource(&self) -> Result<&R> {
+    pub(super) fn device(&self) -> &Device {
+        &self.device
+    }
+
+    pub(super) fn resource(&self) -> Result<&R> {
         self.device.backend()?;
         Ok(self.resource.as_ref().expect("the resource is only taken by drop"))
     }
@@ -104,23 +108,6 @@ impl FirmwareObject {
     }
 }
 
-/// A protection domain as the back end holds it.
-#[derive(Debug)]
-pub(super) struct PdHandle {
-    number: u32,
-    held: Held,
-}
-
-impl PdHandle {
-    pub(crate) fn number(&self) -> u32 {
-        self.number
-    }
-
-    pub(crate) fn device(&self) -> &Device {
-        &self.held.device
-    }
-}
-
 /// A share of a UAR page: the CQ arming register and one or more send doorbell registers.
 #[derive(Debug)]
 pub(crate) struct Uar {
@@ -156,12 +143,6 @@ impl Device {
     /// Runs a command that concerns no object.
     pub(crate) fn general<C: Command>(&self, command: &C) -> Result<C::Output> {
         Ok(typed(command, &[], |input, output| self.backend()?.general(input, output))?.1)
-    }
-
-    /// Allocates a protection domain; a device that adopted one gives that one every time.
-    pub(super) fn alloc_pd(&self) -> Result<PdHandle> {
-        let (number, resource) = self.backend()?.alloc_pd()?;
-        Ok(PdHandle { number, held: Held::new(self, resource, Kept::new()) })
     }
 
     /// Allocates doorbell registers: write-combining if there are any, else non-cached.

@@ -18,7 +18,8 @@ use crate::values::{Error, Result};
 
 /// How to open a device, where [`Device::open`] does not do.
 ///
-/// The options concern devices that no kernel driver runs: those on VFIO, and the model.
+/// All but [`OpenOptions::blueflame_qps`] concern devices that no kernel driver runs: those on VFIO,
+/// and the model.
 ///
 /// ```
 /// use std::time::Duration;
@@ -30,11 +31,15 @@ use crate::values::{Error, Result};
 #[must_use]
 pub struct OpenOptions {
     pci: Settings,
+    pub(super) blueflame_qps: usize,
 }
 
 impl Default for OpenOptions {
     fn default() -> Self {
-        Self { pci: Settings { command_timeout: Duration::from_secs(60), ip_address: None } }
+        Self {
+            blueflame_qps: 32,
+            pci: Settings { command_timeout: Duration::from_secs(60), ip_address: None },
+        }
     }
 }
 
@@ -58,6 +63,16 @@ impl OpenOptions {
         self
     }
 
+    /// How many QPs at a time may have a doorbell register to themselves, which
+    /// [BlueFlame](crate::QpBuilder::blueflame) needs. Further ones share registers, and ring
+    /// 8-byte doorbells. The default is 32.
+    ///
+    /// Two such registers take one UAR page, of which a card has a few thousand for all processes.
+    pub fn blueflame_qps(mut self, count: usize) -> Self {
+        self.blueflame_qps = count;
+        self
+    }
+
     /// As [`Device::open`].
     pub fn open(&self, name: &str) -> Result<Device> {
         let name = name.trim();
@@ -73,7 +88,9 @@ impl OpenOptions {
             _ => {
                 let found = Device::list()?;
                 match found.iter().find(|info| info.name == name) {
-                    Some(info) => Device::new(name.into(), info.identity(), Devx::open(name)?),
+                    Some(info) => {
+                        Device::new(name.into(), info.identity(), Devx::open(name)?, self)
+                    }
                     None => Err(unknown(choices(&found))),
                 }
             }
@@ -84,6 +101,28 @@ impl OpenOptions {
     #[cfg(feature = "sim")]
     pub fn on_sim(&self, function: &mlx5_sim::Function) -> Result<Device> {
         self.start_sim("sim", function)
+    }
+
+    /// As [`Device::from_verbs`].
+    ///
+    /// # Safety
+    ///
+    /// As for [`Device::from_verbs`].
+    #[allow(unsafe_code)]
+    pub unsafe fn on_verbs(
+        &self,
+        context: NonNull<c_void>,
+        pd: Option<NonNull<c_void>>,
+    ) -> Result<Device> {
+        // SAFETY: the embedding program keeps both alive for as long as the device lives.
+        let devx = unsafe { Devx::adopt(context, pd) }?;
+        let info = Device::list()?.into_iter().find(|info| info.name == devx.name());
+        Device::new(
+            devx.name().into(),
+            info.map(|info| info.identity()).unwrap_or_default(),
+            devx,
+            self,
+        )
     }
 
     #[cfg(feature = "sim")]
@@ -97,7 +136,7 @@ impl OpenOptions {
 
     fn start(&self, name: &str, bus: impl Bus + 'static) -> Result<Device> {
         let pci = Pci::open(bus, &self.pci)?;
-        Device::new(name.into(), pci.identity()?, pci)
+        Device::new(name.into(), pci.identity()?, pci, self)
     }
 }
 
@@ -197,9 +236,7 @@ impl Device {
         context: NonNull<c_void>,
         pd: Option<NonNull<c_void>>,
     ) -> Result<Self> {
-        // SAFETY: the caller's promise.
-        let devx = unsafe { Devx::adopt(context, pd) }?;
-        let info = Self::list()?.into_iter().find(|info| info.name == devx.name());
-        Self::new(devx.name().into(), info.map(|info| info.identity()).unwrap_or_default(), devx)
+        // SAFETY: the embedding program keeps both alive, and its own keys below 2^60.
+        unsafe { OpenOptions::new().on_verbs(context, pd) }
     }
 }

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use mlx5_prm::u24;
+use mlx5_prm::{Mkc, u24};
 
-use super::object::PdHandle;
+use super::object::{Held, Kept};
 use super::{Dependency, Device, Holding};
+use crate::backend::{Domain, Memory};
 use crate::values::Result;
 
 /// A protection domain. A queue can use only the memory keys of its own.
@@ -19,22 +20,48 @@ use crate::values::Result;
 /// # Ok::<(), mlx5::Error>(())
 /// ```
 #[derive(Debug, Clone)]
-pub struct Pd(Arc<PdHandle>);
+pub struct Pd(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    number: u32,
+    domain: Held<dyn Domain>,
+}
+
+/// The keys of a region, which keep its domain and its memory until they are destroyed.
+#[derive(Debug)]
+pub(crate) struct RegionKeys {
+    _held: Held,
+}
 
 impl Pd {
     /// Allocates a domain. A device that adopted a verbs domain gives that one every time.
     pub fn new(device: &Device) -> Result<Self> {
-        Ok(Self(Arc::new(device.alloc_pd()?)))
+        let (number, domain) = device.backend()?.alloc_pd()?;
+        Ok(Self(Arc::new(Shared { number, domain: Held::new(device, domain, Kept::new()) })))
     }
 
     /// The device that it is on.
     pub fn device(&self) -> &Device {
-        self.0.device()
+        self.0.domain.device()
     }
 
     /// The device's number for it, as raw commands need it.
     pub fn number(&self) -> u32 {
-        self.0.number()
+        self.0.number
+    }
+
+    /// See [`Domain::register`].
+    pub(crate) fn register(
+        &self,
+        memory: Memory<'_>,
+        contexts: &[Mkc],
+    ) -> Result<(Vec<u32>, RegionKeys)> {
+        let (values, keys) = self.0.domain.resource()?.register(memory, contexts)?;
+        Ok((
+            values,
+            RegionKeys { _held: Held::new(self.device(), keys, vec![Box::new(self.clone())]) },
+        ))
     }
 }
 

@@ -1,167 +1,148 @@
-//! Doorbell records and doorbell registers, cut from pages that many queues share.
+//! Numbered shares of blocks that many queues use: pages of records, UARs, memory for rings.
+//!
+//! Taking a share and giving it back each change one entry of two sorted tables, whatever has come
+//! and gone before. A block goes with its last share.
 
-use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, Weak};
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::sync::{Arc, Mutex};
 
-use mlx5_prm::u24;
-
-use crate::device::{Dependency, Device, DmaBuffer, Holding, Uar};
 use crate::values::{Result, lock};
 
-/// Each record has a cache line to itself, as its queue may have a core to itself.
-const RECORD_BYTES: usize = 64;
-const RECORDS_PER_PAGE: usize = 64;
-/// A card has a few thousand UAR pages for all processes, so one device handle takes few.
-const MOST_EXCLUSIVE_PAGES: usize = 16;
-const QUEUES_PER_SHARED_PAGE: usize = 256;
+pub(super) struct Pool<T>(Arc<Mutex<State<T>>>);
 
-/// A device's pools. They hold their pages weakly, so a page goes with its last user.
-#[derive(Debug, Default)]
-pub(crate) struct Pools {
-    records: Pool<DmaBuffer>,
-    exclusive: Pool<Uar>,
-    shared: Pool<Uar>,
+struct State<T> {
+    /// By age.
+    blocks: BTreeMap<u64, Block<T>>,
+    /// The blocks that have a free share. The oldest is filled first, so that the others empty.
+    open: BTreeSet<u64>,
+    made: u64,
+    taken: usize,
 }
 
-#[derive(Debug)]
-struct Pool<T>(Mutex<Vec<Weak<Page<T>>>>);
+struct Block<T> {
+    resource: Arc<T>,
+    shares: usize,
+    /// No share from this one on has had a user yet.
+    untouched: usize,
+    returned: Vec<usize>,
+}
+
+/// One share of a block.
+pub(super) struct Share<T> {
+    pub(super) resource: Arc<T>,
+    pub(super) index: usize,
+    /// Whether it has had another user.
+    pub(super) reused: bool,
+    block: u64,
+    pool: Pool<T>,
+}
 
 impl<T> Default for Pool<T> {
     fn default() -> Self {
-        Self(Mutex::default())
+        let (blocks, open) = Default::default();
+        Self(Arc::new(Mutex::new(State { blocks, open, made: 0, taken: 0 })))
     }
 }
 
-#[derive(Debug)]
-struct Page<T> {
-    resource: T,
-    free: Mutex<Vec<usize>>,
-}
-
-/// One numbered share of a page.
-#[derive(Debug)]
-struct Share<T> {
-    page: Arc<Page<T>>,
-    index: usize,
-}
-
-impl<T> Drop for Share<T> {
-    fn drop(&mut self) {
-        lock(&self.page.free).push(self.index);
+impl<T> Clone for Pool<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
     }
 }
 
 impl<T> Pool<T> {
-    /// A free share of a page that exists, the newest first; or else the number of pages.
-    fn find(&self) -> Result<Share<T>, usize> {
-        let mut pages = lock(&self.0);
-        let found = pages.iter().rev().filter_map(Weak::upgrade).find_map(|page| {
-            let index = lock(&page.free).pop()?;
-            Some(Share { page, index })
-        });
-        found.ok_or_else(|| {
-            pages.retain(|page| page.strong_count() > 0);
-            pages.len()
-        })
+    /// How many shares are in use.
+    pub(super) fn taken(&self) -> usize {
+        lock(&self.0).taken
     }
 
-    /// Adds a page of `shares` shares, and takes the first.
-    fn add(&self, resource: T, shares: usize) -> Share<T> {
-        let page = Arc::new(Page { resource, free: Mutex::new((1..shares).rev().collect()) });
-        lock(&self.0).push(Arc::downgrade(&page));
-        Share { page, index: 0 }
-    }
-}
-
-/// A queue's doorbell record. It holds what its last user left: the ring that takes it resets it.
-#[derive(Debug, Clone)]
-pub(crate) struct Record(Arc<Share<DmaBuffer>>);
-
-impl Record {
-    pub(crate) fn new(device: &Device) -> Result<Self> {
-        let pool = &device.pools().records;
-        let share = pool.find().or_else(|_| {
-            let page = DmaBuffer::new(device, RECORD_BYTES * RECORDS_PER_PAGE, false)?;
-            Ok::<_, crate::values::Error>(pool.add(page, RECORDS_PER_PAGE))
-        });
-        Ok(Self(share?.into()))
-    }
-
-    pub(crate) fn page(&self) -> &DmaBuffer {
-        &self.0.page.resource
-    }
-
-    /// Where it is in [`Record::page`].
-    pub(crate) fn offset(&self) -> usize {
-        self.0.index * RECORD_BYTES
-    }
-}
-
-/// By a context's `dbr_umem_id` and `dbr_addr`.
-impl Dependency for Record {
-    type Name = (u32, u64);
-
-    fn name(&self, holding: &Holding) -> (u32, u64) {
-        (self.page().name(holding), self.offset() as u64)
-    }
-}
-
-/// A queue's use of a UAR page.
-#[derive(Debug, Clone)]
-pub(crate) struct Register {
-    share: Arc<Share<Uar>>,
-    exclusive: bool,
-}
-
-impl Register {
-    /// A register that no other queue writes, while there are any; after that a shared one.
-    pub(crate) fn exclusive(device: &Device) -> Result<Self> {
-        let pool = &device.pools().exclusive;
-        let share = match pool.find() {
-            Ok(share) => share,
-            Err(pages) if pages >= MOST_EXCLUSIVE_PAGES => return Self::shared(device),
-            Err(_) => {
-                let uar = device.alloc_uar()?;
-                let registers = uar.registers().len();
-                pool.add(uar, registers)
+    /// Takes a free share, or else the first of a block that `make` gives with its number of shares.
+    pub(super) fn take(&self, make: impl FnOnce() -> Result<(T, usize)>) -> Result<Share<T>> {
+        let mut state = lock(&self.0);
+        let age = match state.open.first() {
+            Some(&age) => age,
+            None => {
+                // Nobody is to wait for firmware in order to give a share back.
+                drop(state);
+                let (resource, shares) = make()?;
+                state = lock(&self.0);
+                state.add(resource, shares)
             }
         };
-        Ok(Self { share: share.into(), exclusive: true })
-    }
-
-    pub(crate) fn shared(device: &Device) -> Result<Self> {
-        let pool = &device.pools().shared;
-        let share = match pool.find() {
-            Ok(share) => share,
-            Err(_) => pool.add(device.alloc_uar()?, QUEUES_PER_SHARED_PAGE),
-        };
-        Ok(Self { share: share.into(), exclusive: false })
-    }
-
-    fn uar(&self) -> &Uar {
-        &self.share.page.resource
-    }
-
-    pub(crate) fn page(&self) -> NonNull<u8> {
-        self.uar().as_ptr()
-    }
-
-    /// Where the send doorbell register is in [`Register::page`].
-    pub(crate) fn offset(&self) -> usize {
-        let registers = self.uar().registers();
-        registers[self.share.index % registers.len()]
-    }
-
-    pub(crate) fn allows_blueflame(&self) -> bool {
-        self.exclusive && self.uar().is_write_combining()
+        let State { blocks, open, taken, .. } = &mut *state;
+        let block = blocks.get_mut(&age).expect("an open block exists");
+        let returned = block.returned.pop();
+        let index = returned.unwrap_or(block.untouched);
+        block.untouched += usize::from(returned.is_none());
+        if block.returned.is_empty() && block.untouched == block.shares {
+            open.remove(&age);
+        }
+        *taken += 1;
+        let (resource, reused) = (block.resource.clone(), returned.is_some());
+        Ok(Share { resource, index, reused, block: age, pool: self.clone() })
     }
 }
 
-/// By a context's `uar_page`.
-impl Dependency for Register {
-    type Name = u24;
+impl<T> State<T> {
+    fn add(&mut self, resource: T, shares: usize) -> u64 {
+        self.made += 1;
+        let block = Block { resource: resource.into(), shares, untouched: 0, returned: Vec::new() };
+        self.blocks.insert(self.made, block);
+        self.open.insert(self.made);
+        self.made
+    }
+}
 
-    fn name(&self, _: &Holding) -> u24 {
-        u24::new(self.uar().page_id())
+/// The share's own hold on the resource is the last, so firmware is asked after the lock is free.
+impl<T> Drop for Share<T> {
+    fn drop(&mut self) {
+        let State { blocks, open, taken, .. } = &mut *lock(&self.pool.0);
+        let block = blocks.get_mut(&self.block).expect("a block outlives its shares");
+        block.returned.push(self.index);
+        *taken -= 1;
+        if block.returned.len() == block.untouched {
+            blocks.remove(&self.block);
+            open.remove(&self.block);
+        } else {
+            open.insert(self.block);
+        }
+    }
+}
+
+impl<T: fmt::Debug> fmt::Debug for Share<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "share {} of {:?}", self.index, self.resource)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn no_share_has_two_users_and_the_tables_hold_only_what_lives() {
+        let (pool, mut rng) = (Pool::default(), fastrand::Rng::with_seed(1));
+        let (mut live, mut in_use, mut seen) = (Vec::new(), HashSet::new(), HashSet::new());
+        for step in 0..20_000 {
+            // The population rises and falls.
+            if live.is_empty() || rng.u8(..10) < if step / 1000 % 2 == 0 { 7 } else { 3 } {
+                let full = lock(&pool.0).blocks.len() * 4 == live.len();
+                let share = pool.take(|| Ok((step, 4))).unwrap();
+                let name = (*share.resource, share.index);
+                assert_eq!(name.0 == step, full, "a block is made only when all are full");
+                assert!(share.index < 4 && in_use.insert(name));
+                assert_eq!(share.reused, !seen.insert(name));
+                live.push(share);
+            } else {
+                let share = live.swap_remove(rng.usize(..live.len()));
+                in_use.remove(&(*share.resource, share.index));
+            }
+            let state = lock(&pool.0);
+            assert!(state.open.len() <= state.blocks.len() && state.blocks.len() <= live.len());
+            assert_eq!(state.taken, live.len());
+        }
     }
 }

@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 use mlx5_prm::Command;
 
 use self::sealed::Sealed;
+use crate::backend::Span;
 use crate::device;
 use crate::device::{Device, DmaBuffer, Uses};
 use crate::queue::cq::Cq;
@@ -152,8 +153,8 @@ impl Object {
 pub struct Umem(DmaBuffer);
 
 impl Umem {
-    /// Allocates and registers `len` bytes that the device may read and write. From 2 MiB on, a
-    /// ring must start at offset 0.
+    /// Allocates and registers `len` bytes that the device may read and write. From 2 MiB on, and
+    /// before Linux 5.13 always, a ring must start at offset 0.
     pub fn new(device: &Device, len: usize) -> Result<Self> {
         DmaBuffer::new(device, len, true).map(Self)
     }
@@ -170,8 +171,9 @@ impl Umem {
         len: usize,
         owner: impl Send + Sync + 'static,
     ) -> Result<Self> {
-        // SAFETY: the caller's promise.
-        unsafe { DmaBuffer::borrowed(device, start, len, true, owner) }.map(Self)
+        // SAFETY: the program keeps the bytes mapped and writable for as long as `owner` lives.
+        let memory = unsafe { Span::borrowed(start, len, owner) }?;
+        DmaBuffer::over(device, memory, true).map(Self)
     }
 
     /// The value for a command's `umem_id` fields.

@@ -7,6 +7,7 @@ use mlx5_prm::WqeCtrlSeg;
 use mlx5_prm::wqe::BLOCK_BYTES;
 
 use super::copy;
+use crate::backend::Span;
 use crate::device::DmaBuffer;
 
 /// The address of `len` bytes of a buffer.
@@ -15,7 +16,7 @@ use crate::device::DmaBuffer;
 ///
 /// If they are not all in it.
 #[inline]
-pub(crate) fn address_in(buffer: &DmaBuffer, offset: usize, len: usize) -> NonNull<u8> {
+pub(crate) fn address_in(buffer: &Span, offset: usize, len: usize) -> NonNull<u8> {
     assert!(len <= buffer.len() && offset <= buffer.len() - len, "outside the buffer");
     // SAFETY: just checked.
     unsafe { buffer.as_ptr().add(offset) }

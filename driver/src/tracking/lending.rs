@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU32, AtomicUsize};
 use mlx5_prm::{Bytes, Cqe64, CqeFormat, CqeOpcode};
 
 use super::{Message, Tracker};
-use crate::device::DmaBuffer;
+use crate::backend::Span;
 use crate::ring::{Counter, CqRing, Table, address_in, copy};
 use crate::tracking::{Completion, Extra, Outcome};
 use crate::values::{MAX_STRIDING_MESSAGE, Topology};
@@ -77,7 +77,7 @@ pub(crate) enum Unlent {
 #[derive(Debug)]
 pub(crate) struct Lender {
     tracker: Arc<Tracker>,
-    memory: Arc<DmaBuffer>,
+    memory: Span,
     /// The device address of `memory`, which no other inbox of this process ever has.
     identity: u64,
     pub(crate) geometry: Geometry,
@@ -91,7 +91,7 @@ pub(crate) struct Lender {
 impl Lender {
     pub(crate) fn new(
         tracker: Arc<Tracker>,
-        memory: Arc<DmaBuffer>,
+        memory: Span,
         identity: u64,
         geometry: Geometry,
         buffers: u32,

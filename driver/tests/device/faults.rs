@@ -148,14 +148,12 @@ fn a_command_that_completes_late_reaches_no_memory() {
 
 #[test]
 fn memory_is_leaked_rather_than_freed_when_a_destroy_is_refused() {
-    for opcode in [CommandOpcode::DESTROY_MKEY, CommandOpcode::DESTROY_UMEM] {
-        let rig = Loop::stepped();
-        let (region, owner) = external(&rig.pd, 0, 4096);
-        rig.function.add_command_fault(CommandFault::refuse(STATUS).only(opcode));
-        drop(region);
-        drop(rig);
-        assert_eq!(Arc::strong_count(&owner), 2, "{opcode}");
-    }
+    let rig = Loop::stepped();
+    let (region, owner) = external(&rig.pd, 0, 4096);
+    rig.function.add_command_fault(CommandFault::refuse(STATUS).only(CommandOpcode::DESTROY_MKEY));
+    drop(region);
+    drop(rig);
+    assert_eq!(Arc::strong_count(&owner), 2);
 }
 
 #[test]

@@ -2,10 +2,12 @@
 
 #![allow(unsafe_code)]
 
+mod costs;
 mod events;
 mod faults;
 mod keys;
 mod memory;
+mod memory_faults;
 mod open;
 mod raw;
 

@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use memmap2::{MmapOptions, MmapRaw};
 use mlx5::{
-    Access, ExternalRegion, HugePage, Inline, LocalSlice, Pd, Region, RemoteSlice, Request,
+    Access, ExternalRegion, HugePage, Inline, LocalSlice, Pd, PostError, Region, RemoteSlice,
+    Request,
 };
 use rustix::fs::{MemfdFlags, memfd_create};
 
@@ -78,6 +79,71 @@ fn a_descriptor_is_registered_in_part_and_may_then_be_closed() {
     let mut seen = [0; 6];
     file.read_exact_at(&mut seen, 5000).unwrap();
     assert_eq!(&seen, b"tensor");
+}
+
+#[test]
+fn a_file_that_is_shortened_fails_the_requests_for_what_it_lost() {
+    const KEPT: u64 = 64 << 10;
+    type Post = fn(&mut Loop, &ExternalRegion, u64) -> Result<(), PostError>;
+    let posts: [Post; 5] = [
+        |rig, file, at| {
+            rig.qp.post(
+                Request::write(Inline(b"12345678"), file.remote().slice(at, 8).unwrap())
+                    .signalled(),
+            )
+        },
+        |rig, file, at| {
+            rig.qp.post(Request::write(file.slice(at, 8).unwrap(), rig.memory.remote()).signalled())
+        },
+        |rig, file, at| {
+            rig.qp.post(Request::read(file.slice(at, 8).unwrap(), rig.memory.remote()).signalled())
+        },
+        |rig, file, at| {
+            rig.qp.post(
+                Request::read(rig.memory.slice(0, 8).unwrap(), file.remote().slice(at, 8).unwrap())
+                    .signalled(),
+            )
+        },
+        |rig, file, at| {
+            rig.qp.post(
+                Request::fetch_add(
+                    rig.memory.slice(0, 8).unwrap(),
+                    file.remote().slice(at, 8).unwrap(),
+                    1,
+                )
+                .signalled(),
+            )
+        },
+    ];
+    // A relaxed write lands some time after it was accepted.
+    for (access, post) in
+        [Access::REMOTE, Access::all()].map(|access| posts.map(|post| (access, post))).concat()
+    {
+        let mut rig = Loop::stepped();
+        let file = File::from(memfd_create("buffer", MemfdFlags::CLOEXEC).unwrap());
+        file.set_len(2 * KEPT).unwrap();
+        let region =
+            ExternalRegion::from_dma_buf(&rig.pd, &file, 0, 2 * KEPT as usize, access).unwrap();
+        file.set_len(KEPT).unwrap();
+        for at in [KEPT - 8, KEPT] {
+            post(&mut rig, &region, at).unwrap();
+            rig.run();
+            assert_eq!(rig.cq.poll().next().unwrap().is_ok(), at < KEPT, "{access:?}");
+        }
+        assert_eq!(file.metadata().unwrap().len(), KEPT);
+    }
+}
+
+#[test]
+fn an_address_lies_in_a_large_page_as_its_memory_does() {
+    let rig = Loop::stepped();
+    let host_page = rustix::param::page_size();
+    for (len, page) in [(1, host_page), (3 << 20, 2 << 20), (3 << 30, 1 << 30)] {
+        let (region, map) = external(&rig.pd, 12_345, len);
+        let address = region.local().address();
+        assert!(address >= 1 << 60);
+        assert_eq!(address as usize % page, (map.as_ptr().addr() + 12_345) % page);
+    }
 }
 
 #[test]

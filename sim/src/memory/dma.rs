@@ -214,9 +214,14 @@ impl Dma {
     /// Whether a write of `len` bytes would succeed.
     pub(crate) fn check_write(&self, mut iova: u64, mut len: usize) -> Result<(), DmaFault> {
         while len > 0 {
-            let run = self.translate(iova, len, true)?.len;
-            len -= run;
-            iova += run as u64;
+            let run = self.translate(iova, len, true)?;
+            if run.of_file {
+                // A file loses its end first.
+                self.read(iova + run.len as u64 - 1, &mut [0])
+                    .map_err(|_| DmaFault { iova, write: true })?;
+            }
+            len -= run.len;
+            iova += run.len as u64;
         }
         Ok(())
     }

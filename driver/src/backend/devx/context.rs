@@ -31,6 +31,14 @@ impl<T> Handle<T> {
     }
 }
 
+impl<T> Clone for Handle<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Handle<T> {}
+
 impl<T> From<NonNull<T>> for Handle<T> {
     fn from(pointer: NonNull<T>) -> Self {
         Self(pointer)

@@ -1,18 +1,20 @@
 //! The back end that shares a device with the kernel's driver, through libibverbs and libmlx5.
 //!
-//! [`sys`] declares the libraries and [`context`] opens a device with them; [`object`], [`port`]
-//! and [`events`] do the rest.
+//! [`sys`] declares the libraries and [`context`] opens a device with them; [`object`],
+//! [`memory`], [`port`] and [`events`] do the rest.
+
+#![allow(unsafe_code)]
 
 mod context;
 #[cfg(test)]
 mod declared;
 mod events;
+mod memory;
 mod object;
 mod port;
 mod sys;
 
 use std::ffi::c_void;
-use std::mem;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
@@ -20,9 +22,11 @@ use mlx5_prm::QueryVportStateIn;
 
 use self::context::{Context, Handle, status};
 use self::events::Listener;
+pub(crate) use self::memory::verbs_region;
+use self::memory::{DevxAttached, DevxDomain};
 use self::object::{DevxObject, Kernel, Owned};
 use super::hub::EventHub;
-use super::{Backend, Memory, RawObject, Resource, Server, UarPage, VerbsRegion};
+use super::{Attached, Backend, Domain, RawObject, Resource, Server, Span, UarPage};
 use crate::backend::typed;
 use crate::values::lock;
 use crate::values::{Error, Gid, LocalAddress, Port, Result};
@@ -37,16 +41,6 @@ pub(crate) struct Devx {
     /// The domain of address handles, once one has been needed.
     address_pd: Mutex<Option<Owned<sys::ibv_pd>>>,
     server: Server,
-}
-
-/// What the embedding program owns, and destroys itself.
-#[derive(Debug)]
-struct Adopted;
-
-impl Resource for Adopted {
-    fn release(self: Box<Self>) -> Result<()> {
-        Ok(())
-    }
 }
 
 impl Devx {
@@ -67,7 +61,7 @@ impl Devx {
         if pd.is_some_and(|pd| unsafe { (*pd.as_ptr()).context } != context.as_ptr()) {
             return Err(Error::invalid("the ibv_pd belongs to another ibv_context"));
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the embedding program keeps the context open for as long as the device lives.
         let context = unsafe { Context::adopt(context) }?;
         // The events on the adopted context's queue are its owner's to read.
         let queue = context.sibling()?;
@@ -104,17 +98,6 @@ impl Devx {
         // SAFETY: the domain is new.
         Ok(unsafe { Owned::new(&self.kernel, pd, context.api.ibv_dealloc_pd) })
     }
-
-    fn number_of(&self, pd: &Handle<sys::ibv_pd>) -> Result<u32> {
-        // SAFETY: zeros are a value of both structures, and the domain is alive.
-        let number = unsafe {
-            let (mut found, mut request): (sys::mlx5dv_pd, sys::mlx5dv_obj) = mem::zeroed();
-            (request.pd_in, request.pd_out) = (pd.get(), &raw mut found);
-            let export = self.kernel.context.api.mlx5dv_init_obj;
-            status(export(&mut request, sys::MLX5DV_OBJ_PD)).map(|()| found.pdn)
-        };
-        number.map_err(Error::io("read a protection domain's number"))
-    }
 }
 
 impl Drop for Devx {
@@ -140,14 +123,14 @@ impl Backend for Devx {
         Ok(Box::new(DevxObject::create(&self.kernel, input, output)?))
     }
 
-    fn alloc_pd(&self) -> Result<(u32, Box<dyn Resource>)> {
-        if let Some(pd) = &self.adopted_pd {
-            return Ok((self.number_of(pd)?, Box::new(Adopted)));
-        }
-        let pd = self.new_pd()?;
-        match self.number_of(&pd.handle) {
-            Ok(number) => Ok((number, Box::new(pd))),
-            Err(error) => pd.destroy().and(Err(error)),
+    fn alloc_pd(&self) -> Result<(u32, Box<dyn Domain>)> {
+        let pd = Box::new(match self.adopted_pd {
+            Some(pd) => DevxDomain::Adopted(pd, self.kernel.clone()),
+            None => DevxDomain::Own(self.new_pd()?),
+        });
+        match pd.number() {
+            Ok(number) => Ok((number, pd)),
+            Err(error) => pd.release().and(Err(error)),
         }
     }
 
@@ -155,24 +138,12 @@ impl Backend for Devx {
         object::alloc_uar(&self.kernel)
     }
 
-    unsafe fn register(
-        &self,
-        memory: Memory<'_>,
-        device_writes: bool,
-    ) -> Result<(u32, Box<dyn Resource>)> {
-        // SAFETY: the caller's promise.
-        unsafe { object::register(&self.kernel, memory, device_writes) }
+    fn attach(&self, memory: Span) -> Result<Box<dyn Attached>> {
+        Ok(Box::new(DevxAttached(memory, self.kernel.clone())))
     }
 
-    unsafe fn verbs_region(&self, region: NonNull<c_void>) -> Option<VerbsRegion> {
-        // SAFETY: the caller's promise.
-        let region = unsafe { region.cast::<sys::ibv_mr>().as_ref() };
-        (region.pd == self.adopted_pd.as_ref()?.get()).then(|| VerbsRegion {
-            address: region.addr.addr() as u64,
-            len: region.length as u64,
-            local_key: region.lkey,
-            remote_key: region.rkey,
-        })
+    fn adopted_domain(&self) -> Option<usize> {
+        self.adopted_pd.map(|pd| pd.get().addr())
     }
 
     fn completion_eqn(&self) -> Result<u32> {

@@ -2,8 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::io;
-use std::os::fd::AsRawFd;
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use mlx5_prm::{CommandOpcode as Opcode, CommandOut};
@@ -13,10 +12,8 @@ use zerocopy::FromBytes;
 use super::context::{Context, Handle, errno, status};
 use super::events::Listener;
 use super::sys;
-use crate::backend::{
-    ADAPTER_PAGE, LARGEST_PAGE, Memory, RawObject, Resource, Signal, UarPage, check_status, header,
-};
-use crate::values::{Error, Event, Result};
+use crate::backend::{ADAPTER_PAGE, RawObject, Resource, Signal, UarPage, check_status, header};
+use crate::values::{Error, Event, Result, log};
 
 /// The kernel's interface gives a mailbox's length 16 bits, and libibverbs aborts on more.
 const LONGEST_MAILBOX: usize = u16::MAX as usize;
@@ -61,7 +58,10 @@ impl Kernel {
         result.or_else(|cause| {
             check_status(input, &answer)?;
             Err(match errno(&cause) {
-                Some(Errno::INVAL) => Error::NotPermitted { opcode },
+                Some(Errno::INVAL) => {
+                    log!(debug, "the kernel does not pass {opcode} on");
+                    Error::NotPermitted { opcode }
+                }
                 _ => self.refused(&format!("run {opcode}"))(cause),
             })
         })
@@ -73,7 +73,7 @@ impl Kernel {
 pub(super) struct Owned<T> {
     pub(super) handle: Handle<T>,
     destroy: unsafe extern "C" fn(*mut T) -> c_int,
-    kernel: Arc<Kernel>,
+    pub(super) kernel: Arc<Kernel>,
 }
 
 impl<T> Owned<T> {
@@ -168,44 +168,6 @@ impl RawObject for DevxObject {
     }
 }
 
-/// # Safety
-///
-/// As for [`Backend::register`](crate::backend::Backend::register).
-pub(super) unsafe fn register(
-    kernel: &Arc<Kernel>,
-    memory: Memory<'_>,
-    device_writes: bool,
-) -> Result<(u32, Box<dyn Resource>)> {
-    let (addr, size, comp_mask, dmabuf_fd) = match memory {
-        Memory::Host { start, len } => (start.as_ptr().cast(), len, 0, -1),
-        Memory::DmaBuf { fd, offset, len } => {
-            let offset = ptr::without_provenance_mut::<c_void>(offset as usize);
-            (offset, len, sys::MLX5DV_UMEM_MASK_DMABUF, fd.as_raw_fd())
-        }
-    };
-    // Larger pages only where the umem starts on a boundary of every size that may be chosen.
-    let large = size >= LARGEST_PAGE && addr.addr().is_multiple_of(LARGEST_PAGE);
-    let pgsz_bitmap = if large { 2 * LARGEST_PAGE - ADAPTER_PAGE } else { ADAPTER_PAGE } as u64;
-    let access = if device_writes { sys::IBV_ACCESS_LOCAL_WRITE } else { 0 };
-    let mut request =
-        sys::mlx5dv_devx_umem_in { addr, size, access, pgsz_bitmap, comp_mask, dmabuf_fd };
-
-    let api = kernel.context.api;
-    // SAFETY: the context is open, and the caller answers for the memory.
-    let umem =
-        Handle::new(unsafe { (api.mlx5dv_devx_umem_reg_ex)(kernel.context.get(), &mut request) });
-    let umem = umem.map_err(|cause| match memory {
-        Memory::Host { .. } => kernel.health().err().unwrap_or_else(|| Error::pinning(size, cause)),
-        Memory::DmaBuf { .. } => {
-            kernel.refused("register a dma-buf (it needs Linux 6.1 or later)")(cause)
-        }
-    })?;
-    // SAFETY: the umem is new.
-    Ok(unsafe {
-        ((*umem.get()).umem_id, Box::new(Owned::new(kernel, umem, api.mlx5dv_devx_umem_dereg)))
-    })
-}
-
 #[derive(Debug)]
 struct DevxUar(Handle<sys::mlx5dv_devx_uar>, Arc<Kernel>);
 
@@ -225,6 +187,9 @@ pub(super) fn alloc_uar(kernel: &Arc<Kernel>) -> Result<(UarPage, Box<dyn Resour
         |kind| Handle::new(unsafe { (context.api.mlx5dv_devx_alloc_uar)(context.get(), kind) });
     let combining = alloc(sys::MLX5DV_UAR_ALLOC_TYPE_BF);
     let write_combining = combining.is_ok();
+    if let Err(cause) = &combining {
+        log!(info, "{} gives no write-combining register, so no BlueFlame: {cause}", context.name);
+    }
     let uar = combining
         .or_else(|_| alloc(sys::MLX5DV_UAR_ALLOC_TYPE_NC_DEDICATED))
         .or_else(|_| alloc(sys::MLX5DV_UAR_ALLOC_TYPE_NC))

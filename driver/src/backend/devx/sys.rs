@@ -204,6 +204,10 @@ pub(super) type _compat_ibv_port_attr = ibv_port_attr;
 
 constants! {
     IBV_ACCESS_LOCAL_WRITE: u32 = 1;
+    IBV_ACCESS_REMOTE_WRITE: u32 = 1 << 1;
+    IBV_ACCESS_REMOTE_READ: u32 = 1 << 2;
+    IBV_ACCESS_REMOTE_ATOMIC: u32 = 1 << 3;
+    IBV_ACCESS_RELAXED_ORDERING: u32 = 1 << 20;
     IBV_LINK_LAYER_ETHERNET: u8 = 2;
     IBV_QPF_GRH_REQUIRED: u8 = 1;
     IBV_GID_TYPE_ROCE_V1: u32 = 1;
@@ -218,7 +222,6 @@ constants! {
     MLX5DV_CONTEXT_FLAGS_DEVX: u32 = 1;
     MLX5DV_OBJ_AH: u64 = 1 << 5;
     MLX5DV_OBJ_PD: u64 = 1 << 6;
-    MLX5DV_UMEM_MASK_DMABUF: u64 = 1;
     MLX5DV_UAR_ALLOC_TYPE_BF: u32 = 0;
     MLX5DV_UAR_ALLOC_TYPE_NC: u32 = 1;
     // Newer than rdma-core 44, which refuses it.
@@ -236,6 +239,9 @@ functions! {
         fn _ibv_query_gid_table(*mut ibv_context, *mut ibv_gid_entry, usize, u32, usize) -> isize;
         fn ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
         fn ibv_dealloc_pd(*mut ibv_pd) -> c_int;
+        fn ibv_reg_mr_iova2(*mut ibv_pd, *mut c_void, usize, u64, u32) -> *mut ibv_mr;
+        fn ibv_reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
+        fn ibv_dereg_mr(*mut ibv_mr) -> c_int;
         fn ibv_create_ah(*mut ibv_pd, *mut ibv_ah_attr) -> *mut ibv_ah;
         fn ibv_destroy_ah(*mut ibv_ah) -> c_int;
         fn ibv_get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
@@ -250,6 +256,7 @@ functions! {
         fn mlx5dv_devx_obj_modify(*mut mlx5dv_devx_obj, *const c_void, usize, *mut c_void, usize) -> c_int;
         fn mlx5dv_devx_obj_query(*mut mlx5dv_devx_obj, *const c_void, usize, *mut c_void, usize) -> c_int;
         fn mlx5dv_devx_obj_destroy(*mut mlx5dv_devx_obj) -> c_int;
+        fn mlx5dv_devx_umem_reg(*mut ibv_context, *mut c_void, usize, u32) -> *mut mlx5dv_devx_umem;
         fn mlx5dv_devx_umem_reg_ex(*mut ibv_context, *mut mlx5dv_devx_umem_in) -> *mut mlx5dv_devx_umem;
         fn mlx5dv_devx_umem_dereg(*mut mlx5dv_devx_umem) -> c_int;
         fn mlx5dv_devx_alloc_uar(*mut ibv_context, u32) -> *mut mlx5dv_devx_uar;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use crate::backend::Signal;
+use crate::backend::{Signal, Span};
 use crate::values::Result;
 
 /// The place of the device ID in configuration space.
@@ -50,12 +50,14 @@ pub(crate) trait Bus: Debug + Send + Sync {
     /// The I/O addresses that may be mapped.
     fn address_space(&self) -> Vec<Range<u64>>;
 
-    /// Lets the function reach whole host pages at `iova`.
+    /// Lets the function reach the [pages](Span::pages) of `memory` at `iova`. It may be able to
+    /// write them even if they need not be `writable`.
     ///
     /// # Safety
     ///
-    /// The pages must stay mapped in this process until [`Bus::unmap`] has succeeded.
-    unsafe fn map(&self, iova: u64, start: NonNull<u8>, len: usize, writable: bool) -> Result<()>;
+    /// `memory`, or a clone, must live until [`Bus::unmap`] has succeeded.
+    #[allow(unsafe_code)]
+    unsafe fn map(&self, iova: u64, memory: &Span, writable: bool) -> Result<()>;
 
     /// Undoes one [`Bus::map`]. Once it has succeeded, no access is in progress or can begin.
     fn unmap(&self, iova: u64, len: usize) -> Result<()>;

@@ -6,17 +6,17 @@
 
 use std::collections::BTreeMap;
 use std::ptr::NonNull;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
-use std::{hint, thread};
+use std::{hint, mem, thread};
 
 use mlx5_prm::{Field, HealthBuffer, HealthSyndrome, InitialSeg, NicInterface};
 
 use super::bus::{Bus, PCI_COMMAND, PCI_DEVICE_ID, PciCommand};
 use super::iova::AddressSpace;
 use crate::backend::hub::EventHub;
-use crate::backend::{Identity, LARGEST_PAGE};
-use crate::values::{Error, Fault, Result, lock};
+use crate::backend::{Identity, LARGEST_PAGE, Span};
+use crate::values::{Error, Fault, Result, lock, log};
 
 #[derive(Debug)]
 pub(super) struct Function {
@@ -142,33 +142,32 @@ impl Function {
         }
     }
 
-    /// Maps whole host pages at an I/O address that is a multiple of `align`.
-    ///
-    /// # Safety
-    ///
-    /// The pages must stay mapped in this process until [`Function::unmap`] has succeeded.
-    pub(super) unsafe fn map(
-        &self,
-        start: NonNull<u8>,
-        len: usize,
+    /// Maps the pages of `memory`. The first gets the place within `align` bytes, a power of two,
+    /// that the page of `like` has.
+    #[allow(unsafe_code)]
+    pub(super) fn map(
+        self: &Arc<Self>,
+        memory: Span,
         align: usize,
+        like: u64,
         writable: bool,
-    ) -> Result<u64> {
+    ) -> Result<Mapping> {
+        let (len, page) = (memory.pages()?.1, rustix::param::page_size() as u64);
+        let align = page.max(align as u64);
         let mut iommu = lock(&self.iommu);
         self.check()?;
-        let align = align.max(rustix::param::page_size());
-        let Some(iova) = iommu.space.take(len as u64, align as u64) else {
+        let Some(iova) = iommu.space.take(len as u64, align, (like - like % page) % align) else {
             return Err(Error::invalid(format!("the IOMMU has no room for {len} more bytes")));
         };
-        // SAFETY: the caller's promise.
-        let mapped = unsafe { self.bus.map(iova, start, len, writable) };
+        // SAFETY: the `Mapping` keeps the span until it has been unmapped.
+        let mapped = unsafe { self.bus.map(iova, &memory, writable) };
         mapped.inspect_err(|_| iommu.space.give(iova..iova + len as u64))?;
         iommu.mapped.insert(iova, len);
-        Ok(iova)
+        Ok(Mapping { memory, iova, function: self.clone() })
     }
 
     /// Undoes [`Function::map`], unless a failure already has.
-    pub(super) fn unmap(&self, iova: u64) -> Result<()> {
+    fn unmap(&self, iova: u64) -> Result<()> {
         let mut iommu = lock(&self.iommu);
         if let Some(&len) = iommu.mapped.get(&iova) {
             self.bus.unmap(iova, len)?;
@@ -176,6 +175,35 @@ impl Function {
             iommu.space.give(iova..iova + len as u64);
         }
         Ok(())
+    }
+}
+
+/// Memory that the function can reach until this is dropped. It is leaked if the IOMMU refuses that.
+#[derive(Debug)]
+pub(super) struct Mapping {
+    memory: Span,
+    /// Of the first page.
+    iova: u64,
+    function: Arc<Function>,
+}
+
+impl Mapping {
+    pub(super) fn memory(&self) -> &Span {
+        &self.memory
+    }
+
+    /// The function's address for the first byte.
+    pub(super) fn iova(&self) -> u64 {
+        self.iova + (self.memory.as_ptr().addr().get() % rustix::param::page_size()) as u64
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if let Err(error) = self.function.unmap(self.iova) {
+            log!(warn, "the IOMMU keeps a mapping, so {:?} are leaked: {error}", self.memory);
+            mem::forget(self.memory.clone());
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! From the bottom: [`bus`] is the platform; [`function`] keeps the IOMMU mappings and decides
 //! when the function has failed; [`command`], [`pages`] and [`eq`] are the three conversations
-//! with firmware, which [`boot`] starts and [`firmware`] keeps going; [`object`], [`umem`] and
+//! with firmware, which [`boot`] starts and [`firmware`] keeps going; [`object`], [`memory`] and
 //! [`port`] do what the kernel would.
 
 mod boot;
@@ -12,24 +12,24 @@ mod eq;
 mod firmware;
 mod function;
 mod iova;
+mod memory;
 mod object;
 mod pages;
 mod port;
 mod shared;
-mod umem;
 
 use std::sync::Arc;
 
-use mlx5_prm::{AllocPdIn, AllocUarIn, Command};
+use mlx5_prm::{AllocPdIn, AllocUarIn};
 
 use self::bus::Bus;
 use self::firmware::Firmware;
+use self::memory::{PciAttached, PciDomain};
 use self::object::PciObject;
 use self::port::Link;
-use self::umem::Umem;
 use super::hub::EventHub;
-use super::{ADAPTER_PAGE, Backend, Memory, RawObject, Resource, Server, UarPage};
-use crate::backend::{Identity, typed};
+use super::{ADAPTER_PAGE, Attached, Backend, Domain, RawObject, Resource, Server, Span, UarPage};
+use crate::backend::Identity;
 use crate::values::{Error, Gid, LocalAddress, Port, Result};
 
 /// What the caller chooses for a function that no kernel driver runs.
@@ -64,12 +64,6 @@ impl Pci {
     pub(crate) fn identity(&self) -> Result<Identity> {
         self.firmware.function().identity()
     }
-
-    fn allocate(&self, command: &impl Command) -> Result<Box<PciObject>> {
-        let create =
-            |input: &[u8], output: &mut [u8]| PciObject::create(&self.firmware, input, output);
-        Ok(Box::new(typed(command, &[], create)?.0))
-    }
 }
 
 impl Drop for Pci {
@@ -90,14 +84,14 @@ impl Backend for Pci {
         Ok(Box::new(PciObject::create(&self.firmware, input, output)?))
     }
 
-    fn alloc_pd(&self) -> Result<(u32, Box<dyn Resource>)> {
-        let pd = self.allocate(&AllocPdIn::new())?;
-        Ok((pd.number(), pd))
+    fn alloc_pd(&self) -> Result<(u32, Box<dyn Domain>)> {
+        let pd = PciObject::own(&self.firmware, &AllocPdIn::new(), &[])?;
+        Ok((pd.number(), Box::new(PciDomain(pd))))
     }
 
     fn alloc_uar(&self) -> Result<(UarPage, Box<dyn Resource>)> {
         let (function, caps) = (self.firmware.function(), &self.firmware.caps);
-        let uar = self.allocate(&AllocUarIn::new())?;
+        let uar = Box::new(PciObject::own(&self.firmware, &AllocUarIn::new(), &[])?);
         let base = function.uar_page(uar.number()).inspect_err(|_| _ = uar.destroy())?;
 
         let first = mlx5_prm::UarPage::BLUE_FLAME.byte_offset();
@@ -110,14 +104,8 @@ impl Backend for Pci {
         Ok((UarPage { id: uar.number(), base, registers, write_combining }, uar))
     }
 
-    unsafe fn register(
-        &self,
-        memory: Memory<'_>,
-        device_writes: bool,
-    ) -> Result<(u32, Box<dyn Resource>)> {
-        // SAFETY: the caller's promise.
-        let umem = unsafe { Umem::new(&self.firmware, memory, device_writes) }?;
-        Ok((umem.number(), Box::new(umem)))
+    fn attach(&self, memory: Span) -> Result<Box<dyn Attached>> {
+        Ok(Box::new(PciAttached::new(&self.firmware, memory)?))
     }
 
     fn completion_eqn(&self) -> Result<u32> {

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use mlx5_prm::zerocopy::{FromBytes, IntoBytes};
 use mlx5_prm::{
-    AccessMode, CommandIn, CommandOpcode as Opcode, CommandOut, CreateCqIn, CreateMkeyIn,
+    AccessMode, Command, CommandIn, CommandOpcode as Opcode, CommandOut, CreateCqIn, CreateMkeyIn,
     CreateQpIn, CreateRmpIn, DctState, DrainDctIn, Layout, QueryDctIn, u24,
 };
 
 use super::firmware::Firmware;
 use super::function::poll_until;
-use crate::backend::{RawObject, Resource, Signal, header};
+use crate::backend::{RawObject, Resource, Signal, header, typed};
 use crate::values::{Error, Result};
 
 /// Commands that make an object and answer with its number, each with the one that undoes it.
@@ -43,11 +43,25 @@ pub(super) struct PciObject {
 }
 
 impl PciObject {
+    /// Runs a command from above the seam, which names memory by umem.
     pub(super) fn create(
         firmware: &Arc<Firmware>,
         input: &[u8],
         output: &mut [u8],
     ) -> Result<Self> {
+        Self::run(firmware, &with_umems_valid(header(input)?.opcode(), input)?, output)
+    }
+
+    /// Runs a command of the back end's own, as it is.
+    pub(super) fn own(
+        firmware: &Arc<Firmware>,
+        command: &impl Command,
+        tail: &[u8],
+    ) -> Result<Self> {
+        Ok(typed(command, tail, |input, output| Self::run(firmware, input, output))?.0)
+    }
+
+    fn run(firmware: &Arc<Firmware>, input: &[u8], output: &mut [u8]) -> Result<Self> {
         let opcode = header(input)?.opcode();
         let Some(&(_, undo)) = UNDO.iter().find(|(make, _)| *make == opcode) else {
             return Err(Error::invalid(format!(
@@ -57,7 +71,7 @@ impl PciObject {
         if output.len() < CommandOut::BYTES {
             return Err(Error::invalid(format!("the answer to {opcode} has no room for a number")));
         }
-        firmware.queue.execute(&with_umems_valid(opcode, input)?, output)?;
+        firmware.queue.execute(input, output)?;
         let (answer, _) = CommandOut::ref_from_prefix(output).expect("the length was checked");
         Ok(Self { firmware: firmware.clone(), undo, number: answer.object_id() })
     }
@@ -66,7 +80,7 @@ impl PciObject {
         self.number.value()
     }
 
-    pub(super) fn firmware(&self) -> &Firmware {
+    pub(super) fn firmware(&self) -> &Arc<Firmware> {
         &self.firmware
     }
 

@@ -1,40 +1,33 @@
 //! Memory that the back end itself shares with firmware.
 
-use std::mem::ManuallyDrop;
+#![allow(unsafe_code)]
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use mlx5_prm::{Field, Layout};
 
-use super::function::Function;
-use crate::backend::Pages;
+use super::function::{Function, Mapping};
+use crate::backend::Span;
 use crate::values::Result;
 
 /// Zeroed pages, mapped for the function until they are dropped.
 #[derive(Debug)]
-pub(super) struct SharedMemory {
-    pages: ManuallyDrop<Pages>,
-    len: usize,
-    iova: u64,
-    function: Arc<Function>,
-}
+pub(super) struct SharedMemory(Mapping);
 
 impl SharedMemory {
     pub(super) fn new(function: &Arc<Function>, len: usize, align: usize) -> Result<Self> {
-        let len = len.next_multiple_of(rustix::param::page_size());
-        let pages = Pages::new(len)?;
-        // SAFETY: `drop` frees the pages only after unmapping them.
-        let iova = unsafe { function.map(pages.as_ptr(), len, align, true) }?;
-        Ok(Self { pages: ManuallyDrop::new(pages), len, iova, function: function.clone() })
+        let memory = Span::new(len.next_multiple_of(rustix::param::page_size()))?;
+        function.map(memory, align, 0, true).map(Self)
     }
 
     pub(super) fn len(&self) -> usize {
-        self.len
+        self.0.memory().len()
     }
 
     /// The function's address for the byte at `offset`.
     pub(super) fn iova(&self, offset: usize) -> u64 {
-        self.iova + offset as u64
+        self.0.iova() + offset as u64
     }
 
     /// Copies out a layout that the function has handed over.
@@ -59,16 +52,7 @@ impl SharedMemory {
     }
 
     fn at<T>(&self, offset: usize) -> *mut T {
-        assert!(offset + size_of::<T>() <= self.len);
-        self.pages.as_ptr().as_ptr().wrapping_add(offset).cast()
-    }
-}
-
-impl Drop for SharedMemory {
-    fn drop(&mut self) {
-        if self.function.unmap(self.iova).is_ok() {
-            // SAFETY: this is the last use of the field.
-            unsafe { ManuallyDrop::drop(&mut self.pages) }
-        }
+        assert!(offset + size_of::<T>() <= self.len());
+        self.0.memory().as_ptr().as_ptr().wrapping_add(offset).cast()
     }
 }

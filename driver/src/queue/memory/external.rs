@@ -7,7 +7,9 @@ use std::os::fd::AsFd;
 use std::ptr::NonNull;
 
 use super::Region;
-use crate::device::{DmaBuffer, Pd};
+use super::registered::Registered;
+use crate::backend::{Memory, Span, devx};
+use crate::device::Pd;
 use crate::values::{Access, Error, LocalSlice, OutOfBounds, RemoteSlice, Result};
 
 /// Registered memory that this crate did not allocate, and never reads or writes itself.
@@ -31,8 +33,8 @@ use crate::values::{Access, Error, LocalSlice, OutOfBounds, RemoteSlice, Result}
 pub struct ExternalRegion {
     local: LocalSlice,
     remote: RemoteSlice,
-    /// `None` if the registration is not ours either. Its ways of copying must not be used.
-    _registration: Option<Region>,
+    /// `None` if the registration is not ours either.
+    _registration: Option<Registered>,
 }
 
 impl ExternalRegion {
@@ -54,18 +56,19 @@ impl ExternalRegion {
         access: Access,
         owner: impl Send + Sync + 'static,
     ) -> Result<Self> {
-        // SAFETY: the caller's promise.
-        let buffer =
-            |writes| unsafe { DmaBuffer::borrowed(pd.device(), start, len, writes, owner) };
-        Region::register(pd, access, buffer).map(Self::registered)
+        // SAFETY: the program keeps the bytes mapped, and as writable as `access` needs, for as
+        // long as `owner` lives.
+        let memory = unsafe { Span::borrowed(start, len, owner) }?;
+        Self::register(pd, Memory::Host(&memory), access)
     }
 
     /// Registers `len` bytes at `offset` in a dma-buf, such as GPU memory that CUDA or ROCm has
     /// exported. The descriptor may be closed afterwards.
     ///
-    /// Through the kernel this needs Linux 6.1 and an exporter that lets its buffer be pinned.
+    /// Through the kernel this needs Linux 5.12, built with on-demand paging.
     /// The model takes any descriptor that can be mapped, a memfd too. So does VFIO, except that
-    /// Linux refuses it a dma-buf in system memory, such as udmabuf's.
+    /// Linux refuses it a dma-buf in system memory, such as udmabuf's. If such a file is
+    /// shortened, requests for the part that it has lost may fail.
     ///
     /// ```
     /// use std::os::fd::OwnedFd;
@@ -82,8 +85,7 @@ impl ExternalRegion {
         len: usize,
         access: Access,
     ) -> Result<Self> {
-        let buffer = |writes| DmaBuffer::dma_buf(pd.device(), fd.as_fd(), offset, len, writes);
-        Region::register(pd, access, buffer).map(Self::registered)
+        Self::register(pd, Memory::DmaBuf { fd: fd.as_fd(), offset, len }, access)
     }
 
     /// Describes an `ibv_mr` of the domain that [`Device::from_verbs`](crate::Device::from_verbs)
@@ -96,19 +98,18 @@ impl ExternalRegion {
     /// - No request may use its slices once it is deregistered: keys and addresses are reused.
     /// - The rule on references of [`ExternalRegion::from_raw_parts`] holds.
     pub unsafe fn from_verbs(pd: &Pd, region: NonNull<c_void>) -> Result<Self> {
-        // SAFETY: the caller's promise.
-        let Some(region) = (unsafe { pd.device().backend()?.verbs_region(region) }) else {
+        let domain = pd.device().backend()?.adopted_domain();
+        // SAFETY: the program that made the `ibv_mr` keeps it alive.
+        let slices = domain.and_then(|domain| unsafe { devx::verbs_region(region, domain) });
+        let Some((local, remote)) = slices else {
             return Err(Error::invalid("the ibv_mr is not in an ibv_pd that this device adopted"));
         };
-        Ok(Self {
-            local: LocalSlice { address: region.address, len: region.len, key: region.local_key },
-            remote: RemoteSlice::new(region.address, region.len, region.remote_key),
-            _registration: None,
-        })
+        Ok(Self { local, remote, _registration: None })
     }
 
-    fn registered(region: Region) -> Self {
-        Self { local: region.local(), remote: region.remote(), _registration: Some(region) }
+    fn register(pd: &Pd, memory: Memory<'_>, access: Access) -> Result<Self> {
+        let keys = Registered::new(pd, memory, access)?;
+        Ok(Self { local: keys.whole, remote: keys.remote(), _registration: Some(keys) })
     }
 
     /// The length in bytes.
@@ -157,6 +158,6 @@ impl Region {
     /// As [`Region::new`], from the system's reserve of huge pages, which the device translates
     /// with fewer entries. It never falls back to ordinary pages.
     pub fn on_huge_pages(pd: &Pd, len: usize, page: HugePage, access: Access) -> Result<Self> {
-        Self::register(pd, access, |writes| DmaBuffer::huge(pd.device(), len, page as u8, writes))
+        Self::over(pd, Span::huge(len, page as u8)?, access)
     }
 }

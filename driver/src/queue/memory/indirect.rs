@@ -5,7 +5,7 @@ use zerocopy::IntoBytes;
 
 use super::key::{Key, MAX_TRANSLATION, fresh_address};
 use crate::backend::ADAPTER_PAGE;
-use crate::device::{Pd, Uses};
+use crate::device::Pd;
 use crate::ring::op::{Bind, Invalidate, Map};
 use crate::ring::{Request, translation, translation_slots};
 use crate::values::{Access, Error, Feature, LocalSlice, OutOfBounds, RemoteSlice, Result};
@@ -24,12 +24,7 @@ fn indirect(pd: &Pd, entries: usize) -> Result<Mkc> {
 fn unmapped(pd: &Pd, context: Mkc) -> Result<Key> {
     pd.device().caps().require(Feature::KeyRequests)?;
     let context = context.with_free(true).with_umr_en(true);
-    Key::new(
-        pd,
-        Uses::new(pd.device()),
-        CreateMkeyIn::new().with_memory_key_mkey_entry(context),
-        &[],
-    )
+    Key::new(pd, CreateMkeyIn::new().with_memory_key_mkey_entry(context), &[])
 }
 
 /// Refuses what one entry of a UMR cannot hold.
@@ -101,7 +96,7 @@ impl IndirectRegion {
         let command = CreateMkeyIn::new()
             .with_memory_key_mkey_entry(context)
             .with_translations_octword_actual_size(count as u32);
-        let key = Key::new(pd, Uses::new(pd.device()), command, entries.as_bytes())?;
+        let key = Key::new(pd, command, entries.as_bytes())?;
         Ok(Self { whole: LocalSlice { key: key.value, ..whole }, capacity: 0, _key: key })
     }
 

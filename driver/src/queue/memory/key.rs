@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU64};
 
-use mlx5_prm::{CreateMkeyIn, Mkey};
+use mlx5_prm::{CreateMkeyIn, Mkc, Mkey};
 
 use crate::device::{FirmwareObject, Pd, Uses};
 use crate::ring::ANY_QP;
@@ -27,7 +27,17 @@ pub(super) fn fresh_address(alignment: usize, offset: u64, len: u64) -> Result<u
     Ok(start.next_multiple_of(alignment) + offset % alignment)
 }
 
-/// A memory key. Dropping it ends all access through it.
+/// Adds to a context what every key of `pd` has. On some cards that is relaxed ordering.
+pub(super) fn base_context(pd: &Pd, context: Mkc) -> Mkc {
+    /// Makes it unlikely that a peer's stale key even passes for a live one.
+    static TAG: AtomicU8 = AtomicU8::new(0);
+
+    let relaxed_only = pd.device().caps().general().mkc_order_write_after_write_ro_only();
+    let context = context.with_qpn(ANY_QP).with_mkey_7_0(TAG.fetch_add(1, Relaxed));
+    context.with_lr(true).with_relaxed_ordering_write(relaxed_only)
+}
+
+/// An indirect key. Dropping it ends all access through it.
 #[derive(Debug)]
 pub(super) struct Key {
     pub(super) value: u32,
@@ -36,22 +46,11 @@ pub(super) struct Key {
 
 impl Key {
     /// Creates the key that `command` describes, in `pd` and readable locally.
-    pub(super) fn new(
-        pd: &Pd,
-        mut uses: Uses<'_>,
-        mut command: CreateMkeyIn,
-        entries: &[u8],
-    ) -> Result<Self> {
-        /// Makes it unlikely that a peer's stale key even passes for a live one.
-        static TAG: AtomicU8 = AtomicU8::new(0);
-
-        let tag = TAG.fetch_add(1, Relaxed);
-        let context = command.memory_key_mkey_entry_mut();
-        *context = context.with_pd(uses.name(pd)).with_qpn(ANY_QP).with_mkey_7_0(tag).with_lr(true);
+    pub(super) fn new(pd: &Pd, mut command: CreateMkeyIn, entries: &[u8]) -> Result<Self> {
+        let (mut uses, context) = (Uses::new(pd.device()), command.memory_key_mkey_entry_mut());
+        *context = base_context(pd, *context).with_pd(uses.name(pd));
+        let key = Mkey::new().with_tag(context.mkey_7_0());
         let (object, output) = uses.create(&command, entries)?;
-        Ok(Self {
-            value: Mkey::new().with_index(output.mkey_index()).with_tag(tag).key(),
-            _object: object,
-        })
+        Ok(Self { value: key.with_index(output.mkey_index()).key(), _object: object })
     }
 }

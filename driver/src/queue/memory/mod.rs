@@ -4,6 +4,7 @@ mod external;
 mod indirect;
 mod key;
 mod region;
+mod registered;
 
 pub use external::{ExternalRegion, HugePage};
 pub use indirect::{IndirectRegion, Window};

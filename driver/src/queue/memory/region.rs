@@ -3,13 +3,10 @@
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
-use std::sync::Arc;
 
-use mlx5_prm::{AccessMode, CreateMkeyIn, Mkc};
-
-use super::key::{Key, fresh_address};
-use crate::backend::LARGEST_PAGE;
-use crate::device::{DmaBuffer, Pd, Uses};
+use super::registered::Registered;
+use crate::backend::{Memory, Span};
+use crate::device::Pd;
 use crate::ring;
 use crate::values::{Access, LocalSlice, OutOfBounds, RemoteSlice, Result, check_range};
 
@@ -33,83 +30,48 @@ use crate::values::{Access, LocalSlice, OutOfBounds, RemoteSlice, Result, check_
 /// ```
 #[derive(Debug)]
 pub struct Region {
-    whole: LocalSlice,
-    strict_key: u32,
-    /// One, or with relaxed ordering two. Each keeps `memory` until it is destroyed.
-    _keys: Vec<Key>,
-    memory: Arc<DmaBuffer>,
+    keys: Registered,
+    memory: Span,
 }
 
 impl Region {
     /// Allocates and registers `len` zeroed bytes, starting on a page boundary.
     pub fn new(pd: &Pd, len: usize, access: Access) -> Result<Self> {
-        Self::register(pd, access, |writes| DmaBuffer::new(pd.device(), len, writes))
+        Self::over(pd, Span::new(len)?, access)
     }
 
     /// Registers the same memory again, with other rights or on another device. The memory lives
     /// until both regions are dropped.
     pub fn share(&self, pd: &Pd, access: Access) -> Result<Self> {
-        Self::register(pd, access, |writes| {
-            let (start, len) = (self.memory.as_ptr(), self.memory.len());
-            // SAFETY: the new buffer keeps the old one, which keeps the memory mapped and writable.
-            unsafe { DmaBuffer::borrowed(pd.device(), start, len, writes, self.memory.clone()) }
-        })
+        Self::over(pd, self.memory.clone(), access)
     }
 
-    /// Makes keys for the memory that `buffer` registers, given whether the device will write it.
-    pub(crate) fn register(
-        pd: &Pd,
-        access: Access,
-        buffer: impl FnOnce(bool) -> Result<DmaBuffer>,
-    ) -> Result<Self> {
-        let access = access.completed();
-        access.check(pd.device().caps())?;
-        let memory = Arc::new(buffer(access.contains(Access::LOCAL_WRITE))?);
-        let len = memory.len() as u64;
-        let address = fresh_address(LARGEST_PAGE, memory.page_offset(), len)?;
-        let key = |relaxed| {
-            let context = access
-                .grant(Mkc::new())
-                .with_access_mode(AccessMode::MTT)
-                .with_start_addr(address)
-                .with_len(len)
-                .with_relaxed_ordering_write(relaxed);
-            let mut uses = Uses::new(pd.device());
-            let command = CreateMkeyIn::new()
-                .with_memory_key_mkey_entry(context)
-                .with_mkey_umem_id(uses.name(&*memory));
-            Key::new(pd, uses, command, &[])
-        };
-        let mut keys = vec![key(false)?];
-        if access.contains(Access::RELAXED_ORDERING) {
-            keys.push(key(true)?);
-        }
-        let whole = LocalSlice { address, len, key: keys[keys.len() - 1].value };
-        Ok(Self { whole, strict_key: keys[0].value, _keys: keys, memory })
+    /// `memory` must be writable, and safe code must have no other way to it than a region.
+    pub(super) fn over(pd: &Pd, memory: Span, access: Access) -> Result<Self> {
+        Ok(Self { keys: Registered::new(pd, Memory::Host(&memory), access)?, memory })
     }
 
     /// The length in bytes, which is never 0.
     #[expect(clippy::len_without_is_empty, reason = "a region is never empty")]
     pub fn len(&self) -> u64 {
-        self.whole.len
+        self.keys.whole.len
     }
 
     /// All of it, for requests.
     #[inline(always)]
     pub fn local(&self) -> LocalSlice {
-        self.whole
+        self.keys.whole
     }
 
     /// `len` bytes from `offset` on, for requests.
     #[inline(always)]
     pub fn slice(&self, offset: u64, len: u64) -> Result<LocalSlice, OutOfBounds> {
-        self.whole.slice(offset, len)
+        self.keys.whole.slice(offset, len)
     }
 
     /// All of it, for a peer's requests. The rights are those that the region was made with.
     pub fn remote(&self) -> RemoteSlice {
-        let LocalSlice { address, len, key } = self.whole;
-        RemoteSlice { address, len, key, strict_key: self.strict_key }
+        self.keys.remote()
     }
 
     /// Copies bytes out. Those that the device is writing meanwhile may be old or new.
@@ -141,7 +103,7 @@ impl Region {
         self.memory.as_ptr()
     }
 
-    pub(crate) fn memory(&self) -> &Arc<DmaBuffer> {
+    pub(crate) fn memory(&self) -> &Span {
         &self.memory
     }
 
@@ -154,6 +116,6 @@ impl Region {
 
 impl AsRef<LocalSlice> for Region {
     fn as_ref(&self) -> &LocalSlice {
-        &self.whole
+        &self.keys.whole
     }
 }
