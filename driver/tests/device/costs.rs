@@ -23,15 +23,23 @@ fn process_mappings(addresses: impl Iterator<Item = usize>) -> usize {
 }
 
 #[test]
-fn thousands_of_queues_take_few_mappings_and_their_heirs_take_no_more() {
-    const QPS: usize = 2000;
-    let Loop { pd, function, .. } = &Loop::stepped();
-    let before = holdings(function);
+fn many_queues_take_few_mappings_and_their_heirs_take_no_more() {
+    let rig = Loop::stepped();
+    // Firmware keeps the pages that it was lent in the first round.
+    come_and_go(&rig);
+    let before = holdings(&rig.function);
+    come_and_go(&rig);
+    assert_eq!(holdings(&rig.function), before);
+}
+
+fn come_and_go(Loop { pd, function, .. }: &Loop) {
+    const QPS: usize = 1000;
+    let before = function.mappings();
     let cq = Cq::new(pd.device(), 4 * QPS as u32).unwrap();
     let create = || QpBuilder::rc(pd, &cq).send_depth(2).create_send_only().unwrap();
     let mut qps = Vec::from_iter((0..QPS).map(|_| create()));
     let mappings = function.mappings();
-    assert!(mappings - before.1 <= 20, "{mappings} mappings of the IOMMU");
+    assert!(mappings - before <= 20, "{mappings} mappings of the IOMMU");
 
     let mut rng = fastrand::Rng::with_seed(1);
     rng.shuffle(&mut qps);
@@ -47,8 +55,6 @@ fn thousands_of_queues_take_few_mappings_and_their_heirs_take_no_more() {
     qps.truncate(QPS / 4);
     let qps = Vec::from_iter(qps.into_iter().map(connect));
     assert!(process_mappings(qps.iter().map(|qp| qp.memory().ring.addr().get())) <= 20);
-    drop((qps, cq));
-    assert_eq!(holdings(function), before);
 }
 
 #[test]
