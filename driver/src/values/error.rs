@@ -8,7 +8,7 @@ use mlx5_prm::{CommandOpcode, CommandStatus, DeliveryStatus, HealthSyndrome};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
-use crate::values::{CompletionError, PostError};
+use crate::values::{CompletionError, OutOfBounds, PostError};
 
 /// The result of a control-path operation.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -203,6 +203,12 @@ pub enum Fault {
     /// It broke the rules of the command interface.
     #[error("{0}")]
     Protocol(&'static str),
+}
+
+impl From<OutOfBounds> for Error {
+    fn from(error: OutOfBounds) -> Self {
+        Self::invalid(error.to_string())
+    }
 }
 
 impl Error {

@@ -22,12 +22,6 @@ pub(crate) fn check_range(offset: u64, len: u64, size: u64) -> Result<(), OutOfB
     }
 }
 
-impl From<OutOfBounds> for crate::values::Error {
-    fn from(error: OutOfBounds) -> Self {
-        Self::invalid(error.to_string())
-    }
-}
-
 /// Bytes of a local region: one scatter or gather element.
 ///
 /// A slice does not keep its region alive, and costs nothing to copy. Once the region is dropped,

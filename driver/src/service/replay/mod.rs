@@ -35,15 +35,17 @@
 //! }
 //! ```
 
+mod fate;
 mod keys;
 mod outstanding;
 mod plan;
 mod reissue;
 
 pub use crate::tracking::{NoReplay, Replay, Tracking};
+pub use fate::Fate;
 pub use keys::KeyMap;
 pub use outstanding::{Outstanding, Unfinished};
-pub use plan::{Fate, Plan};
+pub use plan::Plan;
 
 use crate::queue::qp::Qp;
 use crate::values::{Rc, Result};

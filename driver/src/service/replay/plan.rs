@@ -7,27 +7,11 @@ use mlx5_prm::wqe::Operation;
 
 use super::outstanding::{Piece, class_of};
 use super::reissue::{Rebuilt, Reissue};
-use super::{KeyMap, Outstanding, Receipt, Unfinished};
+use super::{Fate, KeyMap, Outstanding, Receipt, Unfinished};
 use crate::queue::qp::Qp;
 use crate::ring::op::Class;
 use crate::tracking::Tracking;
 use crate::values::{Error, PostError, Rc, Result};
-
-/// Why a request is not reissued.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Fate {
-    /// It succeeded, and only its acknowledgement was lost.
-    Delivered,
-    /// Its result is lost: it is an atomic that has been applied, or a read whose bytes later
-    /// requests may have changed. Its result buffers hold anything.
-    Unknowable,
-    /// It has failed: it names memory that the [`KeyMap`] lacks.
-    Unmapped,
-    /// It changes a key or closes a window, which belong to the old connection. A change of a
-    /// local key may or may not have been made.
-    NotReplayable,
-}
 
 /// Each unfinished request, either settled or ready to be posted again.
 ///
