@@ -56,8 +56,8 @@ pub use mlx5_sim as sim;
 pub use queue::cq::{Cq, CqBuilder, CqHandle, EntrySize, Poll, Wake};
 pub use queue::memory::{ExternalRegion, HugePage, IndirectRegion, Region, Window};
 pub use queue::qp::{
-    DcTarget, Destination, Qp, QpBuilder, QpState, QpStatus, Refused, SendBatch, Transfer,
-    Unconnected,
+    DcTarget, Destination, Qp, QpBuilder, QpState, QpStatus, Refused, SendBatch, ThreadQp,
+    Transfer, Unconnected,
 };
 pub use queue::recv::{Inbox, RecvBatch, RecvQueue, Srq, SrqBuilder, SrqHandle};
 pub use ring::{Buffers, Inline, InlineList, Masked, Payload, Request, op};
@@ -74,5 +74,6 @@ pub use values::{
 static_assertions::assert_impl_all!(
     (Device, Pd, Region, Cq, Qp, Qp<Ud>, RecvQueue, Srq, Inbox, Message, DcTarget, Completion): Send, Sync
 );
+static_assertions::assert_not_impl_any!(ThreadQp: Send, Sync);
 static_assertions::assert_not_impl_any!(Message: Clone);
 static_assertions::assert_not_impl_any!(Region: Clone, AsRef<[u8]>);

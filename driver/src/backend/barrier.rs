@@ -42,3 +42,11 @@ pub(crate) fn from_device() {
 pub(crate) fn flush_stores() {
     barrier!(x86_64: "sfence", aarch64: "dsb st");
 }
+
+/// Asks for earlier stores to a write-combining page to go out now, and orders nothing. x86 sends
+/// a full buffer on by itself. UCX has the same after a BlueFlame copy on a single thread.
+#[inline(always)]
+pub(crate) fn gather_stores() {
+    // This hint is `dgh`, which older CPUs ignore and older assemblers do not know.
+    barrier!(x86_64: "", aarch64: "hint #6");
+}

@@ -34,7 +34,7 @@ pub use command::{
 
 use crate::ring::Request;
 use crate::ring::op::{Bind, Invalidate};
-pub use crate::ring::{CqMemory, RecvMemory, RecvRing, SendMemory, SendRing};
+pub use crate::ring::{CqMemory, CqRing, RecvMemory, RecvRing, SendMemory, SendRing};
 pub use crate::values::Path;
 use crate::values::{Access, LocalSlice, RemoteSlice};
 

@@ -4,20 +4,28 @@
 
 mod copy;
 mod cq;
+mod gate;
 mod recv;
 mod request;
 mod send;
+mod sync;
 mod table;
+mod vector;
 mod view;
 
 pub(crate) use copy::copy;
-pub use cq::CqMemory;
-pub(crate) use cq::{Counter, CqRing, CqView, Cursor, Ready};
-pub(crate) use recv::{RecvLinks, RecvWriter};
+pub(crate) use cq::{Consumed, CqView, Cursor, Glance, scaled_counter};
+pub use cq::{CqMemory, CqRing};
+pub(crate) use gate::{Busy, Gated, Pass};
+pub(crate) use recv::RecvWriter;
 pub use recv::{RecvMemory, RecvRing};
-pub(crate) use request::{ANY_QP, Segment, put, translation, translation_slots};
+pub(crate) use request::{ANY_QP, translation, translation_slots};
 pub use request::{Buffers, Inline, InlineList, Masked, Payload, Request, op};
-pub(crate) use send::{BLOCK_SEGMENTS, Place};
+pub(crate) use send::{Place, Ring};
 pub use send::{SendMemory, SendRing};
-pub(crate) use table::{Table, TableRef};
+pub(crate) use sync::{
+    AtomicU16, AtomicU32, AtomicU64, Line, UnsafeCell, fence, opaque, prefetch, yield_now,
+};
+pub(crate) use table::{Scaled, Table, TableRef};
+pub(crate) use vector::{BLOCK_SEGMENTS, Segment};
 pub(crate) use view::{SendView, address_in};

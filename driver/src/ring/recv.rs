@@ -2,14 +2,12 @@
 
 use std::ptr::NonNull;
 use std::slice;
-use std::sync::Arc;
 
 use mlx5_prm::wqe::{SEGMENT_BYTES, TERMINATOR_LKEY};
 use mlx5_prm::{DoorbellCounter, WqeDataSeg, WqeSrqNextSeg};
 use zerocopy::transmute;
 
 use crate::backend::barrier;
-use crate::device::DmaBuffer;
 use crate::ring::{Buffers, Segment};
 
 /// Ends a WQE that has fewer buffers than it could hold.
@@ -52,6 +50,7 @@ unsafe impl Send for RecvWriter {}
 unsafe impl Sync for RecvWriter {}
 
 impl RecvWriter {
+    #[inline(always)]
     pub(crate) fn memory(&self) -> RecvMemory {
         self.memory
     }
@@ -74,6 +73,32 @@ impl RecvWriter {
                 segments.add(count).write(END_OF_LIST.to_array());
             }
             buffers.write(slice::from_raw_parts_mut(segments.as_ptr(), count));
+        }
+    }
+
+    /// In a shared ring, makes WQE `next` follow the one at `offset`.
+    ///
+    /// # Safety
+    ///
+    /// `offset` must be that of a WQE of a shared ring that is not posted.
+    #[inline(always)]
+    pub(crate) unsafe fn link(&mut self, offset: usize, next: u16) {
+        const BEFORE: usize = WqeSrqNextSeg::BYTES - WqeSrqNextSeg::NEXT_WQE_INDEX.byte_offset();
+        // SAFETY: a shared WQE's header lies just before its segments, and the field is aligned.
+        unsafe { self.segments.byte_add(offset).byte_sub(BEFORE).cast().write(next.to_be()) };
+    }
+
+    /// Points the first segment of the WQE at `offset` to another buffer of the same key and length.
+    ///
+    /// # Safety
+    ///
+    /// As for [`RecvWriter::write`].
+    #[inline(always)]
+    pub(crate) unsafe fn set_address(&mut self, offset: usize, address: u64) {
+        // SAFETY: the WQE is not the device's, and its segments are aligned.
+        unsafe {
+            let field = self.segments.byte_add(offset + WqeDataSeg::ADDR.byte_offset());
+            field.cast().write(address.to_be());
         }
     }
 
@@ -165,7 +190,7 @@ impl<const SHARED: bool> RecvRing<SHARED> {
             // SAFETY: the WQE is in the ring. Its link is final, as it is not the last free one.
             self.next = unsafe { ring.add(offset).cast::<WqeSrqNextSeg>().read() }.next_wqe_index();
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the offset is that of a WQE, which the caller knows the device is done with.
         unsafe { self.writer.write(offset, buffers) };
         self.posted = self.posted.wrapping_add(1);
         slot
@@ -179,43 +204,5 @@ impl<const SHARED: bool> RecvRing<SHARED> {
 
     pub(crate) fn into_writer(self) -> RecvWriter {
         self.writer
-    }
-}
-
-/// The links of a shared queue, for the poller that puts finished WQEs back on its list.
-#[derive(Debug)]
-pub(crate) struct RecvLinks {
-    /// The first WQE's link.
-    first: NonNull<u8>,
-    mask: u32,
-    stride: usize,
-    _buffer: Arc<DmaBuffer>,
-}
-
-// SAFETY: a link is written only while neither the device nor the poster reads it.
-unsafe impl Send for RecvLinks {}
-// SAFETY: as for `Send`; only the one poller calls `link`.
-unsafe impl Sync for RecvLinks {}
-
-impl RecvLinks {
-    /// For a ring at the start of `buffer`.
-    pub(crate) fn new(buffer: Arc<DmaBuffer>, wqes: u32, stride: usize) -> Self {
-        assert!(
-            wqes.is_power_of_two() && stride.is_multiple_of(WqeSrqNextSeg::BYTES) && stride > 0
-        );
-        let ring = super::address_in(&buffer, 0, wqes as usize * stride);
-        // SAFETY: within the first WQE.
-        let first = unsafe { ring.add(WqeSrqNextSeg::NEXT_WQE_INDEX.byte_offset()) };
-        Self { first, mask: wqes - 1, stride, _buffer: buffer }
-    }
-
-    /// Makes `next` follow `last`, which must be the end of the list.
-    #[inline(always)]
-    pub(crate) fn link(&self, last: u16, next: u16) {
-        // SAFETY: the masked index is within the ring, and the field is aligned.
-        unsafe {
-            let field = self.first.add((u32::from(last) & self.mask) as usize * self.stride);
-            field.cast::<u16>().write_volatile(next.to_be());
-        }
     }
 }

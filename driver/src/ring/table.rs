@@ -4,80 +4,119 @@ use std::marker::PhantomData;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-/// A shared array whose length is a power of two, and whose index wraps.
-///
-/// `AHEAD` more items lie before it, which no index reaches but the same pointer does.
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::sync::LINE;
+
+/// A shared array whose length is a power of two, and whose index wraps. It shares no cache line
+/// with anything else.
 #[derive(Debug)]
-pub(crate) struct Table<T, const AHEAD: usize = 0> {
-    items: Arc<[T]>,
-    /// The offset of the last item, in bytes.
-    last: usize,
+pub(crate) struct Table<T> {
+    items: TableRef<'static, T>,
+    /// Holds the items, and perhaps those of other tables.
+    _slab: Arc<[T]>,
 }
 
-impl<T, const AHEAD: usize> Table<T, AHEAD> {
+impl<T> Table<T> {
     /// Holds at least `len` items.
-    pub(crate) fn new(len: usize, item: impl FnMut(usize) -> T) -> Self {
-        const { assert!(size_of::<T>().is_power_of_two()) };
-        let len = len.next_power_of_two();
-        Self { items: (0..AHEAD + len).map(item).collect(), last: (len - 1) * size_of::<T>() }
+    pub(crate) fn new(len: usize, item: impl Fn(usize) -> T) -> Self {
+        Self::many(1, len, item).next().expect("one was asked for")
     }
 
-    #[inline(always)]
+    /// `count` tables in one allocation, so that a walk over all of them touches few pages.
+    ///
+    /// The line between two also keeps their first items from falling in the same cache sets.
+    pub(crate) fn many(
+        count: usize,
+        len: usize,
+        item: impl Fn(usize) -> T,
+    ) -> impl Iterator<Item = Self> {
+        let (len, gap) = (len.next_power_of_two(), LINE.div_ceil(size_of::<T>()));
+        let indices =
+            (0..count * (gap + len) + gap).map(|at| (at % (gap + len)).saturating_sub(gap));
+        let slab: Arc<[T]> = indices.map(item).collect();
+        (0..count).map(move |table| {
+            let first = NonNull::from(&slab[table * (gap + len) + gap..][..len]).cast();
+            let items = TableRef { first, last: (len - 1) * Self::SCALE, items: PhantomData };
+            Self { items, _slab: slab.clone() }
+        })
+    }
+
+    const SCALE: usize = TableRef::<T>::SCALE;
+
     pub(crate) fn len(&self) -> usize {
-        self.items.len() - AHEAD
+        self.items.last / Self::SCALE + 1
     }
 
     #[inline(always)]
     pub(crate) fn borrow(&self) -> TableRef<'_, T> {
-        // SAFETY: there is at least one item after those ahead.
-        let first = unsafe { NonNull::from(&*self.items).cast().add(AHEAD) };
-        TableRef { first, last: self.last, items: PhantomData }
+        self.items
     }
 
     #[inline(always)]
-    pub(crate) fn at(&self, index: u32) -> &T {
-        self.borrow().at_offset(index as usize * size_of::<T>())
-    }
-
-    /// # Safety
-    ///
-    /// `offset` must be that of an item, in bytes.
-    #[inline(always)]
-    pub(crate) unsafe fn at_offset_unchecked(&self, offset: usize) -> &T {
-        // SAFETY: the caller's promise.
-        unsafe { &*self.items.as_ptr().add(AHEAD).byte_add(offset) }
-    }
-
-    #[inline(always)]
-    pub(crate) fn ahead(&self) -> &[T; AHEAD] {
-        // SAFETY: the items start with that many.
-        unsafe { &*self.items.as_ptr().cast() }
-    }
-}
-
-impl<T> Table<T> {
-    /// # Panics
-    ///
-    /// If the table has been cloned.
-    pub(crate) fn at_mut(&mut self, index: u32) -> &mut T {
-        let items = Arc::get_mut(&mut self.items).expect("a table that changes is not shared");
-        &mut items[index as usize & (items.len() - 1)]
+    pub(crate) fn at(&self, index: usize) -> &T {
+        self.borrow().at(index)
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {
-        self.items.iter()
+        (0..self.len()).map(|index| self.at(index))
     }
 }
 
-impl<T: Default, const AHEAD: usize> Table<T, AHEAD> {
+impl<T: Default> Table<T> {
     pub(crate) fn zeroed(len: usize) -> Self {
         Self::new(len, |_| T::default())
     }
 }
 
-impl<T, const AHEAD: usize> Clone for Table<T, AHEAD> {
+impl<T> Clone for Table<T> {
     fn clone(&self) -> Self {
-        Self { items: self.items.clone(), last: self.last }
+        Self { items: self.items, _slab: self._slab.clone() }
+    }
+}
+
+/// A position in a table of 16-byte items, in bytes. No addressing mode scales by 16, so such
+/// positions are kept and masked already scaled.
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, FromBytes, IntoBytes, Immutable,
+)]
+#[repr(transparent)]
+pub(crate) struct Scaled(pub(super) usize);
+
+impl Scaled {
+    pub(crate) const STEP: usize = 16;
+
+    #[inline(always)]
+    pub(crate) fn of(index: usize) -> Self {
+        Self(index.wrapping_mul(Self::STEP))
+    }
+
+    #[inline(always)]
+    pub(crate) fn index(self) -> usize {
+        self.0 / Self::STEP
+    }
+
+    /// The offset of the same position among items of `size` bytes, a multiple of 16. The position
+    /// must have been wrapped.
+    #[inline(always)]
+    pub(crate) fn times(self, size: usize) -> usize {
+        self.0 * (size / Self::STEP)
+    }
+
+    #[inline(always)]
+    pub(crate) fn next(self) -> Self {
+        self.plus(1)
+    }
+
+    #[inline(always)]
+    pub(super) fn plus(self, items: usize) -> Self {
+        Self(self.0.wrapping_add(Self::of(items).0))
+    }
+
+    /// Wrapped for a ring, a power of two long, whose last position is `last`.
+    #[inline(always)]
+    pub(super) fn within(self, last: Self) -> Self {
+        Self(self.0 & last.0)
     }
 }
 
@@ -85,8 +124,9 @@ impl<T, const AHEAD: usize> Clone for Table<T, AHEAD> {
 #[derive(Debug)]
 pub(crate) struct TableRef<'a, T> {
     first: NonNull<T>,
+    /// The last index, times [`TableRef::SCALE`].
     last: usize,
-    items: PhantomData<&'a [T]>,
+    items: PhantomData<&'a ()>,
 }
 
 // SAFETY: it stands for a `&[T]`.
@@ -94,12 +134,64 @@ unsafe impl<T: Sync> Send for TableRef<'_, T> {}
 // SAFETY: as for `Send`.
 unsafe impl<T: Sync> Sync for TableRef<'_, T> {}
 
-impl<'a, T> TableRef<'a, T> {
-    /// The item that holds byte `offset` of the table, repeated without end.
+impl<T> Clone for TableRef<'_, T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for TableRef<'_, T> {}
+
+impl<'a, T: 'a> TableRef<'a, T> {
+    const SCALE: usize = if size_of::<T>() == Scaled::STEP { Scaled::STEP } else { 1 };
+
+    /// The index within the table that `index` wraps to.
     #[inline(always)]
-    pub(crate) fn at_offset(&self, offset: usize) -> &'a T {
-        // SAFETY: the table's length and an item's size are powers of two, so the masked offset is
-        // that of an item.
-        unsafe { self.first.byte_add(offset & self.last).as_ref() }
+    pub(crate) fn wrap(self, index: usize) -> usize {
+        (index.wrapping_mul(Self::SCALE) & self.last) / Self::SCALE
+    }
+
+    #[inline(always)]
+    pub(crate) fn at(self, index: usize) -> &'a T {
+        // SAFETY: `wrap` gives an index within the table.
+        unsafe { self.get(self.wrap(index)) }
+    }
+
+    /// # Safety
+    ///
+    /// `index` must be within the table.
+    #[inline(always)]
+    pub(crate) unsafe fn get(self, index: usize) -> &'a T {
+        // SAFETY: the table's slab lives for `'a`, and the caller keeps the index within it.
+        unsafe { self.first.add(index).as_ref() }
+    }
+
+    /// As [`TableRef::wrap`]. The position may have anything in its low four bits.
+    #[inline(always)]
+    pub(crate) fn wrap_scaled(self, position: Scaled) -> Scaled {
+        match Self::SCALE {
+            Scaled::STEP => Scaled(position.0 & self.last),
+            _ => Scaled::of(self.wrap(position.index())),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn at_scaled(self, position: Scaled) -> &'a T {
+        // SAFETY: `wrap_scaled` gives a position within the table.
+        unsafe { self.get_scaled(self.wrap_scaled(position)) }
+    }
+
+    /// # Safety
+    ///
+    /// `position` must have been wrapped for a table or ring of this length.
+    #[inline(always)]
+    pub(crate) unsafe fn get_scaled(self, position: Scaled) -> &'a T {
+        // SAFETY: a wrapped position is a whole number of steps, and less than the length.
+        unsafe {
+            match Self::SCALE {
+                Scaled::STEP => self.first.byte_add(position.0).as_ref(),
+                _ => self.get(position.index()),
+            }
+        }
     }
 }

@@ -22,7 +22,7 @@ pub(crate) fn address_in(buffer: &Span, offset: usize, len: usize) -> NonNull<u8
     unsafe { buffer.as_ptr().add(offset) }
 }
 
-/// A send ring that stays mapped after its queue is gone.
+/// Keeps a send ring mapped, for any thread to copy WQEs from.
 #[derive(Debug)]
 pub(crate) struct SendView {
     buffer: Arc<DmaBuffer>,
@@ -35,24 +35,20 @@ impl SendView {
         Self { buffer, offset, blocks }
     }
 
-    pub(crate) fn blocks(&self) -> usize {
-        self.blocks
-    }
-
     /// A copy of the WQE that starts at `index`, unwrapped.
-    pub(crate) fn wqe(&self, index: u16) -> Vec<u8> {
-        let mut wqe = self.block(index.into()).to_vec();
+    pub(crate) fn wqe(&self, index: usize) -> Vec<u8> {
+        let mut wqe = self.block(index).to_vec();
         let control = WqeCtrlSeg::from_array(*wqe.first_chunk().expect("a block is longer"));
         let len = control.wqe_bytes().max(WqeCtrlSeg::BYTES);
         for next in 1..len.div_ceil(BLOCK_BYTES) {
-            wqe.extend(self.block(usize::from(index) + next));
+            wqe.extend(self.block(index + next));
         }
         wqe.truncate(len);
         wqe
     }
 
     /// A copy of the block at `index`, which wraps.
-    pub(crate) fn block(&self, index: usize) -> [u8; BLOCK_BYTES] {
+    fn block(&self, index: usize) -> [u8; BLOCK_BYTES] {
         let offset = self.offset + index % self.blocks * BLOCK_BYTES;
         let from = address_in(&self.buffer, offset, BLOCK_BYTES);
         let mut block = [0; BLOCK_BYTES];

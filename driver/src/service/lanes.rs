@@ -115,7 +115,7 @@ impl<P: Payload, R: Tracking> Lane for QpLane<'_, P, R> {
     }
 
     fn notify(&mut self, fenced: bool) -> Result<(), PostError> {
-        let fence = match (fenced, self.qp.sender.may_reorder) {
+        let fence = match (fenced, !self.qp.sender.disorder().is_empty()) {
             (false, _) => FenceMode::NONE,
             (true, false) => FenceMode::SMALL_AND_FENCE,
             (true, true) => FenceMode::STRONG_ORDERING,

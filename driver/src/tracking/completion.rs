@@ -1,8 +1,13 @@
 //! A request or receive that succeeded.
 
-use mlx5_prm::{Cqe64, CqeOpcode, WqeOpcode};
+use std::fmt;
 
-use crate::tracking::Message;
+use mlx5_prm::{Cqe64, CqeFormat, CqeOpcode, WqeOpcode};
+use zerocopy::{Immutable, IntoBytes};
+
+use super::message::{Message, Ticket};
+use super::shelf::Shelf;
+use crate::ring::Pass;
 
 /// What a [`Completion`] completes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -38,22 +43,65 @@ pub struct Sender {
     pub has_grh: bool,
 }
 
-#[derive(Debug)]
-pub(crate) enum Extra {
-    None,
-    Message(Message),
-    Reply { bytes: [u8; Cqe64::BYTES], len: u8 },
+/// A request or receive that succeeded.
+pub struct Completion {
+    entry: Entry,
+    cookie: u64,
+    context: u64,
+    /// For a receive of an inbox. It and the ticket are a message, which is dropped with this.
+    pass: Option<Pass<Shelf>>,
 }
 
-/// A request or receive that succeeded.
-#[derive(Debug)]
-pub struct Completion {
-    pub(crate) cookie: u64,
-    pub(crate) cqe: Cqe64,
-    pub(crate) extra: Extra,
+/// A reply of up to 64 bytes starts in place of the ticket and runs on into the first half of the
+/// CQE, which means nothing for a request.
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+struct Entry {
+    ticket: Ticket,
+    cqe: Cqe64,
+}
+
+impl Drop for Completion {
+    #[inline(always)]
+    fn drop(&mut self) {
+        drop(self.take_message());
+    }
+}
+
+impl fmt::Debug for Completion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Completion")
+            .field("kind", &self.kind())
+            .field("cookie", &self.cookie)
+            .field("context", &self.context)
+            .field("cqe", &self.entry.cqe)
+            .finish_non_exhaustive()
+    }
 }
 
 impl Completion {
+    #[inline(always)]
+    pub(super) fn new(
+        cqe: &Cqe64,
+        cookie: u64,
+        context: u64,
+        pass: Option<Pass<Shelf>>,
+        ticket: Ticket,
+    ) -> Self {
+        Self { entry: Entry { ticket, cqe: *cqe }, cookie, context, pass }
+    }
+
+    #[inline(always)]
+    fn take_message(&mut self) -> Option<Message> {
+        self.pass.take().map(|pass| Message { pass, ticket: self.entry.ticket })
+    }
+
+    /// The [context](crate::QpBuilder::context) of the QP or DC target that it belongs to.
+    #[inline(always)]
+    pub fn context(&self) -> u64 {
+        self.context
+    }
+
     /// The cookie that it was posted with; for an [`Inbox`](crate::Inbox), the inbox's.
     #[inline(always)]
     pub fn cookie(&self) -> u64 {
@@ -63,7 +111,7 @@ impl Completion {
     /// What it completes.
     #[inline]
     pub fn kind(&self) -> CompletionKind {
-        match (self.cqe.opcode(), self.cqe.wqe_opcode()) {
+        match (self.cqe().opcode(), self.cqe().wqe_opcode()) {
             (CqeOpcode::REQ, opcode) => match opcode {
                 WqeOpcode::SEND | WqeOpcode::SEND_IMM | WqeOpcode::SEND_INVAL => {
                     CompletionKind::Send
@@ -81,43 +129,47 @@ impl Completion {
         }
     }
 
-    /// The number of the QP or DC target that it belongs to.
+    /// The number of the QP or DC target that it belongs to. A later queue may have the same
+    /// number; [`Completion::context`] tells them apart.
     #[inline(always)]
     pub fn queue(&self) -> u32 {
-        self.cqe.qpn().value()
+        self.cqe().qpn().value()
     }
 
     /// For a receive, the bytes that the peer sent or wrote; for UD they include the 40 of the
     /// [`Grh`](crate::Grh). It means nothing for a request.
     #[inline(always)]
     pub fn byte_len(&self) -> u32 {
-        self.cqe.byte_cnt().get()
+        self.cqe().byte_cnt().get()
     }
 
     /// The immediate value of the peer's send or write, if it had one.
     #[inline(always)]
     pub fn immediate(&self) -> Option<u32> {
-        matches!(self.cqe.opcode(), CqeOpcode::RESP_SEND_IMM | CqeOpcode::RESP_WR_IMM)
-            .then(|| self.cqe.imm_inval_pkey())
+        matches!(self.cqe().opcode(), CqeOpcode::RESP_SEND_IMM | CqeOpcode::RESP_WR_IMM)
+            .then(|| self.cqe().imm_inval_pkey())
     }
 
     /// The key of the [`Window`](crate::Window) that the peer's send closed, if it did.
+    #[inline]
     pub fn invalidated_key(&self) -> Option<u32> {
-        (self.cqe.opcode() == CqeOpcode::RESP_SEND_INV).then(|| self.cqe.imm_inval_pkey())
+        (self.cqe().opcode() == CqeOpcode::RESP_SEND_INV).then(|| self.cqe().imm_inval_pkey())
     }
 
     /// Whether the peer marked its message as solicited.
+    #[inline]
     pub fn is_solicited(&self) -> bool {
-        self.cqe.se()
+        self.cqe().se()
     }
 
     /// Where the datagram came from. It means nothing but for a receive on UD.
+    #[inline]
     pub fn sender(&self) -> Sender {
         Sender {
-            number: self.cqe.rqpn().value(),
-            lid: self.cqe.slid(),
-            service_level: self.cqe.sl().value(),
-            has_grh: self.cqe.grh().value() != 0,
+            number: self.cqe().rqpn().value(),
+            lid: self.cqe().slid(),
+            service_level: self.cqe().sl().value(),
+            has_grh: self.cqe().grh().value() != 0,
         }
     }
 
@@ -126,24 +178,24 @@ impl Completion {
     /// is big-endian.
     #[inline]
     pub fn reply(&self) -> Option<&[u8]> {
-        match &self.extra {
-            Extra::Reply { bytes, len } => Some(&bytes[..usize::from(*len)]),
-            _ => None,
-        }
+        let room = match (self.cqe().opcode(), self.cqe().format()) {
+            (CqeOpcode::REQ, CqeFormat::SCATTER_32) => self.cqe().scatter_32_ref(),
+            (CqeOpcode::REQ, CqeFormat::SCATTER_64) => self.entry.as_bytes(),
+            _ => return None,
+        };
+        room.get(..self.byte_len() as usize)
     }
 
     /// The message, if this is a receive of an [`Inbox`](crate::Inbox). Every such completion has
-    /// one, which must be [released](crate::Inbox::release) for its buffer to be used again.
-    #[inline]
-    pub fn into_message(self) -> Option<Message> {
-        match self.extra {
-            Extra::Message(message) => Some(message),
-            _ => None,
-        }
+    /// one, which is dropped with it unless it is taken out.
+    #[inline(always)]
+    pub fn into_message(mut self) -> Option<Message> {
+        self.take_message()
     }
 
     /// The CQE, with any compression undone.
+    #[inline(always)]
     pub fn cqe(&self) -> &Cqe64 {
-        &self.cqe
+        &self.entry.cqe
     }
 }

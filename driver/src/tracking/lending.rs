@@ -1,244 +1,241 @@
 //! The poller's side of an inbox: from a CQE to the bytes that it lends out.
 //!
-//! Every buffer counts as some strides; one, if the queue is not striding. Each stride comes back
-//! to the inbox exactly once: with a released message, or through `returns` if a filler or an
-//! error took it. The device's CQE says how many strides were used and where; nothing is predicted.
+//! The device's CQE says how many strides were used and where; nothing is predicted.
 
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicUsize};
 
-use mlx5_prm::{Bytes, Cqe64, CqeFormat, CqeOpcode};
+use mlx5_prm::{Cqe64, CqeFormat, CqeOpcode};
 
-use super::{Message, Tracker};
+use super::message::Ticket;
+use super::outcome::Outcome;
+use super::shelf::{Geometry, Loan, Posting, Shelf, Usage};
 use crate::backend::Span;
-use crate::ring::{Counter, CqRing, Table, address_in, copy};
-use crate::tracking::{Completion, Extra, Outcome};
-use crate::values::{MAX_STRIDING_MESSAGE, Topology};
+use crate::ring::{AtomicU64, Gated, Line, Pass, Scaled, Table, scaled_counter};
+use crate::values::{MAX_STRIDING_MESSAGE, Result, Topology};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Granularity {
-    Buffer,
-    Message,
-    Packet,
-}
-
-/// The shape of an inbox's buffers.
+/// Why a CQE gives no message. Nothing has changed.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Geometry {
-    granularity: Granularity,
-    stride: u32,
-    pub(crate) strides: u32,
-    pub(crate) buffer_len: u32,
-    /// From one buffer to the next: whole cache lines.
-    pub(crate) spacing: usize,
-}
-
-impl Geometry {
-    pub(crate) fn new(topology: Topology, max_message: Bytes<u32>) -> Self {
-        let granularity = match topology {
-            Topology::MessageBased(_) => Granularity::Message,
-            Topology::PerPacket(_) => Granularity::Packet,
-            _ => Granularity::Buffer,
-        };
-        let (stride, strides) = match topology.striding() {
-            Some(striding) => (striding.stride.get(), striding.per_buffer.get()),
-            None => (max_message.get(), 1),
-        };
-        let buffer_len = stride * strides;
-        let spacing = (buffer_len as usize).next_multiple_of(64);
-        Self { granularity, stride, strides, buffer_len, spacing }
-    }
-}
-
-/// Of one buffer that the device holds. Written by the poller.
-#[derive(Debug, Default)]
-struct Usage {
-    used: AtomicU32,
-    /// Those of `used` that no message has.
-    wasted: AtomicU32,
-}
-
-#[derive(Debug, Default)]
-struct Return {
-    buffer: AtomicU32,
-    strides: AtomicU32,
-}
-
-/// Why a CQE gives no message.
-#[derive(Debug, Clone, Copy)]
-pub(crate) enum Unlent {
+pub(super) enum Unlent {
     Outside,
     Stray,
+    /// Buffers may be waiting for this WQE of a cyclic ring.
+    Stalled,
 }
 
 #[derive(Debug)]
 pub(crate) struct Lender {
-    tracker: Arc<Tracker>,
-    memory: Span,
-    /// The device address of `memory`, which no other inbox of this process ever has.
-    identity: u64,
-    pub(crate) geometry: Geometry,
-    cookie: u64,
+    /// The shelf's tables, both as long as the ring.
+    postings: Table<Posting>,
     usage: Table<Usage>,
-    /// A ring that cannot overflow: a buffer is in it at most once until it is posted again.
-    returns: Table<Return>,
-    returned: AtomicUsize,
+    pub(super) pass: Pass<Shelf>,
+    pub(super) cookie: u64,
+    pub(crate) geometry: Geometry,
+    memory: Span,
+    /// The ring's length less the buffers.
+    slack: u64,
+    /// On a cyclic ring: how many WQEs have been finished.
+    finished: Line<AtomicU64>,
+}
+
+/// A WQE that is outstanding.
+struct Outstanding<'a> {
+    wqe: Scaled,
+    count: u64,
+    offset: usize,
+    usage: &'a Usage,
 }
 
 impl Lender {
+    /// Puts `shelf` behind its gate. `memory` is where its buffers are.
     pub(crate) fn new(
-        tracker: Arc<Tracker>,
+        shelf: Shelf,
         memory: Span,
-        identity: u64,
         geometry: Geometry,
-        buffers: u32,
         cookie: u64,
-    ) -> Self {
-        Self {
-            tracker,
-            memory,
-            identity,
-            geometry,
-            cookie,
-            usage: Table::zeroed(buffers as usize),
-            returns: Table::zeroed(buffers as usize),
-            returned: AtomicUsize::new(0),
-        }
+    ) -> Result<(Self, Gated<Shelf>)> {
+        assert!(geometry.buffers as usize * geometry.spacing <= memory.len());
+        let (postings, usage) = (shelf.postings.clone(), shelf.usage.clone());
+        let (slack, shelf) =
+            (postings.len() as u64 - u64::from(geometry.buffers), Gated::new(shelf)?);
+        let (pass, finished) = (shelf.pass(), Line::default());
+        Ok((Self { postings, usage, pass, cookie, geometry, memory, slack, finished }, shelf))
     }
 
-    /// The next buffer with wasted strides, and how many, for an inbox that has seen `seen`.
     #[inline(always)]
-    pub(crate) fn returned(&self, seen: usize) -> Option<(u32, u32)> {
-        (seen != self.returned.load(Acquire)).then(|| {
-            let entry = self.returns.at(seen as u32);
-            (entry.buffer.load(Relaxed), entry.strides.load(Relaxed))
-        })
+    fn outstanding(&self, cqe: &Cqe64) -> Result<Outstanding<'_>, Unlent> {
+        let wqe = self.postings.borrow().wrap_scaled(scaled_counter(cqe));
+        // SAFETY: the tables have the same length, to which the position was wrapped.
+        let (posting, usage) = unsafe {
+            (self.postings.borrow().get_scaled(wqe), self.usage.borrow().get_scaled(wqe))
+        };
+        let count = posting.count.load(Acquire);
+        if count == usage.finished.load(Relaxed) {
+            return Err(Unlent::Stray);
+        }
+        Ok(Outstanding { wqe, count, offset: posting.offset.load(Relaxed) as usize, usage })
     }
 
-    /// Takes a successful CQE, which is the current one of `ring`.
-    pub(crate) fn succeed(&self, cqe: &Cqe64, ring: &CqRing) -> Outcome<Completion> {
-        let (count, striding) = (cqe.striding(), self.geometry.granularity != Granularity::Buffer);
-        if striding && count.filler() {
-            let consumed = self.consume(cqe, count.strides().get().value().into(), true);
-            return consumed.map_or_else(|| Outcome::stray(cqe), |_| Outcome::Silent);
-        }
-        let data = match cqe.format() {
-            CqeFormat::PLAIN => None,
-            _ if striding => return Outcome::corrupt(cqe, "it holds data, on a striding queue"),
-            _ if cqe.opcode() == CqeOpcode::RESP_WR_IMM => None,
-            _ => match ring.scattered(cqe, cqe.byte_cnt().get() as usize) {
-                None => return Outcome::corrupt(cqe, "it claims more data than it holds"),
-                data => data,
-            },
-        };
-        let completion = match self.lend(cqe) {
-            Ok(completion) => completion,
-            Err(Unlent::Outside) => {
-                return Outcome::corrupt(cqe, "its message does not lie within its buffer");
-            }
-            Err(Unlent::Stray) => return Outcome::stray(cqe),
-        };
-        if let (Some(data), Extra::Message(message)) = (data, &completion.extra) {
-            let to = address_in(&self.memory, message.offset, message.len as usize);
-            // SAFETY: both ranges were checked. The buffer was the device's until this CQE, and
-            // the only message that refers to it is still here.
-            unsafe { copy(data.as_ptr(), to.as_ptr(), message.len as usize) };
-        }
-        Outcome::Done(completion)
-    }
-
-    /// Gives the message that a successful CQE announces, or does nothing.
+    /// Lends the whole buffer that a successful CQE names, on a queue that is not striding.
+    ///
+    /// The shelf of a cyclic ring has posted at most a buffer for each WQE that has finished, on
+    /// top of the first round. If that cannot have brought it a whole lap past this WQE, no buffer
+    /// waits for it, and any later posting will see that it is free.
     #[inline(always)]
-    pub(crate) fn lend(&self, cqe: &Cqe64) -> Result<Completion, Unlent> {
-        let Geometry { granularity, stride, strides: per_buffer, spacing, .. } = self.geometry;
-        let is_write = cqe.opcode() == CqeOpcode::RESP_WR_IMM;
-        let done = |message, cqe| {
-            Ok(Completion { cookie: self.cookie, cqe, extra: Extra::Message(message) })
-        };
-        let whole = |buffer: u32, len| Message {
-            inbox: self.identity,
-            offset: buffer as usize * spacing,
-            len,
-            buffer,
-            strides: 1,
-            is_first: true,
-            is_last: true,
-        };
-        if granularity == Granularity::Buffer {
-            let len = if is_write { 0 } else { cqe.byte_cnt().get() };
-            if len > stride {
-                return Err(Unlent::Outside);
-            }
-            let buffer = self.tracker.complete(Counter::of(cqe)).ok_or(Unlent::Stray)?;
-            return done(whole(buffer as u32, len), *cqe);
-        }
-
-        let (count, first) = (cqe.striding(), u32::from(cqe.stride_index()));
-        let (mut strides, mut byte_len) =
-            (u32::from(count.strides().get().value()), u32::from(count.length().get()));
-        let by_packet = granularity == Granularity::Packet;
-        if by_packet {
-            strides = strides.max(1);
-        } else if byte_len == 0 && strides > 0 && !is_write {
-            byte_len = MAX_STRIDING_MESSAGE;
-        }
-        let len = if is_write { 0 } else { byte_len };
-        if count.filler() || len > strides * stride || (strides > 0 && first + strides > per_buffer)
-        {
+    pub(super) fn lend_whole(
+        &self,
+        cqe: &Cqe64,
+        is_write: bool,
+        may_stall: bool,
+    ) -> Result<Ticket, Unlent> {
+        let len = if is_write { 0 } else { cqe.byte_cnt().get() };
+        if len > self.geometry.stride {
             return Err(Unlent::Outside);
         }
-        let buffer = whole(self.consume(cqe, strides, false).ok_or(Unlent::Stray)?, len);
-        let message = Message {
-            offset: buffer.offset + if len == 0 { 0 } else { (first * stride) as usize },
-            strides,
-            is_first: !by_packet || count.first(),
-            is_last: !by_packet || count.last(),
-            ..buffer
-        };
-        done(message, cqe.with_byte_cnt(Bytes::new(byte_len)))
+        let Outstanding { wqe, count, offset, usage } = self.outstanding(cqe)?;
+        if may_stall {
+            let finished = self.finished.load(Relaxed) + 1;
+            if finished > count + self.slack {
+                return Err(Unlent::Stalled);
+            }
+            self.finished.store(finished, Relaxed);
+        }
+        usage.finished.store(count, Release);
+        Ok(Ticket { offset, wqe, len: len as usize, strides: 1, lacks: 0 })
     }
 
-    /// Takes an error CQE, and gives the inbox's cookie.
-    pub(crate) fn fail(&self, cqe: &Cqe64) -> Option<u64> {
-        let strides = match self.geometry.granularity {
-            Granularity::Buffer => 1,
-            _ => cqe.striding().strides().get().value().into(),
-        };
-        self.consume(cqe, strides, true).map(|_| self.cookie)
-    }
-
-    /// Counts strides of the WQE that `cqe` names as used, and gives its buffer. Does nothing if
-    /// that WQE is not outstanding or has fewer left.
+    /// Lends the strides that a successful CQE names, and gives the length that the peer sent.
     #[inline(always)]
-    fn consume(&self, cqe: &Cqe64, strides: u32, wasted: bool) -> Option<u32> {
+    pub(super) fn lend_strides(
+        &self,
+        cqe: &Cqe64,
+        is_write: bool,
+        by_packet: bool,
+    ) -> Result<(Ticket, u32), Unlent> {
+        let Geometry { stride, strides: per_buffer, .. } = self.geometry;
+        let (count, first) = (cqe.striding(), u32::from(cqe.stride_index()));
+        let (mut strides, mut sent) =
+            (u32::from(count.strides().get().value()), u32::from(count.length().get()));
+        let mut lacks = 0;
+        if by_packet {
+            strides = strides.max(1);
+            lacks =
+                Ticket::START * u32::from(!count.first()) + Ticket::END * u32::from(!count.last());
+        }
+        let mut len = sent;
+        if is_write || sent == 0 {
+            std::hint::cold_path();
+            if !by_packet && !is_write && strides > 0 {
+                sent = MAX_STRIDING_MESSAGE;
+            }
+            len = if is_write { 0 } else { sent };
+            if strides == 0 && !count.filler() {
+                return Ok((Ticket::default(), sent));
+            }
+        }
+        if count.filler() || len > strides * stride || first + strides > per_buffer {
+            return Err(Unlent::Outside);
+        }
+        let Loan { wqe, offset, .. } = self.consume(cqe, strides)?;
+        let offset = offset + (first * stride) as usize;
+        Ok((Ticket { offset, wqe, len: len as usize, strides, lacks }, sent))
+    }
+
+    /// Counts strides of the WQE that `cqe` names as used, if it has that many left. The loan has
+    /// the offset of the whole buffer.
+    #[inline(always)]
+    fn consume(&self, cqe: &Cqe64, strides: u32) -> Result<Loan, Unlent> {
+        let Outstanding { wqe, count, offset, usage } = self.outstanding(cqe)?;
+        let mut used = usage.strides.load(Relaxed) + strides;
+        if used >= self.geometry.strides {
+            std::hint::cold_path();
+            if used > self.geometry.strides {
+                return Err(Unlent::Stray);
+            }
+            usage.finished.store(count, Release);
+            used = 0;
+        }
+        usage.strides.store(used, Relaxed);
+        Ok(Loan { wqe, offset, strides })
+    }
+
+    /// Puts the data that came in a CQE where the message is expected.
+    ///
+    /// # Safety
+    ///
+    /// `ticket` must just have come from [`Lender::lend_whole`], and `data` must be no longer than
+    /// a cache line.
+    #[inline(always)]
+    pub(super) unsafe fn deliver(&self, ticket: &Ticket, data: &[u8]) {
+        if self.geometry.spacing >= data.len() {
+            // SAFETY: the buffer has that much room. It was the device's until this CQE, and no
+            // message refers to it yet.
+            unsafe {
+                let buffer = self.memory.as_ptr().add(ticket.offset).as_ptr();
+                buffer.copy_from_nonoverlapping(data.as_ptr(), data.len());
+            }
+        }
+    }
+
+    /// Takes any successful CQE, whose entry has the room `data`. Gives the message and the length
+    /// that the peer sent.
+    pub(super) fn succeed(&self, cqe: &Cqe64, data: &[u8]) -> Outcome<(Ticket, u32)> {
+        let (topology, is_write) = (self.geometry.topology, cqe.opcode() == CqeOpcode::RESP_WR_IMM);
+        let (holds_data, sent) = (cqe.format() != CqeFormat::PLAIN, cqe.byte_cnt().get());
+        let lent = if topology.striding().is_some() {
+            if cqe.striding().filler() {
+                return self.waste(cqe).and_then(|()| Outcome::Silent);
+            }
+            if holds_data {
+                return Outcome::corrupt(cqe, "it holds data, on a striding queue");
+            }
+            self.lend_strides(cqe, is_write, matches!(topology, Topology::PerPacket(_)))
+        } else {
+            if holds_data && !is_write && sent as usize > data.len() {
+                return Outcome::corrupt(cqe, "it claims more data than it holds");
+            }
+            let mut lent = self.lend_whole(cqe, is_write, !topology.relinks());
+            if let Err(Unlent::Stalled) = lent {
+                let Ok(mut shelf) = self.pass.try_enter() else { return Outcome::Later };
+                lent = self.lend_whole(cqe, is_write, false);
+                self.count_finished(shelf.as_mut().map(|shelf| shelf.get()));
+            }
+            // SAFETY: the ticket is new, and an entry has room for 64 bytes at most.
+            lent.inspect(|ticket| unsafe { self.deliver(ticket, data) })
+                .map(|ticket| (ticket, sent))
+        };
+        match lent {
+            Ok(lent) => Outcome::Done(lent),
+            Err(Unlent::Outside) => {
+                Outcome::corrupt(cqe, "its message does not lie within its buffer")
+            }
+            Err(Unlent::Stray | Unlent::Stalled) => Outcome::stray(cqe),
+        }
+    }
+
+    /// Takes a filler or an error CQE, and gives its strides straight back.
+    pub(super) fn waste(&self, cqe: &Cqe64) -> Outcome<()> {
+        let strides = match self.geometry.topology.striding() {
+            Some(_) => cqe.striding().strides().get().value().into(),
+            None => 1,
+        };
         if strides == 0 {
-            return Some(0);
+            return Outcome::Done(());
         }
-        let buffer = self.tracker.cookie(cqe.wqe_counter())? as u32;
-        let usage = self.usage.at(buffer);
-        let used = usage.used.load(Relaxed) + strides;
-        let wasted = usage.wasted.load(Relaxed) + if wasted { strides } else { 0 };
-        if used < self.geometry.strides {
-            usage.used.store(used, Relaxed);
-            usage.wasted.store(wasted, Relaxed);
-            return Some(buffer);
+        let Ok(mut shelf) = self.pass.try_enter() else { return Outcome::Later };
+        let Ok(loan) = self.consume(cqe, strides) else { return Outcome::stray(cqe) };
+        self.count_finished(shelf.as_mut().map(|shelf| shelf.get()));
+        if let Some(shelf) = &mut shelf {
+            // SAFETY: the loan was just made, for this shelf.
+            unsafe { shelf.get().take_back(loan) };
         }
-        if used > self.geometry.strides {
-            return None;
-        }
-        usage.used.store(0, Relaxed);
-        usage.wasted.store(0, Relaxed);
-        self.tracker.complete(Counter::of(cqe));
-        if wasted > 0 {
-            let returned = self.returned.load(Relaxed);
-            let entry = self.returns.at(returned as u32);
-            entry.buffer.store(buffer, Relaxed);
-            entry.strides.store(wasted, Relaxed);
-            self.returned.store(returned.wrapping_add(1), Release);
-        }
-        Some(buffer)
+        Outcome::Done(())
+    }
+
+    /// Counts a WQE that may have stalled a cyclic ring, and posts what waited for it.
+    fn count_finished(&self, shelf: Option<&mut Shelf>) {
+        self.finished.store(self.finished.load(Relaxed) + 1, Relaxed);
+        shelf.into_iter().for_each(Shelf::post_idle);
     }
 }

@@ -1,20 +1,31 @@
 //! What posters and pollers tell each other, and the completions that come of it.
 
 mod completion;
+mod fences;
 mod lending;
+mod mark;
 mod message;
 mod outcome;
 mod packets;
+mod poller;
 mod progress;
-mod route;
+mod receives;
+mod roster;
+mod routes;
+mod shelf;
+mod tags;
 mod tracker;
 
-pub(crate) use completion::Extra;
 pub use completion::{Completion, CompletionKind, Sender};
-pub(crate) use lending::{Geometry, Lender};
+pub(crate) use fences::Fences;
+pub(crate) use lending::Lender;
+pub(crate) use mark::{Flags, Mark, Serial};
 pub use message::Message;
-pub(crate) use outcome::Outcome;
 pub use packets::{NoReplay, Replay, Tracking};
-pub(crate) use progress::{Mark, SendProgress};
-pub(crate) use route::RecvRoute;
-pub(crate) use tracker::{Tracker, Turn};
+pub(crate) use poller::Poller;
+pub(crate) use progress::{Failures, SendProgress, Wqes};
+pub(crate) use receives::{Receiver, RecvTarget};
+pub(crate) use roster::{Roster, Seat};
+pub(crate) use shelf::{Geometry, Shelf};
+pub(crate) use tags::Tag;
+pub(crate) use tracker::Tracker;

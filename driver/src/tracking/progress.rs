@@ -2,61 +2,40 @@
 //!
 //! The owner numbers its requests, and files each one's number and cookie under the ring block
 //! where its WQE starts. A CQE names that block. The poller takes the cookie and publishes the
-//! number, which frees that request and all before it. Every word here has one writer.
+//! number, which frees that request and all before it. Every cache line here has one writer.
 
-use std::sync::atomic::AtomicU64;
+use std::collections::HashMap;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 
-use mlx5_prm::wqe::SendWqe;
-use mlx5_prm::{Cqe64, WqeAv, WqeCtrlSeg};
+use mlx5_prm::Cqe64;
 
-use crate::ring::{Counter, Place, SendView, Table};
-use crate::tracking::{Completion, Outcome};
-use crate::values::{CompletionError, TransportKind, lock};
+use super::mark::{Flags, Mark, Serial};
+use super::outcome::Outcome;
+use crate::ring::{AtomicU32, AtomicU64, Busy, SendView, Table, scaled_counter, yield_now};
+use crate::values::{CompletionError, TransportKind};
 
-/// A request's number in steps of [`Mark::STEP`], with flags around it. It never wraps.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Mark(pub(crate) u64);
-
-impl Mark {
-    pub(crate) const STEP: u64 = 4;
-    /// Any but the last WQE of a scatter list.
-    pub(crate) const PART: u64 = 1;
-    /// Posted after a call of `fence`.
-    pub(crate) const FENCED: u64 = 2;
-    /// The driver's own request, which completes in silence. As the sign bit, it fails the
-    /// poller's one comparison and so takes the slow path at no cost to the others.
-    pub(crate) const HIDDEN: u64 = 1 << 63;
-
-    pub(crate) fn number(self) -> u64 {
-        self.0 & !(Self::HIDDEN | Self::FENCED | Self::PART)
-    }
-
-    pub(crate) fn has(self, flag: u64) -> bool {
-        self.0 & flag != 0
-    }
-}
-
-/// What the ring does not hold of a request. Written by the queue's owner.
+/// What the ring does not hold of a request. Written by the queue's owner, before the doorbell.
 #[derive(Debug, Default)]
 pub(crate) struct Entry {
     cookie: AtomicU64,
     mark: AtomicU64,
 }
 
-const _: () = assert!(size_of::<Entry>() == Place::SCALE);
-
 impl Entry {
     #[inline(always)]
-    pub(crate) fn set(&self, mark: u64, cookie: u64) {
+    pub(crate) fn set(&self, mark: Mark, cookie: u64) {
         self.set_mark(mark);
         self.cookie.store(cookie, Relaxed);
     }
 
     #[inline(always)]
-    pub(crate) fn set_mark(&self, mark: u64) {
-        self.mark.store(mark, Relaxed);
+    pub(crate) fn set_mark(&self, mark: Mark) {
+        self.mark.store(mark.0, Relaxed);
+    }
+
+    pub(crate) fn clear(&self) {
+        self.set_mark(Mark::new(Serial::NONE, Flags::NONE));
     }
 
     #[inline(always)]
@@ -70,154 +49,193 @@ impl Entry {
     }
 }
 
-/// Written by the poller.
-#[derive(Debug, Default)]
-struct Published {
-    failure: Mutex<Failure>,
-    /// `None` for a route that has no send queue.
-    ring: Option<(SendView, TransportKind)>,
+/// Where the WQE of a failed request is found.
+#[derive(Debug)]
+pub(crate) enum Wqes {
+    Ring(SendView),
+    /// By block: copies of those that were outstanding when the queue was destroyed.
+    Kept(HashMap<usize, Vec<u8>>),
+}
+
+/// What only error completions touch, and the owner once the queue has failed.
+#[derive(Debug)]
+pub(crate) struct Failures {
+    transport: TransportKind,
     /// Whether failed requests stay in the ring, for replay.
     keeps_failed: bool,
+    /// With `keeps_failed`: the ring index of the first request that failed, or [`NO_INDEX`].
+    first: AtomicU32,
+    /// With `keeps_failed`: the mark of the last one.
+    last: AtomicU64,
+    /// The WQEs, and the first error within a scatter list, to be reported with its last WQE.
+    /// Nobody sleeps on this lock, so unlocking it is never a system call.
+    details: Mutex<(Wqes, Option<CompletionError>)>,
 }
 
-/// Touched only by error completions, and by the owner once the queue has failed.
-#[derive(Debug, Default)]
-struct Failure {
-    /// The first error within a scatter list, to be reported with its last WQE.
-    deferred: Option<CompletionError>,
-    /// With `keeps_failed`: the ring index of the first request that failed.
-    first: Option<u16>,
-    /// With `keeps_failed`: the number of the last one.
-    last: u64,
+const NO_INDEX: u32 = u32::MAX;
+
+impl Failures {
+    pub(crate) fn new(wqes: Wqes, transport: TransportKind, keeps_failed: bool) -> Self {
+        let (first, last) = (AtomicU32::new(NO_INDEX), AtomicU64::new(0));
+        Self { transport, keeps_failed, first, last, details: Mutex::new((wqes, None)) }
+    }
+
+    fn try_details(&self) -> Result<MutexGuard<'_, (Wqes, Option<CompletionError>)>, Busy> {
+        match self.details.try_lock() {
+            Ok(details) => Ok(details),
+            Err(TryLockError::Poisoned(poisoned)) => Ok(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => Err(Busy),
+        }
+    }
+
+    fn last(&self) -> Serial {
+        Mark(self.last.load(Acquire)).serial()
+    }
 }
 
-/// Both sides' handle.
+impl Wqes {
+    fn get(&self, block: usize) -> Vec<u8> {
+        match self {
+            Self::Ring(ring) => ring.wqe(block),
+            Self::Kept(wqes) => wqes.get(&block).cloned().unwrap_or_default(),
+        }
+    }
+}
+
+/// The owner's side.
 #[derive(Debug, Clone)]
 pub(crate) struct SendProgress {
-    /// The cache line ahead of them is the poller's; see [`SendProgress::freed`].
-    pub(crate) entries: Table<Entry, 4>,
-    published: Arc<Published>,
-}
-
-/// For a route without a send queue: no CQE matches it.
-impl Default for SendProgress {
-    fn default() -> Self {
-        Self { entries: Table::zeroed(1), published: Arc::default() }
-    }
+    pub(crate) entries: Table<Entry>,
+    /// In the queue's route, which is the queue's for as long as it is not destroyed.
+    freed: &'static AtomicU64,
+    failures: Arc<Failures>,
 }
 
 impl SendProgress {
-    pub(crate) fn new(ring: SendView, transport: TransportKind, keeps_failed: bool) -> Self {
-        let entries = Table::zeroed(ring.blocks());
-        let published =
-            Published { ring: Some((ring, transport)), keeps_failed, ..Published::default() };
-        Self { entries, published: Arc::new(published) }
+    pub(super) fn new(
+        entries: Table<Entry>,
+        freed: &'static AtomicU64,
+        failures: Arc<Failures>,
+    ) -> Self {
+        Self { entries, freed, failures }
     }
 
-    /// The mark of the last request whose place in the ring is free again. Written by the poller.
+    /// The last request that is out of the ring.
     #[inline(always)]
-    fn freed(&self) -> &AtomicU64 {
-        &self.entries.ahead()[0].mark
+    pub(crate) fn completed(&self) -> Serial {
+        Mark(self.freed.load(Acquire)).visible_serial()
     }
 
-    /// The number of the last request that is out of the ring.
-    #[inline]
-    pub(crate) fn completed(&self) -> u64 {
-        Mark(self.freed().load(Acquire)).number()
-    }
-
-    /// The number of the last request of which no CQE is still to come.
-    pub(crate) fn reported(&self) -> u64 {
-        let last_failed = lock(&self.published.failure).last;
-        self.completed().max(last_failed)
+    /// The last request of which no CQE is still to come.
+    pub(crate) fn reported(&self) -> Serial {
+        self.completed().max(self.failures.last())
     }
 
     /// The ring index of the first failed request that was kept.
     pub(crate) fn first_failed(&self) -> Option<u16> {
-        lock(&self.published.failure).first
+        self.failures.first.load(Acquire).try_into().ok()
     }
 
     /// Gives up the failed requests. Only for a queue that has no CQE to come.
     pub(crate) fn forget_failure(&self) {
-        self.freed().store(self.reported(), Release);
-        *lock(&self.published.failure) = Failure::default();
+        self.freed.store(Mark::last_of(self.reported()).0, Release);
+        self.failures.first.store(NO_INDEX, Relaxed);
     }
 
     /// A copy of the WQE at `index`, which must not have been freed.
     pub(crate) fn wqe(&self, index: u16) -> Vec<u8> {
-        self.published.ring.as_ref().map_or_else(Vec::new, |(ring, _)| ring.wqe(index))
+        self.details().0.get(self.entries.borrow().wrap(index.into()))
     }
 
-    /// On a DC initiator, the address of the request `number`, which is the last before `head`.
-    pub(crate) fn dc_address(&self, number: u64, head: u16) -> Option<WqeAv> {
-        let Some((ring, TransportKind::Dc)) = &self.published.ring else { return None };
-        let index = (1..=ring.blocks())
-            .map(|back| head.wrapping_sub(back as u16))
-            .find(|&index| self.entries.at(index.into()).mark().number() == number)?;
-        ring.block(index.into())[WqeCtrlSeg::BYTES..].first_chunk().copied().map(WqeAv::from_array)
+    /// Copies what an error may yet have to show out of the ring of a queue that is destroyed.
+    pub(super) fn let_go_of_ring(&self) {
+        let (completed, mut details) = (self.completed(), self.details());
+        let blocks = self.entries.iter().enumerate();
+        let outstanding = blocks.filter(|(_, entry)| entry.mark().serial() > completed);
+        let kept = outstanding.map(|(block, _)| (block, details.0.get(block))).collect();
+        let ring = std::mem::replace(&mut details.0, Wqes::Kept(kept));
+        // The ring may take a command to free, which the poller must not wait for.
+        drop(details);
+        drop(ring);
     }
 
-    /// The bytes that the WQE at `index` moves; 0 if it is none.
-    pub(crate) fn payload_len(&self, index: u16) -> usize {
-        let Some((ring, transport)) = &self.published.ring else { return 0 };
-        SendWqe::parse(&ring.wqe(index), transport.for_parser())
-            .map_or(0, |wqe| wqe.payload_len() as usize)
+    fn details(&self) -> MutexGuard<'_, (Wqes, Option<CompletionError>)> {
+        loop {
+            match self.failures.try_details() {
+                Ok(details) => return details,
+                Err(Busy) => yield_now(),
+            }
+        }
     }
+}
 
-    /// Completes the user's request that `counter` names and gives its cookie, or does nothing.
+/// The poller's side. Its methods take the word in which the poller publishes its progress.
+#[derive(Debug)]
+pub(crate) struct SendTarget {
+    pub(super) entries: Table<Entry>,
+    pub(super) context: u64,
+    pub(super) failures: Arc<Failures>,
+}
+
+impl SendTarget {
     #[inline(always)]
-    pub(crate) fn complete_in_order(&self, counter: Counter) -> Option<u64> {
-        let entry = self.entries.borrow().at_offset(counter.times_16());
-        let mark = entry.mark().0;
-        if mark.cast_signed() <= self.freed().load(Relaxed).cast_signed() {
+    pub(super) fn entry(&self, cqe: &Cqe64) -> &Entry {
+        self.entries.borrow().at_scaled(scaled_counter(cqe))
+    }
+
+    /// Completes the user's request that `cqe` names and gives its mark and cookie, or does nothing.
+    #[inline(always)]
+    pub(super) fn complete(&self, freed: &AtomicU64, cqe: &Cqe64) -> Option<(Mark, u64)> {
+        let entry = self.entry(cqe);
+        let mark = entry.mark();
+        if !mark.is_visibly_after(Mark(freed.load(Relaxed))) {
             return None;
         }
         let cookie = entry.cookie();
-        self.freed().store(mark, Release);
-        Some(cookie)
+        freed.store(mark.0, Release);
+        Some((mark, cookie))
     }
 
     /// Takes any successful CQE.
-    pub(crate) fn succeed(&self, cqe: &Cqe64) -> Outcome<u64> {
-        let index = cqe.wqe_counter();
-        if let Some(cookie) = self.complete_in_order(Counter::of(cqe)) {
+    pub(super) fn succeed(&self, freed: &AtomicU64, cqe: &Cqe64) -> Outcome<u64> {
+        if let Some((_, cookie)) = self.complete(freed, cqe) {
             return Outcome::Done(cookie);
         }
-        let mark = self.entries.at(index.into()).mark();
-        if mark.number() <= self.completed() {
+        let serial = self.entry(cqe).mark().serial();
+        if serial <= Mark(freed.load(Relaxed)).serial() {
             return Outcome::stray(cqe);
         }
-        self.freed().store(mark.number(), Release);
+        freed.store(Mark::last_of(serial).0, Release);
         Outcome::Silent
     }
 
     /// Takes an error CQE.
     #[cold]
-    pub(crate) fn fail(&self, cqe: &Cqe64) -> Outcome<Completion> {
-        let index = cqe.wqe_counter();
-        let entry = self.entries.at(index.into());
+    pub(super) fn fail<T>(&self, freed: &AtomicU64, cqe: &Cqe64) -> Outcome<T> {
+        let (entry, failures) = (self.entry(cqe), &*self.failures);
         let (mark, cookie) = (entry.mark(), entry.cookie());
-        let Some((ring, transport)) = &self.published.ring else { return Outcome::stray(cqe) };
-        let mut failure = lock(&self.published.failure);
-        if mark.number() <= self.completed().max(failure.last) {
+        if mark.serial() <= Mark(freed.load(Relaxed)).serial().max(failures.last()) {
             return Outcome::stray(cqe);
         }
-        let error = CompletionError::of_request(cqe, ring.wqe(index), *transport);
+        let Ok(mut details) = failures.try_details() else { return Outcome::Later };
+        let (wqes, deferred) = &mut *details;
+        let wqe = wqes.get(self.entries.borrow().wrap(cqe.wqe_counter().into()));
+        let error = CompletionError::of_request(cqe, wqe, failures.transport);
 
-        if self.published.keeps_failed {
-            failure.last = mark.number();
-            if failure.first.is_some() {
-                return Outcome::Silent;
+        if failures.keeps_failed {
+            let is_first = failures.first.load(Relaxed) == NO_INDEX;
+            if is_first {
+                failures.first.store(cqe.wqe_counter().into(), Release);
             }
-            failure.first = Some(index);
-            return Outcome::Failed(error);
+            failures.last.store(mark.0, Release);
+            return if is_first { Outcome::Failed(error) } else { Outcome::Silent };
         }
-        self.freed().store(mark.number(), Release);
-        let error = failure.deferred.take().unwrap_or(error);
-        if mark.has(Mark::PART) {
-            failure.deferred = Some(error);
+        freed.store(Mark::last_of(mark.serial()).0, Release);
+        let error = deferred.take().unwrap_or(error);
+        if mark.has(Flags::PART) {
+            *deferred = Some(error);
             Outcome::Silent
-        } else if !mark.has(Mark::HIDDEN) {
+        } else if !mark.has(Flags::HIDDEN) {
             Outcome::Failed(error.with_cookie(cookie))
         } else if error.is_flush() {
             Outcome::Silent

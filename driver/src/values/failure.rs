@@ -19,6 +19,7 @@ pub struct CompletionError(Box<Details>);
 #[derive(Clone, PartialEq, Eq)]
 struct Details {
     cookie: Option<u64>,
+    context: Option<u64>,
     cqe: ErrCqe,
     cause: Cause,
 }
@@ -32,7 +33,12 @@ enum Cause {
 
 impl CompletionError {
     fn new(cqe: &Cqe64, cause: Cause) -> Self {
-        Self(Box::new(Details { cookie: None, cqe: ErrCqe::from_array(cqe.to_array()), cause }))
+        Self(Box::new(Details {
+            cookie: None,
+            context: None,
+            cqe: ErrCqe::from_array(cqe.to_array()),
+            cause,
+        }))
     }
 
     pub(crate) fn of_request(cqe: &Cqe64, wqe: Vec<u8>, transport: TransportKind) -> Self {
@@ -50,6 +56,17 @@ impl CompletionError {
     pub(crate) fn with_cookie(mut self, cookie: u64) -> Self {
         self.0.cookie = Some(cookie);
         self
+    }
+
+    pub(crate) fn with_context(mut self, context: u64) -> Self {
+        self.0.context = self.syndrome().and(Some(context));
+        self
+    }
+
+    /// The [context](crate::QpBuilder::context) of the QP or DC target that it belongs to; `None`
+    /// for a corrupt CQE.
+    pub fn context(&self) -> Option<u64> {
+        self.0.context
     }
 
     /// The cookie of the request or receive that this completes.

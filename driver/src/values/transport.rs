@@ -35,6 +35,8 @@ pub(crate) struct Properties {
     pub(crate) max_wqe: Field,
     /// Whether its context names an SRQ even if it receives nothing.
     pub(crate) names_an_srq: bool,
+    /// Whether a NOP has an address vector, as UCX's has on DC.
+    pub(crate) addresses_nops: bool,
     /// Whether a received message may lie in a CQE of 64 bytes, and in one of 128. It may not where
     /// it would displace what names the sender.
     pub(crate) receives_in_cqes: [bool; 2],
@@ -89,6 +91,7 @@ impl TransportKind {
                 key: PeerKey::Unused,
                 max_wqe: CmdHcaCap::MAX_WQE_SZ_SQ,
                 names_an_srq: false,
+                addresses_nops: false,
                 receives_in_cqes: [true, true],
                 reliable: Some(Reliable {
                     masked_atomics: Feature::MaskedAtomicsRc,
@@ -109,6 +112,7 @@ impl TransportKind {
                 key: PeerKey::Queue,
                 max_wqe: CmdHcaCap::MAX_WQE_SZ_SQ,
                 names_an_srq: false,
+                addresses_nops: false,
                 receives_in_cqes: [false, false],
                 reliable: None,
             },
@@ -121,6 +125,7 @@ impl TransportKind {
                 key: PeerKey::Access,
                 max_wqe: CmdHcaCap::MAX_WQE_SZ_SQ_DC,
                 names_an_srq: true,
+                addresses_nops: true,
                 receives_in_cqes: [false, true],
                 reliable: Some(Reliable {
                     masked_atomics: Feature::MaskedAtomicsDc,

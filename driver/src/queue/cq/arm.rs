@@ -3,8 +3,6 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use mlx5_prm::{CqArm, u2};
-
 use super::Cq;
 use crate::backend::Signal;
 use crate::values::Result;
@@ -57,19 +55,17 @@ impl Cq {
     pub fn arm(&mut self, wake: Wake) -> Result<bool> {
         // A child of `fork` has no ring, and must not take its parent's signal.
         self.handle.device().backend()?;
-        if self.ring.has_entry() {
+        if self.has_entry() {
             return Ok(false);
         }
         let alarm = self.alarm()?;
         alarm.events = alarm.events.wrapping_add(alarm.signal.clear());
-        let sequence = u2::extract_u64(alarm.events, 0);
+        let events = alarm.events;
         // After the clearing, which may have taken the one signal that a failure gives.
         self.handle.device().check()?;
 
-        let request =
-            CqArm::new().with_sequence(sequence).with_solicited_only(wake == Wake::Solicited);
-        self.ring.arm(request, self.handle.id(), &self.handle.0.register);
-        Ok(!self.ring.has_entry())
+        self.poller.ring.arm(events, wake == Wake::Solicited);
+        Ok(!self.has_entry())
     }
 
     /// The descriptor that [`Cq::arm`] speaks of, for `poll` or `epoll`. It is the same for the

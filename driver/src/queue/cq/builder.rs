@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use mlx5_prm::{Cqc, CqeCompressionLayout, CqeSize, CreateCqIn};
 
-use super::routes::Routes;
 use super::{Cq, CqHandle, Shared};
 use crate::device::{Device, DmaBuffer, Record, Register, Uses};
-use crate::ring::{CqRing, CqView, Table};
+use crate::ring::{CqRing, CqView};
+use crate::tracking::Poller;
 use crate::values::{Feature, Result, at_most, log2};
 
 /// The size of a completion queue's entries.
@@ -65,13 +65,13 @@ impl CqBuilder {
     pub fn create(&self) -> Result<Cq> {
         let Self { ref device, capacity, entry_size, compressed } = *self;
         self.check()?;
-        let entries = (capacity + CqView::SPARE + 1).next_power_of_two();
+        let entries = (capacity + CqRing::SPARE + 1).next_power_of_two();
         let entry_bytes = entry_size as usize;
         let buffer = DmaBuffer::new(device, entries as usize * entry_bytes, true)?;
         let (record, register) = (Record::new(device)?, Register::shared(device)?);
         let mut uses = Uses::new(device);
         let (umem, (record_umem, record_offset)) = (uses.name(&buffer), uses.name(&record));
-        let view = Arc::new(CqView::new(buffer, record, entries, entry_bytes, compressed));
+        let view = CqView::new(buffer, record, entry_bytes, compressed);
 
         let mut context = Cqc::new()
             .with_log_cq_size(log2(entries))
@@ -90,14 +90,10 @@ impl CqBuilder {
         let command = CreateCqIn::new().with_cq_context(context).with_cq_umem_id(umem);
         let (object, output) = uses.create(&command, &[])?;
 
-        let (number, routes) = (output.cqn().value(), Routes::new(view.clone()));
-        let shared = Shared { object, number, entry_size, compressed, register, routes };
-        Ok(Cq {
-            ring: CqRing::new(view),
-            routes: Table::zeroed(1),
-            handle: CqHandle(shared.into()),
-            alarm: None,
-        })
+        let number = output.cqn().value();
+        let poller = Poller::new(view, number, register);
+        let shared = Shared { object, number, entry_size, compressed, roster: poller.roster() };
+        Ok(Cq { poller, handle: CqHandle(Arc::new(shared)), alarm: None })
     }
 
     fn check(&self) -> Result<()> {
@@ -111,7 +107,7 @@ impl CqBuilder {
         }
         // The 24-bit consumer index must tell one lap from the next.
         let entries = caps.general().log_max_cq_sz().count().min(1 << 23);
-        let most = entries.saturating_sub((CqView::SPARE + 1).into());
+        let most = entries.saturating_sub((CqRing::SPARE + 1).into());
         at_most("the CQ's capacity", self.capacity.into(), most, "log_max_cq_sz")
     }
 }

@@ -2,20 +2,20 @@
 
 mod arm;
 mod builder;
+mod claim;
 mod poll;
-mod routes;
 
 use std::sync::Arc;
 
 pub use arm::Wake;
 pub use builder::{CqBuilder, EntrySize};
+pub(crate) use claim::Claim;
 pub use poll::Poll;
-pub(crate) use routes::{Attachment, Claim, attach};
 
 use self::arm::Alarm;
-use self::routes::{Route, Routes};
-use crate::device::{Dependency, Device, FirmwareObject, Holding, Register};
-use crate::ring::{CqMemory, CqRing, CqView, Table};
+use crate::device::{Dependency, Device, FirmwareObject, Holding};
+use crate::ring::CqMemory;
+use crate::tracking::{Poller, Roster};
 use crate::values::Result;
 
 /// A completion queue, which any number of queues may share.
@@ -35,9 +35,7 @@ use crate::values::Result;
 /// ```
 #[derive(Debug)]
 pub struct Cq {
-    ring: CqRing,
-    /// The poller's own copy of the routes, by `user_index`.
-    routes: Table<Route>,
+    poller: Poller,
     handle: CqHandle,
     alarm: Option<Alarm>,
 }
@@ -48,7 +46,7 @@ impl Cq {
         CqBuilder::new(device, capacity).create()
     }
 
-    /// Takes the completions that are ready, oldest first. It never waits.
+    /// Takes the completions that are ready, oldest first. It never waits, and issues no command.
     ///
     /// A queue's completions still come out after the queue has been dropped.
     #[inline(always)]
@@ -63,7 +61,7 @@ impl Cq {
 
     /// How many completions it holds; at least what was asked for.
     pub fn capacity(&self) -> u32 {
-        self.ring.view().entries() - CqView::SPARE
+        self.handle.0.roster.capacity()
     }
 
     /// The device's number for it.
@@ -73,12 +71,12 @@ impl Cq {
 
     /// Whether there is something to poll.
     pub(crate) fn has_entry(&self) -> bool {
-        self.ring.has_entry()
+        self.poller.ring.has_entry()
     }
 
     /// Where it is; see [`raw`](crate::raw).
     pub fn memory(&self) -> CqMemory {
-        self.ring.view().memory(self.number(), self.handle.0.register.page())
+        self.poller.ring.memory()
     }
 }
 
@@ -92,8 +90,7 @@ struct Shared {
     number: u32,
     entry_size: EntrySize,
     compressed: bool,
-    register: Register,
-    routes: Routes,
+    roster: Arc<Roster>,
 }
 
 impl CqHandle {

@@ -1,14 +1,13 @@
 //! Reliable connections: connecting, posting, and starting over.
 
 use std::fmt;
-use std::sync::Arc;
 
-use super::{Qp, Ring, SendBatch};
+use super::{Qp, SendBatch};
 use crate::queue::recv::RecvQueue;
 use crate::ring::op::{Class, KeepAlive, Operation};
-use crate::ring::{Payload, Request};
-use crate::tracking::{Mark, NoReplay, Tracking};
-use crate::values::{Endpoint, Error, Placement, PostError, Rc, Result, Work};
+use crate::ring::{Payload, Request, Ring};
+use crate::tracking::{Fences, Flags, NoReplay, Tracking};
+use crate::values::{Endpoint, Error, PostError, Rc, Result, Work};
 
 /// An RC queue pair that waits for its peer's [`Endpoint`]. It cannot post.
 #[derive(Debug)]
@@ -28,7 +27,7 @@ impl<R: Tracking> Unconnected<R> {
         }
         let mut qp = self.0;
         let ours = &qp.setup.endpoint;
-        qp.sender.may_reorder = ours.placement.max(peer.placement) > Placement::InOrder;
+        qp.sender.set_disorder(Fences::of(ours) | Fences::of(peer));
         qp.tracking = R::start(ours.psn, ours.mtu.min(peer.mtu));
         Ok(qp)
     }
@@ -71,7 +70,7 @@ impl<R: Tracking> Qp<Rc, R> {
         &mut self,
         request: Request<O, P>,
     ) -> Result<(), PostError> {
-        self.submit(None, request, 0, Ring::Now)
+        self.submit(None, request, Flags::NONE, Ring::Now)
     }
 
     /// Makes the next write, read, atomic or scatter list take effect after all that was posted
@@ -87,7 +86,7 @@ impl<R: Tracking> Qp<Rc, R> {
     /// Posts an empty write that completes in silence, or else with an error that has no cookie.
     /// So an idle connection finds out that its peer is gone.
     pub fn keep_alive(&mut self) -> Result<(), PostError> {
-        self.submit(None, Request::new(KeepAlive, ()).signalled(), Mark::HIDDEN, Ring::Now)?;
+        self.submit(None, Request::new(KeepAlive, ()).signalled(), Flags::HIDDEN, Ring::Now)?;
         self.tracking.count(Class::Write, 0);
         Ok(())
     }
@@ -108,9 +107,7 @@ impl<R: Tracking> Qp<Rc, R> {
 
     fn try_reset(&mut self, receives: Option<&mut RecvQueue>) -> Result<()> {
         match &receives {
-            Some(queue) if !Arc::ptr_eq(&queue.core, &self.core) => {
-                Err("the receive queue is another's")
-            }
+            Some(queue) if !queue.belongs_to(&self.core) => Err("the receive queue is another's"),
             Some(queue) if queue.outstanding() > 0 => Err(Work::Receives.advice()),
             None if self.setup.has_recv_queue => Err("its receive queue must be reset with it"),
             _ if self.sender.progress.first_failed().is_some() => {
@@ -136,6 +133,6 @@ impl<R: Tracking> SendBatch<'_, Rc, R> {
         &mut self,
         request: Request<O, P>,
     ) -> Result<(), PostError> {
-        self.0.submit(None, request, 0, Ring::Later)
+        self.0.submit(None, request, Flags::NONE, Ring::Later)
     }
 }

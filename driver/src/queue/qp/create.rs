@@ -14,12 +14,12 @@ use mlx5_prm::{
 use super::sender::Sender;
 use super::{Core, Options, Qp, QpBuilder, Setup};
 use crate::device::{DmaBuffer, FirmwareObject, Record, Register, Uses};
-use crate::queue::cq::{Claim, CqHandle, EntrySize, attach};
+use crate::queue::cq::{Claim, CqHandle, EntrySize};
 use crate::queue::recv::{RecvQueue, SrqHandle, placeholder};
 use crate::ring::{
     BLOCK_SEGMENTS, RecvMemory, RecvRing, SendMemory, SendRing, SendView, address_in,
 };
-use crate::tracking::{RecvRoute, SendProgress, Tracker, Tracking};
+use crate::tracking::{Failures, Fences, Receiver, Tracker, Tracking, Wqes};
 use crate::values::{Capabilities, Error, Feature, Placement, Result, Transport, at_most, log2};
 
 /// Where a queue pair's incoming sends go.
@@ -146,9 +146,10 @@ pub(super) fn create<T: Transport, R: Tracking>(
             context.set_cqn_rcv(uses.name(cq));
             context.set_log_rq_size(log2(rings.recv_wqes));
             context.set_log_rq_stride(log2((rings.recv_stride / SEGMENT_BYTES) as u32));
-            let own = Arc::new(Tracker::cyclic(rings.recv_wqes, rings.recv_stride));
-            let recv = RecvRoute::Posted(tracker.insert(own).clone());
-            Some(Claim { cq: cq.clone(), entries: rings.recv_room.into(), send: None, recv })
+            let queue = Receiver::Posted(
+                tracker.insert(Arc::new(Tracker::new(rings.recv_wqes, false))).clone(),
+            );
+            Some(Claim { cq: cq.clone(), entries: rings.recv_room.into(), queue })
         }
         Receives::Shared(shared) => {
             let claim = srq.insert(shared.clone()).claim(device, T::KIND, setup.placement)?;
@@ -164,10 +165,10 @@ pub(super) fn create<T: Transport, R: Tracking>(
     let record = Record::new(device)?;
     let register = if options.blueflame { Register::exclusive } else { Register::shared }(device)?;
     let view = SendView::new(buffer.clone(), rings.send_offset(), rings.send_blocks as usize);
-    let progress = SendProgress::new(view, T::KIND, R::KEEPS_FAILED);
-    let (entries, send) = (options.send_depth.into(), Some(progress.clone()));
-    let send_claim = Claim { cq: cq.clone(), entries, send, recv: RecvRoute::None };
-    let user_index = uses.name(&attach(send_claim, recv_claim)?);
+    let failures = Failures::new(Wqes::Ring(view), T::KIND, R::KEEPS_FAILED);
+    let sizes = (options.send_depth, rings.send_blocks);
+    let (tag, progress) = cq.attach(sizes, failures, recv_claim, options.context)?;
+    let user_index = uses.name(&tag);
     let (record_umem, record_offset) = uses.name(&record);
     let context = context
         .with_user_index(user_index)
@@ -209,8 +210,9 @@ pub(super) fn create<T: Transport, R: Tracking>(
     let receives = recv_ring
         .zip(tracker)
         .map(|(ring, tracker)| RecvQueue::new(ring, tracker, rings.recv_room, core.clone()));
-    let sender =
-        Sender::new(ring, progress, options.send_depth, segments, setup.placement.may_reorder);
+    let mut sender =
+        Sender::new(ring, progress, options.send_depth, segments, properties.addresses_nops);
+    sender.set_disorder(Fences::of(&setup.endpoint));
     let tracking = R::start(setup.endpoint.psn, setup.endpoint.mtu);
     Ok((Qp { sender, tracking, setup: setup.into(), core, transport: PhantomData }, receives))
 }

@@ -4,10 +4,11 @@ use std::marker::PhantomData;
 
 use mlx5_prm::{WqeAv, u24};
 
-use super::{Qp, Ring, SendBatch};
+use super::{Qp, SendBatch};
 use crate::ring::op::{self, RemoteOperation};
-use crate::ring::{Payload, Request};
-use crate::values::{Dc, Endpoint, Placement, PostError, Result, Ud};
+use crate::ring::{Payload, Request, Ring};
+use crate::tracking::{Fences, Flags};
+use crate::values::{Dc, Endpoint, PostError, Result, Ud};
 
 /// The address of a UD queue pair or a DC target, resolved and ready to go into requests: an
 /// address handle. It serves every queue of its transport on the device that made it.
@@ -25,8 +26,8 @@ pub struct Destination<T> {
     address: WqeAv,
     /// UD: the longest datagram.
     mtu: u32,
-    /// DC: whether the target may place data out of order.
-    may_reorder: bool,
+    /// DC: what fences must reckon with at the target.
+    disorder: Fences,
     transport: PhantomData<T>,
 }
 
@@ -36,7 +37,7 @@ impl<T: super::Transport> Qp<T> {
         Ok(Destination {
             address: path.address_vector(u24::new(peer.number), key),
             mtu: peer.mtu.min(self.setup.endpoint.mtu).bytes(),
-            may_reorder: peer.placement > Placement::InOrder,
+            disorder: Fences::of(peer),
             transport: PhantomData,
         })
     }
@@ -71,7 +72,7 @@ impl Qp<Ud> {
     }
 
     #[inline(always)]
-    fn send<P: Payload>(
+    pub(super) fn send<P: Payload>(
         &mut self,
         to: &Destination<Ud>,
         request: Request<op::Send, P>,
@@ -80,7 +81,7 @@ impl Qp<Ud> {
         if request.payload.bytes() > to.mtu.into() {
             return Err(PostError::TooLong);
         }
-        self.submit(Some(&to.address), request, 0, ring)
+        self.submit(Some(&to.address), request, Flags::NONE, ring)
     }
 }
 
@@ -137,14 +138,14 @@ impl Qp<Dc> {
     }
 
     #[inline(always)]
-    fn request<O: RemoteOperation, P: Payload>(
+    pub(super) fn request<O: RemoteOperation, P: Payload>(
         &mut self,
         to: &Destination<Dc>,
         request: Request<O, P>,
         ring: Ring,
     ) -> Result<(), PostError> {
-        self.sender.may_reorder |= to.may_reorder;
-        self.submit(Some(&to.address), request, 0, ring)
+        self.sender.add_disorder(to.disorder);
+        self.submit(Some(&to.address), request, Flags::NONE, ring)
     }
 }
 

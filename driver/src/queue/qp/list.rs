@@ -5,10 +5,10 @@
 use mlx5_prm::FenceMode;
 
 use super::Qp;
-use super::sender::{Admission, Ring, Sender};
-use crate::ring::Request;
+use super::sender::{Admission, Sender};
 use crate::ring::op::{Class, Nop, Operation, Read, Write};
-use crate::tracking::{Mark, Tracking};
+use crate::ring::{Request, Ring};
+use crate::tracking::{Flags, Mark, Serial, Tracking};
 use crate::values::{LocalSlice, MAX_MESSAGE, PostError, Rc, RemoteSlice};
 
 /// One element of a scatter list: local bytes, and the remote bytes that they go to or come from.
@@ -130,16 +130,18 @@ impl Sender {
         let mut requests = requests.take(count);
         let clear = self.is_clear_for(count as u64);
         let mut admission = Admission { fence: FenceMode::NONE, after_fence: false };
+        let mut completed = Serial::NONE;
         if !clear {
-            if self.closed {
-                return Err(PostError::Failed);
-            }
-            if !self.has_room(count as u64, cookie.is_some()) {
+            completed = self.progress.completed();
+            // An empty list takes a place too, for the NOP that completes it.
+            let places = count.max(cookie.is_some().into()) as u64;
+            if !self.has_room_until(self.posted() + places, completed, cookie.is_some()) {
                 requests.try_for_each(|request| self.check(None, &request))?;
-                self.prepare_room(count as u64);
+                self.reserve(places, cookie.is_some())?;
+                // The elements are used up, so room that has only just come is for the next call.
                 return Err(PostError::Full);
             }
-            admission = self.admission(class, FenceMode::NONE);
+            admission = self.admission(class, FenceMode::NONE, completed);
         }
 
         let written = if admission.after_fence {
@@ -149,22 +151,22 @@ impl Sender {
         };
         if written == 0 {
             let nop = cookie.map(|cookie| Request::new(Nop, ()).cookie(cookie).signalled());
-            return nop.map_or(Ok(()), |nop| self.post(None, nop, 0, Ring::Now));
+            return nop.map_or(Ok(()), |nop| self.post(None, nop, Flags::NONE, Ring::Now));
         }
 
-        let first = u32::from(self.ring.index());
+        let first = usize::from(self.ring.index());
         if admission.after_fence {
             let entry = self.progress.entries.at(first);
-            entry.set_mark(entry.mark().0 | Mark::FENCED);
+            entry.set_mark(entry.mark().with(Flags::FENCED));
         }
-        self.next += u64::from(written) * Mark::STEP;
+        self.next = self.next + written.into();
         if class == Class::Fetch {
             self.fetched = self.posted();
         }
         if let Some(cookie) = cookie {
             self.signalled = self.posted();
-            let last = self.progress.entries.at(first + u32::from(written) - 1);
-            last.set(last.mark().0 & !Mark::PART, cookie);
+            let last = self.progress.entries.at(first + usize::from(written) - 1);
+            last.set(last.mark().without(Flags::PART), cookie);
         }
         // SAFETY: `stage` wrote that many WQEs of one block, for which there was room.
         unsafe { self.ring.push_staged(written, admission.fence, cookie.is_some()) };
@@ -172,7 +174,7 @@ impl Sender {
             self.ring.ring();
         }
         if !clear {
-            self.take_fence(class);
+            self.take_fence(class, completed);
         }
         Ok(())
     }
@@ -184,15 +186,15 @@ impl Sender {
         requests: impl Iterator<Item = Request<O, LocalSlice>>,
     ) -> Result<u16, PostError> {
         let first = self.ring.index();
-        let (mut index, mut mark) = (first, self.posted() | Mark::PART);
+        let (mut index, mut mark) = (first, Mark::new(self.posted(), Flags::PART));
         for request in requests {
             self.check(None, &request)?;
-            mark += Mark::STEP;
+            mark = mark.next();
             let place = self.ring.place_of(index);
             // SAFETY: there is an entry for each block. This one is free, and a read or write of one
             // slice needs no more.
             unsafe {
-                self.progress.entries.at_offset_unchecked(place.scaled).set_mark(mark);
+                self.progress.entries.borrow().get_scaled(place.block).set_mark(mark);
                 self.ring.stage(place, &request);
             }
             index = index.wrapping_add(1);

@@ -10,6 +10,7 @@ mod path;
 mod sender;
 mod states;
 mod target;
+mod thread;
 
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -20,16 +21,16 @@ pub use builder::QpBuilder;
 pub use connected::{Refused, Unconnected};
 pub use datagram::Destination;
 pub use list::Transfer;
-pub(crate) use sender::Ring;
 pub(crate) use states::Core;
 pub use target::DcTarget;
+pub use thread::ThreadQp;
 
 use self::options::Options;
 use self::sender::Sender;
 use self::states::Setup;
 use crate::ring::op::Operation;
-use crate::ring::{Payload, Request, SendMemory};
-use crate::tracking::{NoReplay, Tracking};
+use crate::ring::{Payload, Request, Ring, SendMemory};
+use crate::tracking::{Flags, NoReplay, Tracking};
 use crate::values::{Error, Placement, PostError, Rc, Result, Transport, Work};
 
 /// The send side of a queue pair that is ready to post. [`QpBuilder`] makes one.
@@ -157,7 +158,7 @@ impl<T: Transport, R: Tracking> Qp<T, R> {
         &mut self,
         to: Option<&WqeAv>,
         request: Request<O, P>,
-        flags: u64,
+        flags: Flags,
         ring: Ring,
     ) -> Result<(), PostError> {
         self.sender.post(to, request, flags, ring).map_err(|error| self.refusal(error))?;

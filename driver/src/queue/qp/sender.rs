@@ -1,18 +1,21 @@
 //! The checks and the bookkeeping that make a send ring safe.
 //!
-//! A request takes the fast path when it is not the last that fits and no fence is due. Everything
-//! else happens in [`Sender::post_in_general`], which a pending fence forces by closing `limit`.
+//! A post has three paths. Below `limit` it needs no look at the poller or at fences. At `limit`,
+//! which a pending fence closes, it takes that look, still inline. Only what is refused, changes a
+//! key, has an empty slice or crosses the end of the ring goes to [`Sender::post_in_general`].
 
 #![allow(unsafe_code)]
+
+use std::hint::cold_path;
 
 use mlx5_prm::{FenceMode, WqeAv};
 
 use crate::ring::op::{Class, Nop, Operation};
-use crate::ring::{BLOCK_SEGMENTS, Payload, Place, Request, SendRing};
-use crate::tracking::{Mark, SendProgress};
+use crate::ring::{BLOCK_SEGMENTS, Payload, Place, Request, Ring, SendRing};
+use crate::tracking::{Fences, Flags, Mark, SendProgress, Serial};
 use crate::values::{MAX_MESSAGE, PostError};
 
-/// How to write a request that took the slow path.
+/// How to write a request that has room.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Admission {
     pub(super) fence: FenceMode,
@@ -20,36 +23,28 @@ pub(super) struct Admission {
     pub(super) after_fence: bool,
 }
 
-/// Whether a request is rung at once.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Ring {
-    Now,
-    Later,
-}
-
 #[derive(Debug)]
+#[repr(C)]
 pub(crate) struct Sender {
+    /// The number of the next request.
+    pub(super) next: Serial,
+    /// Requests numbered below this need no further look.
+    limit: Serial,
+    /// The last signalled request.
+    pub(super) signalled: Serial,
+    /// The last read or atomic.
+    pub(super) fetched: Serial,
     pub(crate) ring: SendRing,
     pub(crate) progress: SendProgress,
-    /// The number of the next request.
-    pub(super) next: u64,
-    /// Requests numbered below this need no further look.
-    limit: u64,
-    /// The number of the last signalled request.
-    pub(super) signalled: u64,
-    /// The number of the last read or atomic.
-    pub(super) fetched: u64,
     /// How many requests may be outstanding. The ring holds that many of the largest size.
     pub(super) depth: u64,
+    /// The same, or 0 while the device would take no request.
+    open_depth: u64,
     /// At least one block's worth.
     max_segments: usize,
-    /// Whether either end may place data out of order.
-    pub(crate) may_reorder: bool,
-    pub(super) fence_due: bool,
-    /// Whether the last request changed a key, which the next must wait for.
-    key_changed: bool,
-    /// Whether the device would take no request.
-    pub(super) closed: bool,
+    fences: Fences,
+    /// Whether a NOP takes the address of the request before it, as UCX's does on DC.
+    addresses_nops: bool,
 }
 
 impl Sender {
@@ -61,24 +56,23 @@ impl Sender {
         progress: SendProgress,
         depth: u32,
         max_segments: usize,
-        may_reorder: bool,
+        addresses_nops: bool,
     ) -> Self {
         assert!((BLOCK_SEGMENTS..=SendRing::MAX_SEGMENTS).contains(&max_segments));
         assert_eq!(progress.entries.len(), ring.memory().blocks as usize);
         assert!(depth as usize * max_segments.div_ceil(BLOCK_SEGMENTS) <= progress.entries.len());
         Self {
+            next: Serial::NONE + 1,
+            limit: Serial::NONE,
+            signalled: Serial::NONE,
+            fetched: Serial::NONE,
             ring,
             progress,
-            next: Mark::STEP,
-            limit: 0,
-            signalled: 0,
-            fetched: 0,
             depth: depth.into(),
+            open_depth: depth.into(),
             max_segments,
-            may_reorder,
-            fence_due: false,
-            key_changed: false,
-            closed: false,
+            fences: Fences::empty(),
+            addresses_nops,
         }
     }
 
@@ -102,30 +96,47 @@ impl Sender {
         Ok(())
     }
 
-    /// Posts a request, with the address vector `to` if the transport needs one, and with
-    /// [`Mark`] flags.
+    /// Posts a request, with the address vector `to` if the transport needs one.
     #[inline(always)]
     pub(super) fn post<O: Operation, P: Payload>(
         &mut self,
         to: Option<&WqeAv>,
-        request: Request<O, P>,
-        flags: u64,
+        mut request: Request<O, P>,
+        flags: Flags,
         ring: Ring,
     ) -> Result<(), PostError> {
-        let number = self.next;
-        if number < self.limit
-            && request.payload.is_ordinary()
-            && let place = self.ring.place()
-            && !place.wraps(SendRing::segments(to, &request))
-        {
-            self.check(to, &request)?;
-            self.commit(to, request, place, number, flags, ring);
+        let (class, number) = (request.op.class(), self.next);
+        let flags = flags | Flags::NARROW.when(request.op.is_narrow());
+        'ordinary: {
+            let Some(place) = self.ring.place_for(to, &request, self.max_segments) else {
+                break 'ordinary;
+            };
+            let len = request.payload.ordinary_bytes();
+            if class == Class::Key || len.is_none_or(|len| request.op.check(len).is_err()) {
+                break 'ordinary;
+            }
+            let mut mark = Mark::new(number, flags);
+            if number >= self.limit {
+                cold_path();
+                let completed = self.progress.completed();
+                if !self.has_room_until(number, completed, request.signalled) {
+                    break 'ordinary;
+                }
+                if self.fences.intersects(Fences::PENDING) {
+                    let admission = self.admission(class, request.fence, completed);
+                    mark = mark.with(admission.apply(&mut request));
+                }
+                self.take_fence(class, completed);
+            }
+            self.record(place, number, mark, class, request.cookie);
+            let on_signal = || self.signalled = number;
+            // SAFETY: at most `depth` requests are outstanding with this one, and none is larger
+            // than `max_segments`, so the ring has room. Safe code can make slices only of memory
+            // that it reaches by copying.
+            unsafe { self.ring.write_ordinary(place, to, request, ring, on_signal) };
             return Ok(());
         }
-        // A copy made here, or the fast path too would keep the request in memory.
-        let Request { op, payload, cookie, signalled, solicited, fence } = request;
-        let request = Request { op, payload, cookie, signalled, solicited, fence };
-        self.post_in_general(to, request, flags, ring)
+        self.post_in_general(to, &mut request.copied(), flags, ring)
     }
 
     /// Finds room for the request and takes the fence that is due, or changes nothing.
@@ -134,160 +145,143 @@ impl Sender {
     fn post_in_general<O: Operation, P: Payload>(
         &mut self,
         to: Option<&WqeAv>,
-        mut request: Request<O, P>,
-        mut flags: u64,
+        request: &mut Request<O, P>,
+        flags: Flags,
         ring: Ring,
     ) -> Result<(), PostError> {
-        self.check(to, &request)?;
+        self.check(to, request)?;
         self.reserve(1, request.signalled)?;
-        let admission = self.admission(request.op.class(), request.fence);
-        self.take_fence(request.op.class());
-        request.fence = admission.fence;
-        if admission.after_fence {
-            flags |= Mark::FENCED;
-            request.op = request.op.after_fence();
+        let (class, number, completed) = (request.op.class(), self.next, self.progress.completed());
+        let flags = flags | self.admission(class, request.fence, completed).apply(request);
+        self.take_fence(class, completed);
+        let place = self.ring.place_of(self.ring.index());
+        self.record(place, number, Mark::new(number, flags), class, request.cookie);
+        if request.signalled {
+            self.signalled = number;
         }
-        self.commit(to, request, self.ring.place(), self.next, flags, ring);
+        // SAFETY: as in `post`.
+        unsafe { self.ring.write_any(to, request, ring) };
         Ok(())
     }
 
-    /// Posts a request that has been checked and has room, as the next `number` at the next `place`.
+    /// Files the next request, which is `number` and goes to `place`.
     #[inline(always)]
-    fn commit<O: Operation, P: Payload>(
-        &mut self,
-        to: Option<&WqeAv>,
-        request: Request<O, P>,
-        place: Place,
-        number: u64,
-        flags: u64,
-        ring: Ring,
-    ) {
-        let on_signal = || self.signalled = number;
-        match request.op.class() {
-            Class::Fetch => self.fetched = number,
-            Class::Key => (self.key_changed, self.limit) = (true, 0),
-            Class::Send | Class::Write | Class::Nop => {}
+    fn record(&mut self, place: Place, number: Serial, mark: Mark, class: Class, cookie: u64) {
+        // SAFETY: `new` checked that there is an entry for each block.
+        unsafe { self.progress.entries.borrow().get_scaled(place.block) }.set(mark, cookie);
+        if class == Class::Fetch {
+            self.fetched = number;
         }
-        // SAFETY: there is an entry for each block. At most `depth` requests are outstanding with
-        // this one, and `check` bounds the size of each, so the ring has room. Safe code can make
-        // slices only of memory that it reaches by copying.
-        unsafe {
-            self.progress
-                .entries
-                .at_offset_unchecked(place.scaled)
-                .set(number | flags, request.cookie);
-            match ring {
-                Ring::Now => self.ring.post_at(place, to, request, on_signal),
-                Ring::Later => self.ring.push_at(place, to, request, on_signal),
-            }
-        }
-        self.next += Mark::STEP;
+        self.next = number + 1;
     }
 
     /// The number of the last request posted.
     #[inline(always)]
-    pub(super) fn posted(&self) -> u64 {
-        self.next - Mark::STEP
+    pub(super) fn posted(&self) -> Serial {
+        self.next.previous()
     }
 
-    /// The cheapest fence mode that keeps every promise made to a request of this class.
-    #[inline]
-    pub(super) fn admission(&self, class: Class, asked: FenceMode) -> Admission {
-        let after_fence = self.fence_due && class != Class::Nop;
-        let touches_remote = matches!(class, Class::Write | Class::Fetch);
-        let awaits_fetch = after_fence && self.fetched > self.progress.completed();
-        let fence = match (asked, self.key_changed, awaits_fetch) {
-            _ if after_fence && touches_remote && self.may_reorder => FenceMode::STRONG_ORDERING,
-            (FenceMode::NONE, true, false) => FenceMode::INITIATOR_SMALL,
-            (FenceMode::NONE, false, true) => FenceMode::FENCE,
-            (FenceMode::NONE, true, true)
-            | (FenceMode::FENCE, true, _)
-            | (FenceMode::INITIATOR_SMALL, _, true) => FenceMode::SMALL_AND_FENCE,
-            _ => asked,
-        };
-        Admission { fence, after_fence }
+    /// How to write a request of this class, when the poller has got as far as `completed`.
+    #[inline(always)]
+    pub(super) fn admission(&self, class: Class, asked: FenceMode, completed: Serial) -> Admission {
+        let fetching = if self.fetched > completed { Fences::FETCHING } else { Fences::empty() };
+        let fence = (self.fences | fetching).mode(class, asked);
+        Admission { fence, after_fence: self.fences.holds_back(class) }
     }
 
     /// Notes that a request of this class has been given its [`Sender::admission`].
-    ///
-    /// A send leaves the fence for the next write: nothing else would hold that write back.
-    #[inline]
-    pub(super) fn take_fence(&mut self, class: Class) {
-        self.key_changed = false;
-        self.fence_due &= !matches!(class, Class::Write | Class::Fetch);
-        let room = self.progress.completed() + self.depth * Mark::STEP;
-        self.limit = if self.fence_due { 0 } else { room };
+    #[inline(always)]
+    pub(super) fn take_fence(&mut self, class: Class, completed: Serial) {
+        self.fences = self.fences.after(class);
+        let is_pending = self.fences.intersects(Fences::PENDING);
+        self.limit = if is_pending { Serial::NONE } else { completed + self.open_depth };
     }
 
     #[inline]
     pub(super) fn fence(&mut self) {
-        (self.fence_due, self.limit) = (true, 0);
+        self.fences |= Fences::DUE;
+        self.limit = Serial::NONE;
     }
 
     /// Whether a fence is due, which it then no longer is.
     pub(crate) fn take_fence_due(&mut self) -> bool {
-        std::mem::take(&mut self.fence_due)
+        let is_due = self.fences.contains(Fences::DUE);
+        self.fences -= Fences::DUE;
+        is_due
+    }
+
+    /// What fences must reckon with: [`Fences::MAY_REORDER`] and [`Fences::RELAXED_ONLY`].
+    pub(crate) fn disorder(&self) -> Fences {
+        self.fences - Fences::PENDING
+    }
+
+    pub(super) fn set_disorder(&mut self, disorder: Fences) {
+        self.fences = self.fences & Fences::PENDING | disorder;
+    }
+
+    /// Reckons with a further peer's disorder from now on.
+    #[inline(always)]
+    pub(super) fn add_disorder(&mut self, disorder: Fences) {
+        self.fences |= disorder;
     }
 
     /// Whether `count` more requests can go without a look at the poller or at fences.
     #[inline(always)]
     pub(super) fn is_clear_for(&self, count: u64) -> bool {
-        self.posted() + count * Mark::STEP < self.limit
+        self.posted() + count < self.limit
     }
 
     /// How many more requests would fit once the one numbered `completed` has completed.
     #[inline]
-    fn free_after(&self, completed: u64) -> u64 {
-        self.depth.saturating_sub(self.posted().saturating_sub(completed) / Mark::STEP)
+    fn free_after(&self, completed: Serial) -> u64 {
+        self.depth.saturating_sub(self.posted().since(completed))
     }
 
-    /// Whether `count` requests fit, the last of them `signalled` or not.
+    /// Whether the requests up to `last` fit, that one `signalled` or not.
     ///
     /// The queue is never left full without a signalled request in it, so there is always either
     /// a completion to come or room for the NOP that asks for one.
-    #[inline]
-    pub(super) fn has_room(&self, count: u64, signalled: bool) -> bool {
-        let completed = self.progress.completed();
-        let free = self.free_after(completed);
-        free > count || (free == count && (signalled || self.signalled > completed))
+    #[inline(always)]
+    pub(super) fn has_room_until(&self, last: Serial, completed: Serial, signalled: bool) -> bool {
+        let end = completed + self.open_depth;
+        last < end || (last == end && (signalled || self.signalled > completed))
     }
 
     /// Finds room for `count` requests that must go together, the last of them `signalled` or not.
-    #[inline]
+    #[inline(never)]
     pub(super) fn reserve(&mut self, count: u64, signalled: bool) -> Result<(), PostError> {
         if count > self.depth {
             return Err(PostError::TooLarge);
         }
-        if self.closed {
+        if self.open_depth == 0 {
             return Err(PostError::Failed);
         }
-        if !self.has_room(count, signalled) {
-            self.prepare_room(count);
-            return Err(PostError::Full);
-        }
-        Ok(())
-    }
-
-    /// Sees to it that polling the CQ will make room for `count` requests.
-    #[cold]
-    pub(super) fn prepare_room(&mut self, count: u64) {
-        self.ring.ring();
         let completed = self.progress.completed();
-        if self.signalled <= completed || self.free_after(self.signalled) < count {
-            self.ask_for_completion(self.free_after(completed));
+        if self.has_room_until(self.posted() + count, completed, signalled) {
+            return Ok(());
         }
+        // Sees to it that polling the CQ will make that room.
+        self.ring.ring();
+        if self.signalled <= completed || self.free_after(self.signalled) < count {
+            self.ask_for_completion(completed);
+        }
+        Err(PostError::Full)
     }
 
-    /// Posts a hidden, signalled NOP, unless the last request is signalled or none is `free`.
-    fn ask_for_completion(&mut self, free: u64) {
-        if self.signalled == self.posted() || free == 0 {
+    /// Posts a hidden, signalled NOP, unless the last request is signalled or the queue is full.
+    #[cold]
+    fn ask_for_completion(&mut self, completed: Serial) {
+        if self.signalled == self.posted() || self.free_after(completed) == 0 {
             return;
         }
-        // The one NOP that is known to go to a DC initiator, UCX's, has an address.
-        let to = self.progress.dc_address(self.posted(), self.ring.index());
-        self.next += Mark::STEP;
-        self.signalled = self.posted();
-        self.progress.entries.at(self.ring.index().into()).set_mark(self.posted() | Mark::HIDDEN);
+        let (head, entries) = (self.ring.index(), &self.progress.entries);
+        let earlier = (1..=entries.len()).map(|back| head.wrapping_sub(back as u16));
+        let mut last = earlier.filter(|&at| entries.at(at.into()).mark().serial() == self.posted());
+        let to =
+            self.addresses_nops.then(|| last.next()).flatten().map(|at| self.ring.address_at(at));
+        let (number, place) = (self.next, self.ring.place_of(head));
+        self.record(place, number, Mark::new(number, Flags::HIDDEN), Class::Nop, 0);
+        self.signalled = number;
         // SAFETY: a request is free, and a NOP has one block and touches no memory.
         unsafe { self.ring.post(to.as_ref(), Request::new(Nop, ()).signalled()) };
     }
@@ -298,21 +292,33 @@ impl Sender {
         if self.progress.reported() == self.posted() {
             return true;
         }
-        self.ask_for_completion(self.free_after(self.progress.completed()));
+        self.ask_for_completion(self.progress.completed());
         false
     }
 
     /// Refuses every request until [`Sender::restart`]. The queue must be drained.
-    #[expect(dead_code)]
+    #[allow(dead_code)]
     pub(super) fn close(&mut self) {
-        (self.closed, self.limit) = (true, 0);
+        (self.open_depth, self.limit) = (0, Serial::NONE);
     }
 
     /// Starts over after the device has reset the drained queue.
     pub(super) fn restart(&mut self) {
         self.progress.forget_failure();
         self.ring.seek(0);
-        (self.signalled, self.limit) = (self.posted(), 0);
-        (self.fence_due, self.key_changed, self.closed) = (false, false, false);
+        (self.signalled, self.limit, self.open_depth) = (self.posted(), Serial::NONE, self.depth);
+        self.fences -= Fences::PENDING;
+    }
+}
+
+impl Admission {
+    /// Gives the request its fence mode and its form behind a fence, and the flag for its mark.
+    #[inline(always)]
+    fn apply<O: Operation, P>(self, request: &mut Request<O, P>) -> Flags {
+        request.fence = self.fence;
+        if self.after_fence {
+            request.op = request.op.after_fence();
+        }
+        Flags::FENCED.when(self.after_fence)
     }
 }

@@ -5,7 +5,6 @@ use mlx5_prm::{AtomicMode, CqeGranularity, CreateDctIn, Dctc, QueryDctIn, u20, u
 use super::states::mtu_field;
 use super::{Options, Setup};
 use crate::device::{FirmwareObject, Pd, Uses};
-use crate::queue::cq::attach;
 use crate::queue::recv::SrqHandle;
 use crate::values::{Endpoint, GidType, Placement, Result, TransportKind, dscp, priority};
 
@@ -35,7 +34,8 @@ pub struct DcTarget {
 impl DcTarget {
     pub(super) fn new(pd: &Pd, options: &Options, srq: &SrqHandle) -> Result<Self> {
         let Setup { local, placement, endpoint, .. } = Setup::new(pd, options, TransportKind::Dc)?;
-        let user_index = attach(srq.claim(pd.device(), TransportKind::Dc, placement)?, None)?;
+        let user_index =
+            srq.claim(pd.device(), TransportKind::Dc, placement)?.attach(options.context)?;
         let atomic_mode = options.atomic_mode(pd.device().caps());
         let mut uses = Uses::new(pd.device());
         let mut context = Dctc::new()

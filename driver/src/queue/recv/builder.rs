@@ -10,10 +10,10 @@ use super::queue::Poster;
 use super::shared::Shared;
 use super::{Inbox, Srq, SrqHandle};
 use crate::device::{DmaBuffer, FirmwareObject, Numbered, Pd, Record, Uses};
-use crate::queue::cq::{Attachment, CqHandle};
+use crate::queue::cq::CqHandle;
 use crate::queue::memory::Region;
-use crate::ring::{RecvLinks, RecvMemory, RecvRing, address_in};
-use crate::tracking::{Geometry, Lender, RecvRoute, Tracker};
+use crate::ring::{RecvMemory, RecvRing, address_in};
+use crate::tracking::{Geometry, Lender, Receiver, Seat, Shelf, Tracker};
 use crate::values::{
     Access, Error, Feature, MAX_MESSAGE, PlacementPolicy, Resolved, Result, Topology,
     TransportKind, at_most, log2,
@@ -47,6 +47,7 @@ pub struct SrqBuilder {
     transport: TransportKind,
     placement: Option<PlacementPolicy>,
     cookie: u64,
+    data_in_completions: bool,
 }
 
 impl SrqBuilder {
@@ -63,6 +64,7 @@ impl SrqBuilder {
             transport: TransportKind::Rc,
             placement: None,
             cookie: 0,
+            data_in_completions: true,
         }
     }
 
@@ -92,13 +94,19 @@ impl SrqBuilder {
         Self { cookie, ..self }
     }
 
+    /// For an [`Inbox`]: whether a small message may travel in its CQE, from where the driver copies
+    /// it to its buffer. That saves the device a write, and is the default.
+    pub fn data_in_completions(self, data_in_completions: bool) -> Self {
+        Self { data_in_completions, ..self }
+    }
+
     /// Creates a queue that takes its buffers from the user. It cannot be striding.
     pub fn create(&self) -> Result<Srq> {
         let topology = self.choose(false)?;
-        let (srq, ()) = self.build(topology, self.max_slices, None, |tracker| {
-            Ok((RecvRoute::Posted(tracker), ()))
-        })?;
-        Ok(srq)
+        let (ring, parts) = self.prepare(topology, self.max_slices)?;
+        let tracker = Arc::new(Tracker::new(ring.memory().wqes, topology.relinks()));
+        let handle = self.finish(parts, topology, None, Receiver::Posted(tracker.clone()))?;
+        Ok(Srq { poster: Poster::new(ring, tracker, self.depth), handle })
     }
 
     /// Creates a queue that owns its buffers, for messages of up to `max_message` bytes; for UD,
@@ -107,27 +115,21 @@ impl SrqBuilder {
     pub fn create_inbox(&self, max_message: Bytes<u32>) -> Result<Inbox> {
         at_most("the longest message", max_message.get().into(), MAX_MESSAGE, "log_max_msg")?;
         let topology = self.choose(true)?;
-        // A filler may end a buffer after its last message has been released. That buffer is posted
-        // again by the next release, so the next message needs another to land in.
+        // With one, a single message that is held would stop the queue at the next filler.
         if topology.striding().is_some() && self.depth < 2 {
             return Err(Error::invalid("a striding queue needs at least 2 buffers"));
         }
         let limit = topology.check_sizes(self.pd.device().caps(), max_message)?;
-        let geometry = Geometry::new(topology, max_message);
-        let (srq, (region, lender)) = self.build(topology, 1, limit, |tracker| {
-            let bytes = (geometry.spacing * self.depth as usize).max(1);
-            let region = Region::new(&self.pd, bytes, Access::LOCAL_WRITE)?;
-            let lender = Arc::new(Lender::new(
-                tracker,
-                region.memory().clone(),
-                region.local().address,
-                geometry,
-                self.depth,
-                self.cookie,
-            ));
-            Ok((RecvRoute::Lent(lender.clone()), (region, lender)))
-        })?;
-        Ok(Inbox::new(srq, region, lender, self.depth))
+        let geometry = Geometry::new(topology, self.depth, max_message.get());
+        let (ring, parts) = self.prepare(topology, 1)?;
+        let bytes = (geometry.spacing * self.depth as usize).max(1);
+        let region = Region::new(&self.pd, bytes, Access::LOCAL_WRITE)?;
+        // SAFETY: the shelf goes to the inbox, which drops it before its handle to the ring. Should
+        // a step below fail, nothing has posted through it since.
+        let shelf = unsafe { Shelf::new(ring, region.local(), geometry) };
+        let (lender, shelf) = Lender::new(shelf, region.memory().clone(), geometry, self.cookie)?;
+        let handle = self.finish(parts, topology, limit, Receiver::Lent(lender.into()))?;
+        Ok(Inbox::new(shelf, handle, region, geometry))
     }
 
     fn choose(&self, owns_buffers: bool) -> Result<Topology> {
@@ -147,13 +149,8 @@ impl SrqBuilder {
         Err(Error::invalid(format!("no topology can be used for {}: {why}", self.transport)))
     }
 
-    fn build<T>(
-        &self,
-        topology: Topology,
-        slices: usize,
-        message_limit: Option<Strides<u16>>,
-        route: impl FnOnce(Arc<Tracker>) -> Result<(RecvRoute, T)>,
-    ) -> Result<(Srq, T)> {
+    /// Checks the sizes, and makes the ring for WQEs of `slices` and all else that the queue needs.
+    fn prepare(&self, topology: Topology, slices: usize) -> Result<(RecvRing<true>, Parts)> {
         let Self { ref pd, ref cq, depth, .. } = *self;
         let (device, caps) = (pd.device(), pd.device().caps().general());
         if depth == 0 {
@@ -165,33 +162,51 @@ impl SrqBuilder {
         at_most("the slices of a receive", slices as u64, most, "max_wqe_sz_rq")?;
 
         let strides = topology.striding().map_or(1, |striding| striding.per_buffer.get());
-        let reservation = Attachment::reserve(cq, u64::from(depth) * u64::from(strides))?;
+        let seat = cq.reserve(u64::from(depth) * u64::from(strides))?;
         let wqes = (depth + 1).next_power_of_two().max(LEAST_WQES);
         let stride = RecvRing::<true>::stride_for(slices);
-        let buffer = Arc::new(DmaBuffer::new(device, wqes as usize * stride, false)?);
+        let buffer = DmaBuffer::new(device, wqes as usize * stride, false)?;
         let record = Record::new(device)?;
         let counter = address_in(record.page(), record.offset(), DoorbellCounter::BYTES);
-        // SAFETY: the object keeps the buffer and the record, and the `Srq` keeps the object.
+        // SAFETY: the buffer and the record go to the object, which the ring's owner keeps.
         let ring = unsafe {
             RecvRing::<true>::new(RecvMemory::new(buffer.as_ptr(), wqes, stride, counter))
         };
-        let tracker = Arc::new(match topology.relinks() {
-            true => Tracker::list(wqes, stride, RecvLinks::new(buffer.clone(), wqes, stride)),
-            false => Tracker::cyclic(wqes, stride),
-        });
-        let (route, extra) = route(tracker.clone())?;
-
-        let mut uses = Uses::new(device);
-        uses.hold(reservation);
-        let (object, number) = create_rmp(uses, pd, topology, wqes, &buffer, &record)?;
-
-        // An inbox is bounded by its buffers, so it can use the whole ring to get past a stall.
-        let room = if matches!(route, RecvRoute::Lent(_)) { wqes - 1 } else { depth };
-        let shared =
-            Shared { object, number, depth, topology, message_limit, route, cq: cq.clone() };
-        let handle = SrqHandle(Arc::new(shared));
-        Ok((Srq { poster: Poster::new(ring, tracker, room), handle }, extra))
+        Ok((ring, Parts { seat, wqes, buffer, record }))
     }
+
+    fn finish(
+        &self,
+        Parts { seat, wqes, buffer, record }: Parts,
+        topology: Topology,
+        message_limit: Option<Strides<u16>>,
+        receiver: Receiver,
+    ) -> Result<SrqHandle> {
+        let Self { ref pd, ref cq, depth, data_in_completions, .. } = *self;
+        let mut uses = Uses::new(pd.device());
+        uses.hold(seat);
+        let (object, number) = create_rmp(uses, pd, topology, wqes, &buffer, &record)?;
+        let cq = cq.clone();
+        let shared = Shared {
+            object,
+            number,
+            depth,
+            topology,
+            message_limit,
+            data_in_completions,
+            receiver,
+            cq,
+        };
+        Ok(SrqHandle(Arc::new(shared)))
+    }
+}
+
+/// What a queue is about to be created with.
+struct Parts {
+    seat: Seat,
+    wqes: u32,
+    buffer: DmaBuffer,
+    record: Record,
 }
 
 /// A queue that stays empty. Linux and UCX name one in every DC initiator, although it receives

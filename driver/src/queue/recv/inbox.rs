@@ -3,13 +3,11 @@
 #![allow(unsafe_code)]
 
 use std::slice;
-use std::sync::Arc;
 
-use super::{Srq, SrqHandle};
+use super::shared::SrqHandle;
 use crate::queue::memory::Region;
-use crate::ring::address_in;
-use crate::tracking::{Geometry, Lender, Message};
-use crate::values::LocalSlice;
+use crate::ring::Gated;
+use crate::tracking::{Geometry, Message, Shelf};
 
 /// A shared receive queue that owns its buffers and keeps them posted. It gives the same messages
 /// whatever its [`Topology`](crate::Topology). [`SrqBuilder`](crate::SrqBuilder) makes one.
@@ -29,29 +27,22 @@ use crate::values::LocalSlice;
 /// ```
 #[derive(Debug)]
 pub struct Inbox {
-    srq: Srq,
+    /// Before the handle, so that nothing posts to the ring once that may be gone.
+    shelf: Gated<Shelf>,
+    handle: SrqHandle,
     /// It has no remote rights, and no slice of it leaves this type.
     region: Region,
-    /// The first buffer.
-    first: LocalSlice,
     geometry: Geometry,
-    lender: Arc<Lender>,
-    /// For each buffer, the strides that have come back since it was posted.
-    released: Box<[u32]>,
-    /// Buffers that are whole again and wait for a WQE.
-    idle: Vec<u32>,
-    returns_seen: usize,
 }
 
 impl Inbox {
-    pub(super) fn new(srq: Srq, region: Region, lender: Arc<Lender>, buffers: u32) -> Self {
-        let (released, idle) = (vec![0; buffers as usize].into(), (0..buffers).rev().collect());
-        let geometry = lender.geometry;
-        let first = LocalSlice { len: geometry.buffer_len.into(), ..region.local() };
-        let mut inbox =
-            Self { srq, region, first, geometry, lender, released, idle, returns_seen: 0 };
-        inbox.refill();
-        inbox
+    pub(super) fn new(
+        shelf: Gated<Shelf>,
+        handle: SrqHandle,
+        region: Region,
+        geometry: Geometry,
+    ) -> Self {
+        Self { shelf, handle, region, geometry }
     }
 
     /// The message's bytes, where the device put them.
@@ -59,81 +50,44 @@ impl Inbox {
     /// # Panics
     ///
     /// If the message is another inbox's.
-    #[inline]
+    #[inline(always)]
     pub fn bytes<'a>(&'a self, message: &'a Message) -> &'a [u8] {
         assert!(self.owns(message), "the message is another inbox's");
-        let len = message.len as usize;
-        let start = address_in(self.region.memory(), message.offset, len);
-        // SAFETY: the device is done with these bytes, and is not given them again until the
-        // message, which cannot be cloned, has been released.
-        unsafe { slice::from_raw_parts(start.as_ptr(), len) }
+        let (offset, len) = message.extent();
+        // SAFETY: the poller checked that the message lies within a buffer. The device is done with
+        // these bytes, and is not given them again until the message, which cannot be cloned, is gone.
+        unsafe { slice::from_raw_parts(self.region.as_ptr().add(offset).as_ptr(), len) }
     }
 
-    /// Gives a message's room back. Messages may be released in any order; a buffer returns to the
-    /// device with the last of its messages.
+    /// Gives a message's room back, as dropping it does, but inlined. Messages may be released in
+    /// any order; a buffer returns to the device with the last of its messages.
     ///
     /// # Panics
     ///
     /// If the message is another inbox's.
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, message: Message) {
         assert!(self.owns(&message), "the message is another inbox's");
-        self.take_back(message.buffer, message.strides);
-        if !self.idle.is_empty() || self.lender.returned(self.returns_seen).is_some() {
-            self.refill();
-        }
+        message.release();
     }
 
-    /// Posts the buffers that came back without a message. [`Inbox::release`] does so too, so this
-    /// is needed only after a receive has completed with an error.
-    pub fn refill(&mut self) {
-        while let Some((buffer, strides)) = self.lender.returned(self.returns_seen) {
-            self.returns_seen = self.returns_seen.wrapping_add(1);
-            self.take_back(buffer, strides);
-        }
-        while let Some(&buffer) = self.idle.last()
-            && self.post(buffer)
-        {
-            self.idle.pop();
-        }
-    }
+    /// Does nothing, as every buffer that nobody holds goes back to the device by itself.
+    pub fn refill(&mut self) {}
 
     /// Whether the message came from this inbox.
     #[inline(always)]
     pub fn owns(&self, message: &Message) -> bool {
-        message.inbox == self.first.address
+        message.is_of(self.shelf.pass())
     }
 
     /// The bytes of all its buffers.
     pub fn buffer_bytes(&self) -> u64 {
-        u64::from(self.geometry.buffer_len) * self.released.len() as u64
+        u64::from(self.geometry.buffer_len) * u64::from(self.geometry.buffers)
     }
 
     /// The queue's properties and controls. Clone it to create queue pairs on another thread.
     pub fn handle(&self) -> &SrqHandle {
-        self.srq.handle()
-    }
-
-    #[inline(always)]
-    fn take_back(&mut self, buffer: u32, strides: u32) {
-        if strides != self.geometry.strides {
-            let released = &mut self.released[buffer as usize];
-            *released += strides;
-            if *released != self.geometry.strides {
-                return;
-            }
-            *released = 0;
-        }
-        if !self.post(buffer) {
-            self.idle.push(buffer);
-        }
-    }
-
-    /// Fails on a cyclic ring that is full behind a stalled message, whose release tries again.
-    #[inline(always)]
-    fn post(&mut self, buffer: u32) -> bool {
-        let address = self.first.address + u64::from(buffer) * self.geometry.spacing as u64;
-        self.srq.post(LocalSlice { address, ..self.first }, buffer.into()).is_ok()
+        &self.handle
     }
 }
 

@@ -2,42 +2,40 @@
 
 #![allow(unsafe_code)]
 
+use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::queue::qp::Core;
-use crate::ring::{Buffers, RecvMemory, RecvRing, RecvWriter, TableRef};
-use crate::tracking::{Tracker, Turn};
+use crate::ring::{AtomicU16, AtomicU64, Buffers, RecvMemory, RecvRing, RecvWriter, TableRef};
+use crate::tracking::Tracker;
 use crate::values::{MAX_MESSAGE, PostError};
 
 /// The checks and the bookkeeping that make a receive ring safe.
 #[derive(Debug)]
-pub(super) struct Poster {
+pub(super) struct Poster<const SHARED: bool> {
     writer: RecvWriter,
     tracker: Arc<Tracker>,
-    /// How many WQEs may be outstanding, in [steps](Turn::STEP).
-    depth: u64,
+    /// How many of the ring's WQEs may not be outstanding.
+    spare: u64,
 }
 
-impl Poster {
+impl<const SHARED: bool> Poster<SHARED> {
     /// # Panics
     ///
     /// If the ring cannot hold `depth` WQEs; a shared ring always keeps one back.
-    pub(super) fn new<const SHARED: bool>(
-        ring: RecvRing<SHARED>,
-        tracker: Arc<Tracker>,
-        depth: u32,
-    ) -> Self {
-        let RecvMemory { wqes, stride, .. } = ring.memory();
-        assert!(depth <= wqes - u32::from(SHARED) && tracker.is_for(wqes, stride));
-        Self { writer: ring.into_writer(), tracker, depth: u64::from(depth) * Turn::STEP }
+    pub(super) fn new(ring: RecvRing<SHARED>, tracker: Arc<Tracker>, depth: u32) -> Self {
+        let wqes = ring.memory().wqes;
+        assert!(depth <= wqes - u32::from(SHARED) && tracker.wqes() == wqes as usize);
+        Self { writer: ring.into_writer(), tracker, spare: (wqes - depth).into() }
     }
 
     #[inline(always)]
     pub(super) fn batch(&mut self) -> RecvBatch<'_> {
         let (writer, tracker) = (self.writer, &*self.tracker);
-        let limit = tracker.freed() + self.depth;
-        RecvBatch { writer, tracker, turns: tracker.turns(), next: tracker.posted(), limit }
+        let (limit, next) = (tracker.assigned() - self.spare, tracker.posted());
+        let (cookies, order) = (tracker.cookies(), tracker.order());
+        let linked = SHARED.then(|| (order, order.at(next as usize).load(Relaxed).into()));
+        RecvBatch { writer, tracker, cookies, linked, next, limit }
     }
 
     pub(super) fn memory(&self) -> RecvMemory {
@@ -45,7 +43,7 @@ impl Poster {
     }
 
     pub(super) fn outstanding(&self) -> u32 {
-        ((self.tracker.posted() - self.tracker.freed()) / Turn::STEP) as u32
+        (self.tracker.posted() + self.tracker.wqes() as u64 - self.tracker.assigned()) as u32
     }
 }
 
@@ -57,7 +55,10 @@ pub struct RecvBatch<'a> {
     // Copies, so that a loop keeps them in registers.
     writer: RecvWriter,
     tracker: &'a Tracker,
-    turns: TableRef<'a, Turn>,
+    cookies: TableRef<'a, AtomicU64>,
+    /// For a shared ring: the WQE of each turn, and that of the next.
+    linked: Option<(TableRef<'a, AtomicU16>, usize)>,
+    /// The next turn, and the first for which there is no room.
     next: u64,
     limit: u64,
 }
@@ -65,6 +66,11 @@ pub struct RecvBatch<'a> {
 impl RecvBatch<'_> {
     /// Adds a receive into `buffers`, which need [`Access::LOCAL_WRITE`](crate::Access). One with
     /// no buffer, `()`, serves a write with immediate or an empty send.
+    ///
+    /// # Errors
+    ///
+    /// [`PostError::Full`] if the queue has no room, [`PostError::TooLarge`] for more slices than
+    /// it was made for, and [`PostError::TooLong`] for more than [`MAX_MESSAGE`] bytes.
     #[inline(always)]
     pub fn push(&mut self, buffers: impl Buffers, cookie: u64) -> Result<(), PostError> {
         let segments = buffers.segments();
@@ -78,12 +84,22 @@ impl RecvBatch<'_> {
         if self.next >= self.limit {
             return Err(PostError::Full);
         }
-        let turn = self.turns.at_offset(self.next as usize);
-        // SAFETY: the tracker is this ring's, the poller has freed this turn's WQE, and the buffers
-        // fit it.
-        unsafe { self.writer.write(turn.offset.load(Relaxed) as usize, buffers) };
-        turn.cookie.store(cookie, Relaxed);
-        self.next += Turn::STEP;
+        let (turn, stride) = (self.next as usize, self.writer.memory().stride);
+        self.next += 1;
+        // SAFETY: the tracker's tables are as long as the ring, and name only its WQEs. The poller
+        // has freed this turn's, and on a shared ring the next turn's too. The buffers fit.
+        unsafe {
+            let wqe = match &mut self.linked {
+                Some((order, next)) => {
+                    let following = order.at(turn + 1).load(Relaxed);
+                    self.writer.link(*next * stride, following);
+                    std::mem::replace(next, following.into())
+                }
+                None => self.cookies.wrap(turn),
+            };
+            self.writer.write(wqe * stride, buffers);
+            self.cookies.get(wqe).store(cookie, Relaxed);
+        }
         Ok(())
     }
 }
@@ -92,7 +108,7 @@ impl Drop for RecvBatch<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         self.tracker.set_posted(self.next);
-        self.writer.publish((self.next / Turn::STEP) as u16);
+        self.writer.publish(self.next as u16);
     }
 }
 
@@ -109,22 +125,26 @@ impl Drop for RecvBatch<'_> {
 /// ```
 #[derive(Debug)]
 pub struct RecvQueue {
-    poster: Poster,
-    pub(crate) core: Arc<Core>,
+    poster: Poster<false>,
+    /// The queue pair, which keeps the ring's memory.
+    owner: Arc<dyn Any + Send + Sync>,
 }
 
 impl RecvQueue {
-    /// `core` keeps the ring's memory.
     pub(crate) fn new(
         ring: RecvRing<false>,
         tracker: Arc<Tracker>,
         depth: u32,
-        core: Arc<Core>,
+        owner: Arc<dyn Any + Send + Sync>,
     ) -> Self {
-        Self { poster: Poster::new(ring, tracker, depth), core }
+        Self { poster: Poster::new(ring, tracker, depth), owner }
     }
 
-    /// Posts one receive; see [`RecvBatch::push`].
+    /// Posts one receive.
+    ///
+    /// # Errors
+    ///
+    /// As for [`RecvBatch::push`].
     #[inline(always)]
     pub fn post(&mut self, buffers: impl Buffers, cookie: u64) -> Result<(), PostError> {
         self.batch().push(buffers, cookie)
@@ -146,6 +166,10 @@ impl RecvQueue {
         self.poster.memory()
     }
 
+    pub(crate) fn belongs_to<T>(&self, owner: &Arc<T>) -> bool {
+        std::ptr::addr_eq(Arc::as_ptr(&self.owner), Arc::as_ptr(owner))
+    }
+
     /// Starts over after the device has reset the drained queue.
     pub(crate) fn restart(&mut self) {
         self.poster.tracker.restart();
@@ -153,5 +177,5 @@ impl RecvQueue {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(mlx5_loom)))]
 mod tests;

@@ -4,19 +4,18 @@ use std::sync::Arc;
 
 use mlx5_prm::{ModifyRmpIn, ResponderScatter, RmpState, Strides, u24};
 
-use super::RecvBatch;
-use super::queue::Poster;
+use super::queue::{Poster, RecvBatch};
 use crate::device::{Dependency, Device, FirmwareObject, Holding};
 use crate::queue::cq::{Claim, CqHandle, EntrySize};
 use crate::ring::{Buffers, RecvMemory};
-use crate::tracking::RecvRoute;
+use crate::tracking::Receiver;
 use crate::values::{Error, Feature, PostError, Resolved, Result, Topology, TransportKind};
 
 /// A receive queue that many queue pairs and DC targets share, and that takes buffers from the
 /// user. [`SrqBuilder`](crate::SrqBuilder) makes one.
 #[derive(Debug)]
 pub struct Srq {
-    pub(super) poster: Poster,
+    pub(super) poster: Poster<true>,
     pub(super) handle: SrqHandle,
 }
 
@@ -62,7 +61,8 @@ pub(super) struct Shared {
     pub(super) topology: Topology,
     /// For a message-based queue.
     pub(super) message_limit: Option<Strides<u16>>,
-    pub(super) route: RecvRoute,
+    pub(super) data_in_completions: bool,
+    pub(super) receiver: Receiver,
     pub(super) cq: CqHandle,
 }
 
@@ -113,7 +113,7 @@ impl SrqHandle {
         transport: TransportKind,
         placement: Resolved,
     ) -> Result<Claim> {
-        let Shared { topology, cq, route, .. } = &*self.0;
+        let Shared { topology, cq, receiver, .. } = &*self.0;
         cq.check_on(device)?;
         topology.check(device.caps(), cq.is_compressed(), transport, placement.level).map_err(
             |why| {
@@ -122,7 +122,7 @@ impl SrqHandle {
                 ))
             },
         )?;
-        Ok(Claim { cq: cq.clone(), entries: 0, send: None, recv: route.clone() })
+        Ok(Claim { cq: cq.clone(), entries: 0, queue: receiver.clone() })
     }
 
     /// How much data a user's CQEs may hold. The poller copies it to the buffer, so the queue must
@@ -130,9 +130,9 @@ impl SrqHandle {
     ///
     /// Whatever fits the CQE must fit a buffer too: libmlx5 does not count on the device to check.
     pub(crate) fn scatter(&self, transport: TransportKind) -> ResponderScatter {
-        let RecvRoute::Lent(lender) = &self.0.route else { return ResponderScatter::DISABLE };
+        let Receiver::Lent(lender) = &self.0.receiver else { return ResponderScatter::DISABLE };
         let offered = self.0.cq.device().caps().supports(Feature::ScatterToCqe);
-        if !offered || self.topology().striding().is_some() {
+        if !offered || !self.0.data_in_completions || self.topology().striding().is_some() {
             return ResponderScatter::DISABLE;
         }
         let [in_small, in_large] = transport.properties().receives_in_cqes;

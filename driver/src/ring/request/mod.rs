@@ -5,12 +5,13 @@ pub mod op;
 mod payload;
 
 pub(crate) use key::{ANY_QP, translation, translation_slots};
+pub(crate) use payload::put;
 pub use payload::{Buffers, Inline, InlineList, Payload};
-pub(crate) use payload::{Segment, put};
 
 use mlx5_prm::FenceMode;
 
 use self::op::{Atomic, AtomicWord, Read, Write};
+use super::vector::Segment;
 use crate::values::{LocalSlice, RemoteSlice};
 
 /// One operation for a send queue. It starts out unsignalled, unfenced and with cookie 0.
@@ -40,6 +41,14 @@ impl<O, P> Request<O, P> {
     #[inline(always)]
     pub(crate) fn new(op: O, payload: P) -> Self {
         Self { op, payload, cookie: 0, signalled: false, solicited: false, fence: FenceMode::NONE }
+    }
+
+    /// A copy made field by field. A general path takes one by reference, so that the fast path
+    /// beside it need not keep the request in memory.
+    #[inline(always)]
+    pub(crate) fn copied(self) -> Self {
+        let Self { op, payload, cookie, signalled, solicited, fence } = self;
+        Self { op, payload, cookie, signalled, solicited, fence }
     }
 
     /// The value that its completion carries.

@@ -59,6 +59,12 @@ mod sealed {
             Ok(())
         }
 
+        /// Whether it is an atomic on 4 bytes.
+        #[inline(always)]
+        fn is_narrow(&self) -> bool {
+            false
+        }
+
         /// The form that it takes behind a fence.
         #[inline(always)]
         fn after_fence(self) -> Self {
@@ -312,6 +318,11 @@ impl Encode for Atomic {
         if self.operand_segments > 1 {
             out[1] = self.operands[1];
         }
+    }
+
+    #[inline(always)]
+    fn is_narrow(&self) -> bool {
+        self.word_bytes == 4
     }
 
     #[inline(always)]

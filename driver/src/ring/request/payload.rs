@@ -1,13 +1,13 @@
 //! The bytes of a request, and the segments that describe or hold them.
 
+use std::ptr::NonNull;
+
 use mlx5_prm::wqe::SEGMENT_BYTES;
 use mlx5_prm::{Bytes, WqeDataSeg, WqeInlineSeg, u10};
-use zerocopy::{Immutable, IntoBytes};
+use zerocopy::{Immutable, IntoBytes, transmute};
 
-use crate::values::LocalSlice;
-
-/// The unit in which a WQE is measured.
-pub(crate) type Segment = [u8; SEGMENT_BYTES];
+use crate::ring::vector::{BLOCK_SEGMENTS, Segment, Vector, copy_short};
+use crate::values::{LocalSlice, MAX_MESSAGE};
 
 /// Stores `value` in the segments at the start of `out`, and returns those after it.
 #[inline(always)]
@@ -25,17 +25,28 @@ pub trait Payload: WritePayload {}
 pub trait Buffers: Payload {}
 
 /// How a [`Payload`] goes into a WQE. Not nameable outside the crate.
+///
+/// A payload is ordinary if no part of it is empty and it is no longer than a message may be. Its
+/// size is then known before it is read, and it is written by inlined code.
 pub trait WritePayload: Copy {
+    /// Whether all ordinary payloads of the type have the same few segments.
+    const HAS_FIXED_SIZE: bool;
+
     /// Saturates.
     fn bytes(&self) -> u64;
     fn segments(&self) -> usize;
-    /// Whether it may take the fast path. For one slice, a single test rules out two rare cases.
-    #[inline(always)]
-    fn is_ordinary(&self) -> bool {
-        true
-    }
     /// Fills exactly [`WritePayload::segments`] segments. No length may be 2 GiB or more.
     fn write(&self, out: &mut [Segment]);
+
+    /// Its segments, should it be ordinary.
+    fn ordinary_segments(&self) -> usize;
+    /// Its bytes, if it is ordinary. Only for one whose `ordinary_segments` fit in a WQE.
+    fn ordinary_bytes(&self) -> Option<u64>;
+    /// # Safety
+    ///
+    /// It must be ordinary, and `out` must have room for its segments. Unless its size is fixed,
+    /// `out` must be aligned to a segment.
+    unsafe fn write_ordinary(&self, out: NonNull<Segment>);
 }
 
 #[inline(always)]
@@ -51,6 +62,8 @@ impl Buffers for LocalSlice {}
 
 /// An empty slice gets no segment, as the device reads a length of 0 as 2 GiB.
 impl WritePayload for LocalSlice {
+    const HAS_FIXED_SIZE: bool = true;
+
     #[inline(always)]
     fn bytes(&self) -> u64 {
         self.len
@@ -62,15 +75,26 @@ impl WritePayload for LocalSlice {
     }
 
     #[inline(always)]
-    fn is_ordinary(&self) -> bool {
-        (1..=crate::values::MAX_MESSAGE).contains(&self.len())
-    }
-
-    #[inline(always)]
     fn write(&self, out: &mut [Segment]) {
         if !self.is_empty() {
             put(out, pointer(self));
         }
+    }
+
+    #[inline(always)]
+    fn ordinary_segments(&self) -> usize {
+        1
+    }
+
+    #[inline(always)]
+    fn ordinary_bytes(&self) -> Option<u64> {
+        (1..=MAX_MESSAGE).contains(&self.len()).then_some(self.len)
+    }
+
+    #[inline(always)]
+    unsafe fn write_ordinary(&self, out: NonNull<Segment>) {
+        // SAFETY: `out` has room for the segments.
+        unsafe { out.write(pointer(self).to_array()) };
     }
 }
 
@@ -78,6 +102,8 @@ impl Payload for &[LocalSlice] {}
 impl Buffers for &[LocalSlice] {}
 
 impl WritePayload for &[LocalSlice] {
+    const HAS_FIXED_SIZE: bool = false;
+
     #[inline(always)]
     fn bytes(&self) -> u64 {
         self.iter().fold(0, |sum, slice| sum.saturating_add(slice.len))
@@ -94,12 +120,40 @@ impl WritePayload for &[LocalSlice] {
             *segment = pointer(slice).to_array();
         }
     }
+
+    #[inline(always)]
+    fn ordinary_segments(&self) -> usize {
+        self.len()
+    }
+
+    #[inline(always)]
+    fn ordinary_bytes(&self) -> Option<u64> {
+        let mut sum = 0;
+        for slice in *self {
+            sum += slice.ordinary_bytes()?;
+        }
+        (sum <= MAX_MESSAGE).then_some(sum)
+    }
+
+    #[inline(always)]
+    unsafe fn write_ordinary(&self, out: NonNull<Segment>) {
+        let mut out = out.cast::<Vector>();
+        for slice in *self {
+            // SAFETY: `out` is aligned and has room. Volatile, so that BlueFlame's load finds one store.
+            unsafe {
+                out.write_volatile(transmute!(pointer(slice)));
+                out = out.add(1);
+            }
+        }
+    }
 }
 
 impl<const N: usize> Payload for &[LocalSlice; N] {}
 impl<const N: usize> Buffers for &[LocalSlice; N] {}
 
 impl<const N: usize> WritePayload for &[LocalSlice; N] {
+    const HAS_FIXED_SIZE: bool = N <= BLOCK_SEGMENTS;
+
     #[inline(always)]
     fn bytes(&self) -> u64 {
         self.as_slice().bytes()
@@ -114,12 +168,32 @@ impl<const N: usize> WritePayload for &[LocalSlice; N] {
     fn write(&self, out: &mut [Segment]) {
         WritePayload::write(&self.as_slice(), out);
     }
+
+    #[inline(always)]
+    fn ordinary_segments(&self) -> usize {
+        N
+    }
+
+    #[inline(always)]
+    fn ordinary_bytes(&self) -> Option<u64> {
+        self.as_slice().ordinary_bytes()
+    }
+
+    #[inline(always)]
+    unsafe fn write_ordinary(&self, out: NonNull<Segment>) {
+        for (at, slice) in self.iter().enumerate() {
+            // SAFETY: `out` has room for the segments.
+            unsafe { slice.write_ordinary(out.add(at)) };
+        }
+    }
 }
 
 impl Payload for () {}
 impl Buffers for () {}
 
 impl WritePayload for () {
+    const HAS_FIXED_SIZE: bool = true;
+
     #[inline(always)]
     fn bytes(&self) -> u64 {
         0
@@ -132,6 +206,19 @@ impl WritePayload for () {
 
     #[inline(always)]
     fn write(&self, _: &mut [Segment]) {}
+
+    #[inline(always)]
+    fn ordinary_segments(&self) -> usize {
+        0
+    }
+
+    #[inline(always)]
+    fn ordinary_bytes(&self) -> Option<u64> {
+        Some(0)
+    }
+
+    #[inline(always)]
+    unsafe fn write_ordinary(&self, _: NonNull<Segment>) {}
 }
 
 /// Bytes that are copied into the request as it is posted. They need no registration, and the
@@ -150,21 +237,47 @@ impl Inline<'_> {
         if len == 0 { 0 } else { len.saturating_add(WqeInlineSeg::BYTES).div_ceil(SEGMENT_BYTES) }
     }
 
+    /// The same for a length that is not 0, and is that of a slice.
+    #[inline(always)]
+    fn ordinary_segments_for(len: usize) -> usize {
+        (len + WqeInlineSeg::BYTES - 1) / SEGMENT_BYTES + 1
+    }
+
+    /// The header for `len` bytes. They fit in a WQE, whose bytes the field can count.
+    #[inline(always)]
+    fn header(len: u64) -> WqeInlineSeg {
+        let count = Bytes::new(u10::extract_u64(len, 0));
+        WqeInlineSeg::new().with_is_inline(true).with_byte_count(count)
+    }
+
     /// Writes the header for `len` bytes, and returns the room for them.
     #[inline(always)]
     fn start(out: &mut [Segment], len: u64) -> &mut [u8] {
-        // `out` is at most the largest WQE, whose bytes the field can count.
-        let count = Bytes::new(u10::extract_u64(len, 0));
-        let header = WqeInlineSeg::new().with_is_inline(true).with_byte_count(count);
         let (start, rest) = out.as_flattened_mut().split_at_mut(WqeInlineSeg::BYTES);
-        start.copy_from_slice(header.as_bytes());
+        start.copy_from_slice(Self::header(len).as_bytes());
         rest
+    }
+
+    /// As [`Inline::start`].
+    ///
+    /// # Safety
+    ///
+    /// `out` must have room for a segment.
+    #[inline(always)]
+    unsafe fn start_at(out: NonNull<Segment>, len: u64) -> *mut u8 {
+        // SAFETY: the header is shorter than a segment.
+        unsafe {
+            out.cast().write(Self::header(len));
+            out.cast::<u8>().add(WqeInlineSeg::BYTES).as_ptr()
+        }
     }
 }
 
 impl Payload for Inline<'_> {}
 
 impl WritePayload for Inline<'_> {
+    const HAS_FIXED_SIZE: bool = false;
+
     #[inline(always)]
     fn bytes(&self) -> u64 {
         self.0.len() as u64
@@ -181,11 +294,29 @@ impl WritePayload for Inline<'_> {
             Self::start(out, self.bytes())[..self.0.len()].copy_from_slice(self.0);
         }
     }
+
+    #[inline(always)]
+    fn ordinary_segments(&self) -> usize {
+        Self::ordinary_segments_for(self.0.len())
+    }
+
+    #[inline(always)]
+    fn ordinary_bytes(&self) -> Option<u64> {
+        (!self.0.is_empty()).then_some(self.bytes())
+    }
+
+    #[inline(always)]
+    unsafe fn write_ordinary(&self, out: NonNull<Segment>) {
+        // SAFETY: `out` has room for the segments.
+        unsafe { copy_short(self.0, Self::start_at(out, self.bytes())) };
+    }
 }
 
 impl Payload for InlineList<'_> {}
 
 impl WritePayload for InlineList<'_> {
+    const HAS_FIXED_SIZE: bool = false;
+
     #[inline(always)]
     fn bytes(&self) -> u64 {
         self.0.iter().fold(0, |sum, piece| sum.saturating_add(piece.len() as u64))
@@ -206,11 +337,34 @@ impl WritePayload for InlineList<'_> {
             });
         }
     }
+
+    #[inline(always)]
+    fn ordinary_segments(&self) -> usize {
+        Inline::ordinary_segments_for(self.bytes().min(MAX_MESSAGE) as usize)
+    }
+
+    #[inline(always)]
+    fn ordinary_bytes(&self) -> Option<u64> {
+        Some(self.bytes()).filter(|&bytes| bytes > 0)
+    }
+
+    #[inline(always)]
+    unsafe fn write_ordinary(&self, out: NonNull<Segment>) {
+        // SAFETY: `out` has room for the segments.
+        unsafe {
+            self.0.iter().fold(Inline::start_at(out, self.bytes()), |to, piece| {
+                copy_short(piece, to);
+                to.add(piece.len())
+            });
+        }
+    }
 }
 
 impl<B: Buffers> Payload for (Inline<'_>, B) {}
 
 impl<B: Buffers> WritePayload for (Inline<'_>, B) {
+    const HAS_FIXED_SIZE: bool = false;
+
     #[inline(always)]
     fn bytes(&self) -> u64 {
         self.0.bytes().saturating_add(self.1.bytes())
@@ -226,5 +380,24 @@ impl<B: Buffers> WritePayload for (Inline<'_>, B) {
         let (header, body) = out.split_at_mut(self.0.segments());
         self.0.write(header);
         self.1.write(body);
+    }
+
+    #[inline(always)]
+    fn ordinary_segments(&self) -> usize {
+        self.0.ordinary_segments() + self.1.ordinary_segments()
+    }
+
+    #[inline(always)]
+    fn ordinary_bytes(&self) -> Option<u64> {
+        Some(self.0.ordinary_bytes()? + self.1.ordinary_bytes()?).filter(|&sum| sum <= MAX_MESSAGE)
+    }
+
+    #[inline(always)]
+    unsafe fn write_ordinary(&self, out: NonNull<Segment>) {
+        // SAFETY: `out` has room for the segments.
+        unsafe {
+            self.0.write_ordinary(out);
+            self.1.write_ordinary(out.add(self.0.ordinary_segments()));
+        }
     }
 }

@@ -6,7 +6,7 @@ use mlx5_prm::wqe::{Operation, SendWqe, Transport};
 
 use crate::queue::qp::Qp;
 use crate::ring::op::Class;
-use crate::tracking::{Mark, Replay};
+use crate::tracking::{Flags, Replay};
 use crate::values::{Error, Rc, Result};
 
 /// One WQE of an unfinished request.
@@ -132,12 +132,12 @@ impl Qp<Rc, Replay> {
             packets += u64::from(self.tracking.packets(class_of(&wqe), wqe.payload_len()));
 
             let mark = entry.mark();
-            if mark.has(Mark::HIDDEN) {
+            if mark.has(Flags::HIDDEN) {
                 continue;
             }
-            request.fenced |= mark.has(Mark::FENCED);
+            request.fenced |= mark.has(Flags::FENCED);
             request.pieces.push(Piece { bytes, packets: first..packets });
-            if !mark.has(Mark::PART) {
+            if !mark.has(Flags::PART) {
                 let (fenced, pieces) =
                     (std::mem::take(&mut request.fenced), std::mem::take(&mut request.pieces));
                 requests.push(Unfinished { cookie: entry.cookie(), fenced, pieces });
@@ -146,7 +146,8 @@ impl Qp<Rc, Replay> {
         progress.forget_failure();
         let first_psn = self.tracking.psn.wrapping_sub(packets as u32);
         self.tracking.taken = packets;
-        let (fence_due, in_order) = (self.sender.take_fence_due(), !self.sender.may_reorder);
+        let (fence_due, in_order) =
+            (self.sender.take_fence_due(), self.sender.disorder().is_empty());
         Ok(Outstanding { requests, first_psn, packets, fence_due, in_order })
     }
 }

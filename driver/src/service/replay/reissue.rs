@@ -4,10 +4,10 @@ use mlx5_prm::wqe::{self, Data, SendWqe};
 use mlx5_prm::{FenceMode, WqeCtrlSeg, WqeRaddrSeg, u24};
 
 use super::{Fate, KeyMap, Unfinished};
-use crate::queue::qp::{Qp, Ring};
+use crate::queue::qp::Qp;
 use crate::ring::op::{self, Class, Encode, Operation, Word};
-use crate::ring::{Inline, Masked, Request, Segment};
-use crate::tracking::{Mark, Tracking};
+use crate::ring::{Inline, Masked, Request, Ring, Segment};
+use crate::tracking::{Flags, Tracking};
 use crate::values::{LocalSlice, PostError, Rc, RemoteSlice};
 
 /// Any operation that can go to another connection.
@@ -53,6 +53,10 @@ impl Encode for Any {
 
     fn check(&self, len: u64) -> Result<(), PostError> {
         whichever!(self, op => op.check(len))
+    }
+
+    fn is_narrow(&self) -> bool {
+        whichever!(self, op => op.is_narrow())
     }
 
     fn after_fence(self) -> Self {
@@ -163,7 +167,7 @@ impl Reissue {
         let signalled = self.request.is_signalled();
         self.pieces.iter().try_for_each(|piece| qp.sender.check(None, &piece.request()))?;
         qp.reserve(self.pieces.len(), signalled)?;
-        if self.fenced || (self.in_order && qp.sender.may_reorder) {
+        if self.fenced || (self.in_order && !qp.sender.disorder().is_empty()) {
             qp.fence();
         }
         for (left, piece) in self.pieces.iter().rev().enumerate().rev() {
@@ -175,10 +179,10 @@ impl Reissue {
                 0 => qp.submit(
                     None,
                     request.cookie(self.request.cookie()).signalled_if(signalled),
-                    0,
+                    Flags::NONE,
                     Ring::Now,
                 ),
-                _ => qp.submit(None, request, Mark::PART, Ring::Later),
+                _ => qp.submit(None, request, Flags::PART, Ring::Later),
             }?;
         }
         Ok(())

@@ -5,12 +5,12 @@
 use std::sync::Arc;
 
 use fastrand::Rng;
-use mlx5_prm::{Cqe64, DoorbellCounter, WqeDataSeg, WqeSrqNextSeg};
+use mlx5_prm::{DoorbellCounter, WqeDataSeg, WqeSrqNextSeg};
 use zerocopy::FromBytes;
 
-use super::Poster;
+use super::{Poster, RecvBatch};
 use crate::device::{Device, DmaBuffer};
-use crate::ring::{Counter, RecvLinks, RecvMemory, RecvRing, address_in};
+use crate::ring::{RecvMemory, RecvRing, address_in};
 use crate::tracking::Tracker;
 use crate::values::{LocalSlice, PostError};
 
@@ -24,8 +24,24 @@ struct Taken {
     address: u64,
 }
 
+trait Posts {
+    fn batch(&mut self) -> RecvBatch<'_>;
+    fn outstanding(&self) -> u32;
+}
+
+impl<const SHARED: bool> Posts for Poster<SHARED> {
+    fn batch(&mut self) -> RecvBatch<'_> {
+        Poster::batch(self)
+    }
+
+    fn outstanding(&self) -> u32 {
+        Poster::outstanding(self)
+    }
+}
+
 struct Rig {
-    poster: Poster,
+    /// Both kinds of ring are posted to through a batch.
+    poster: Box<dyn Posts>,
     tracker: Arc<Tracker>,
     /// The ring, and then the record.
     buffer: Arc<DmaBuffer>,
@@ -46,15 +62,16 @@ impl Rig {
         let bytes = wqes as usize * STRIDE;
         let buffer = Arc::new(DmaBuffer::new(device, bytes + 4, false).unwrap());
         let memory = RecvMemory::new(buffer.as_ptr(), wqes, STRIDE, address_in(&buffer, bytes, 4));
-        let tracker = Arc::new(match is_list {
-            true => Tracker::list(wqes, STRIDE, RecvLinks::new(buffer.clone(), wqes, STRIDE)),
-            false => Tracker::cyclic(wqes, STRIDE),
-        });
+        let tracker = Arc::new(Tracker::new(wqes, is_list));
         // SAFETY: the rig keeps the buffer, and only reads it.
-        let poster = unsafe {
+        let poster: Box<dyn Posts> = unsafe {
             match is_list {
-                true => Poster::new(RecvRing::<true>::new(memory), tracker.clone(), depth),
-                false => Poster::new(RecvRing::<false>::new(memory), tracker.clone(), depth),
+                true => {
+                    Box::new(Poster::new(RecvRing::<true>::new(memory), tracker.clone(), depth))
+                }
+                false => {
+                    Box::new(Poster::new(RecvRing::<false>::new(memory), tracker.clone(), depth))
+                }
             }
         };
         let (taken, busy) = (Vec::new(), vec![false; wqes as usize]);
@@ -109,17 +126,17 @@ impl Rig {
         true
     }
 
+    /// Takes a CQE as the poller does: by the fast path if that will have it.
     fn cqe(&self, counter: u16, random: &mut Rng) -> Option<u64> {
-        let cqe = Cqe64::new().with_wqe_counter(counter);
-        let cqe = cqe.with_validity_iteration_count(random.u8(..)).with_owner(random.bool());
-        self.tracker.complete(Counter::of(&cqe))
+        let fast =
+            (!self.is_list && random.u8(..4) > 0).then(|| self.tracker.complete_oldest(counter));
+        fast.flatten().or_else(|| self.tracker.complete(counter))
     }
 
     fn complete(&mut self, which: usize, random: &mut Rng) {
         let Taken { counter, address } = self.taken.remove(which);
         let index = self.index(counter);
         assert_eq!(self.address(index), address, "a WQE that the device held was written");
-        assert_eq!(self.tracker.cookie(counter), Some(address));
         assert_eq!(self.cqe(counter, random), Some(address));
         assert_eq!(self.cqe(counter, random), None, "a duplicate was accepted");
         self.busy[index] = false;
@@ -130,7 +147,7 @@ impl Rig {
         while self.fetch() {}
         let counter = random.u16(..);
         if !self.busy[self.index(counter)] {
-            assert_eq!((self.tracker.cookie(counter), self.cqe(counter, random)), (None, None));
+            assert_eq!(self.cqe(counter, random), None);
         }
     }
 
@@ -182,27 +199,21 @@ fn the_largest_rings_fill_and_pass_the_wrap_of_the_counter() {
     }
 }
 
-/// Disorder must not leave a ring on the slow path for good.
+/// Disorder must not leave a cyclic ring on the general path for good.
 #[test]
-fn a_lap_in_order_brings_the_fast_path_back() {
+fn once_nothing_waits_the_fast_path_is_back() {
     let device = Device::open("sim").unwrap();
-    let mut random = Rng::with_seed(3);
-    for is_list in [false, true] {
-        let mut rig = Rig::new(&device, is_list, 16, 15);
-        (0..1000).for_each(|_| rig.step(16, &mut random));
-        for _ in 0..3 * 16 {
-            rig.post();
-            rig.fetch();
-            rig.complete(0, &mut random);
-        }
-        for _ in 0..16 {
-            rig.post();
-            rig.fetch();
-            let Taken { counter, address } = rig.taken.remove(0);
-            let cqe = Cqe64::new().with_wqe_counter(counter);
-            assert_eq!(rig.tracker.complete_in_order(Counter::of(&cqe)), Some(address));
-            let index = rig.index(counter);
-            rig.busy[index] = false;
-        }
+    let (mut random, mut rig) = (Rng::with_seed(3), Rig::new(&device, false, 16, 15));
+    (0..1000).for_each(|_| rig.step(16, &mut random));
+    while rig.fetch() || !rig.taken.is_empty() {
+        rig.complete(rig.taken.len() - 1, &mut random);
+    }
+    for _ in 0..32 {
+        rig.post();
+        rig.fetch();
+        let Taken { counter, address } = rig.taken.remove(0);
+        assert_eq!(rig.tracker.complete_oldest(counter), Some(address));
+        let index = rig.index(counter);
+        rig.busy[index] = false;
     }
 }

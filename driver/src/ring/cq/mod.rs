@@ -1,0 +1,371 @@
+//! The completion ring: ownership, the consumer index, and compressed blocks.
+
+mod entry;
+mod memory;
+mod view;
+
+use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Release;
+
+pub(crate) use entry::{Glance, scaled_counter};
+pub use memory::CqMemory;
+use mlx5_prm::cqe::Cqe;
+use mlx5_prm::{
+    Bytes, CompressedCqe, CqArm, CqConsumerIndex, CqDoorbell, CqDoorbellRecord, Cqe64, Cqe128,
+    CqeFormat, UarPage, u2, u24,
+};
+pub(crate) use view::CqView;
+use zerocopy::{IntoBytes, transmute};
+
+use self::entry::OWNER;
+use super::sync::{AtomicU64, Line};
+use crate::backend::barrier;
+
+/// The consumer index is published at least this often.
+const WINDOW: usize = 64;
+
+/// How many entries the poller has dealt with, for other threads to read. It never wraps.
+pub(crate) type Consumed = Arc<Line<AtomicU64>>;
+
+/// A copy of where a [`CqRing`] is, which a loop keeps in a register.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Cursor(*mut Cqe64);
+
+// SAFETY: only its ring, which is `Send` and `Sync`, reads through it.
+unsafe impl Send for Cursor {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Cursor {}
+
+/// A window of a compressed ring, copied out with its blocks expanded.
+#[derive(Debug)]
+#[repr(C, align(64))]
+struct Expansion {
+    entries: [Cqe128; WINDOW],
+    /// The last completion, from which a block's completions take their other fields.
+    title: Cqe64,
+}
+
+/// Reads a completion ring, and gives its entries back to the device.
+///
+/// ```
+/// use mlx5::raw::CqRing;
+///
+/// let cq = mlx5::Cq::new(&mlx5::Device::open("sim")?, 256)?;
+/// // SAFETY: the CQ outlives the ring, is new, and is never polled itself.
+/// let mut ring = unsafe { CqRing::new(cq.memory()) };
+/// while let Some((cqe, _data)) = ring.poll() {
+///     println!("WQE {} of QP {} is done", cqe.wqe_counter(), cqe.qpn());
+/// }
+/// ring.publish();
+/// # Ok::<(), mlx5::Error>(())
+/// ```
+// It walks a pointer through one window at a time, within which the ring does not wrap and the
+// owner bit does not change. The windows of a compressed ring lie in `expansion`.
+#[derive(Debug)]
+pub struct CqRing {
+    at: *mut Cqe64,
+    window_end: *mut Cqe64,
+    /// Where the cursor was when the consumer index was last published.
+    published: *mut Cqe64,
+    /// The owner bit of a written entry in this window.
+    owner: u8,
+    /// Of an entry's bytes.
+    shift: u32,
+    /// What turns an address in this window, shifted, into its index.
+    bias: u64,
+    memory: CqMemory,
+    consumed: Consumed,
+    /// A leaked box, for a compressed ring; else null.
+    expansion: *mut Expansion,
+}
+
+// SAFETY: the ring's memory is written only through `&mut self`.
+unsafe impl Send for CqRing {}
+// SAFETY: `&self` only reads.
+unsafe impl Sync for CqRing {}
+
+impl Drop for CqRing {
+    fn drop(&mut self) {
+        if !self.expansion.is_null() {
+            // SAFETY: it is the box that `new` leaked.
+            drop(unsafe { Box::from_raw(self.expansion) });
+        }
+    }
+}
+
+impl CqRing {
+    /// Entries that a ring needs beyond the completions that it is to hold: the consumer index
+    /// lags behind what has been polled by up to a window and a compressed block.
+    pub const SPARE: u32 = WINDOW as u32 + 8;
+
+    /// Starts at index 0.
+    ///
+    /// # Safety
+    ///
+    /// The ring, the record and the UAR page must be as [`CqMemory`] describes, and stay mapped
+    /// while the value is used. Nothing else may poll the ring meanwhile.
+    ///
+    /// # Panics
+    ///
+    /// If `entries` or `entry_bytes` is out of range.
+    pub unsafe fn new(memory: CqMemory) -> Self {
+        memory.check();
+        let blank = || Expansion { entries: [Cqe128::new(); WINDOW], title: Cqe64::new() };
+        Self {
+            at: ptr::null_mut(),
+            window_end: ptr::null_mut(),
+            published: ptr::null_mut(),
+            owner: 0,
+            shift: memory.entry_bytes.trailing_zeros(),
+            bias: 0,
+            memory,
+            consumed: Consumed::default(),
+            expansion: if memory.compressed {
+                Box::into_raw(blank().into())
+            } else {
+                ptr::null_mut()
+            },
+        }
+    }
+
+    /// Where it is.
+    pub fn memory(&self) -> CqMemory {
+        self.memory
+    }
+
+    /// Takes the next completion, with any compression undone, if there is one. The bytes are the
+    /// entry's room for data if the CQE says that it holds some, and are otherwise empty.
+    #[inline]
+    pub fn poll(&mut self) -> Option<(&Cqe64, &[u8])> {
+        let mut cursor = self.cursor();
+        if self.is_window_done(cursor) {
+            cursor = self.next_window()?;
+        }
+        // SAFETY: the cursor is the present one, within its window; and the entry is written.
+        unsafe {
+            if self.glance(cursor).is_unwritten() {
+                return None;
+            }
+            let at = cursor;
+            self.step(&mut cursor);
+            Some((self.cqe(at), self.data(at)))
+        }
+    }
+
+    /// Gives the entries that have been polled back to the device. Polling does so too, at every
+    /// 64th entry.
+    #[inline(always)]
+    pub fn publish(&mut self) {
+        self.publish_at(self.cursor());
+    }
+
+    /// Whether there is something to poll.
+    pub fn has_entry(&self) -> bool {
+        // SAFETY: the ring is mapped while `self` is used.
+        unsafe { self.memory.span(self.index(self.cursor())) > 0 }
+    }
+
+    /// Asks for an event once there is something to poll, as libmlx5's `mlx5_arm_cq` does. Only
+    /// the low two bits of `events`, the number that the queue has raised so far, matter.
+    pub fn arm(&mut self, events: u64, solicited_only: bool) {
+        let request = CqArm::new()
+            .with_sequence(u2::extract_u64(events, 0))
+            .with_solicited_only(solicited_only)
+            .with_consumer_index(u24::extract_u64(self.index(self.cursor()), 0));
+        let CqMemory { cqn, record, uar_page, .. } = self.memory;
+        let doorbell = CqDoorbell::new().with_arm(request).with_cqn(u24::extract_u32(cqn, 0));
+        // SAFETY: the record and the UAR page are mapped, and both places are aligned.
+        unsafe {
+            let word = record.add(CqDoorbellRecord::ARM.byte_offset());
+            word.cast::<u32>().write_volatile(transmute!(request));
+            // The device may read the record instead of the doorbell.
+            barrier::flush_stores();
+            let place = uar_page.add(UarPage::CQ_DOORBELL.byte_offset());
+            place.cast::<u64>().write_volatile(transmute!(doorbell));
+        }
+        // Or the doorbell could stay in a write-combining buffer while this thread sleeps.
+        barrier::flush_stores();
+    }
+
+    pub(crate) fn consumed(&self) -> Consumed {
+        self.consumed.clone()
+    }
+
+    #[inline(always)]
+    pub(crate) fn cursor(&self) -> Cursor {
+        Cursor(self.at)
+    }
+
+    #[inline(always)]
+    fn index(&self, Cursor(at): Cursor) -> u64 {
+        self.bias.wrapping_add((at.addr() >> self.shift) as u64)
+    }
+
+    /// As [`CqRing::publish`], given the present cursor. An idle ring's record is left alone, so
+    /// that its cache line can stay with the device.
+    #[inline(always)]
+    pub(crate) fn publish_at(&mut self, cursor: Cursor) {
+        if cursor.0 == self.published {
+            return;
+        }
+        self.published = cursor.0;
+        let index = self.index(cursor);
+        let word = CqConsumerIndex::new().with_consumer_index(u24::extract_u64(index, 0));
+        barrier::from_device();
+        // In this order: whoever sees an entry that the device has reused sees the count too.
+        self.consumed.store(index, Release);
+        // SAFETY: the record is mapped and aligned, and only this ring writes the word.
+        unsafe {
+            let place = self.memory.record.add(CqDoorbellRecord::CONSUMER.byte_offset());
+            AtomicU32::from_ptr(place.cast().as_ptr()).store(transmute!(word), Release);
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_window_done(&self, cursor: Cursor) -> bool {
+        cursor.0 == self.window_end
+    }
+
+    /// Looks at an entry's last byte. If that shows it written, the rest may be read.
+    ///
+    /// # Safety
+    ///
+    /// `cursor` must lie within the present window, and not before the ring's own.
+    #[inline(always)]
+    pub(crate) unsafe fn glance(&self, Cursor(at): Cursor) -> Glance {
+        // SAFETY: the window's entries are mapped.
+        let last = unsafe { at.cast::<u8>().add(Cqe64::OP_OWN.byte_offset()).read_volatile() };
+        barrier::from_device();
+        Glance(last ^ self.owner)
+    }
+
+    /// # Safety
+    ///
+    /// A [glance](CqRing::glance) must have shown the entry written. The reference is good until
+    /// the consumer index is next published.
+    #[inline(always)]
+    pub(crate) unsafe fn cqe<'a>(&self, Cursor(at): Cursor) -> &'a Cqe64 {
+        // SAFETY: the device leaves a written entry alone until the consumer index passes it.
+        unsafe { &*at }
+    }
+
+    /// The room for data in the entry, if its CQE's format says that it holds some.
+    ///
+    /// # Safety
+    ///
+    /// As for [`CqRing::cqe`].
+    #[inline(always)]
+    pub(crate) unsafe fn data<'a>(&self, cursor: Cursor) -> &'a [u8] {
+        // SAFETY: the entry is written, and one of 128 bytes starts a CQE's length before its CQE.
+        unsafe {
+            match self.cqe(cursor).format() {
+                CqeFormat::SCATTER_32 => self.cqe(cursor).scatter_32_ref(),
+                CqeFormat::SCATTER_64 if self.memory.entry_bytes == Cqe128::BYTES => {
+                    (*cursor.0.sub(1)).as_bytes()
+                }
+                _ => &[],
+            }
+        }
+    }
+
+    /// Replaces the entry's byte count by a plain length, where the device leaves something else.
+    ///
+    /// # Safety
+    ///
+    /// As for [`CqRing::cqe`]; no reference to the entry may be used afterwards.
+    #[inline(always)]
+    pub(crate) unsafe fn set_len(&self, Cursor(at): Cursor, len: u32) {
+        // SAFETY: the entry is the poller's, and other threads read only its last two bytes.
+        unsafe {
+            let field = at.byte_add(Cqe64::BYTE_CNT.byte_offset());
+            let count = Cqe64::new().with_byte_cnt(Bytes::new(len));
+            let bytes = &count.as_bytes()[Cqe64::BYTE_CNT.byte_offset()..][..size_of::<u32>()];
+            field.cast::<u8>().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+        }
+    }
+
+    /// Moves past a written entry.
+    ///
+    /// # Safety
+    ///
+    /// `cursor` must be the present one, and within its window.
+    #[inline(always)]
+    pub(crate) unsafe fn step(&mut self, cursor: &mut Cursor) {
+        cursor.0 = cursor.0.wrapping_byte_add(self.memory.entry_bytes);
+        self.at = cursor.0;
+    }
+
+    /// The CQEs of the present window that are written and not yet taken.
+    #[inline]
+    pub(crate) fn ahead(&self) -> impl Iterator<Item = &Cqe64> {
+        let step = |at: &*mut Cqe64| Some(at.wrapping_byte_add(self.memory.entry_bytes));
+        let window = std::iter::successors(Some(self.at), step).map(Cursor);
+        // SAFETY: the cursors stay within the window, and stop at the first unwritten entry.
+        window.map_while(|at| unsafe {
+            (!self.is_window_done(at) && !self.glance(at).is_unwritten()).then(|| self.cqe(at))
+        })
+    }
+
+    /// Publishes the consumer index and starts the next window, once the present one is done.
+    /// Gives its first entry, or `None` if a compressed ring has nothing to put in it.
+    #[inline]
+    pub(crate) fn next_window(&mut self) -> Option<Cursor> {
+        self.publish();
+        let index = self.index(self.cursor());
+        let (first, len) = if self.memory.compressed {
+            self.has_entry().then(|| self.expand(index))?
+        } else {
+            self.owner = self.memory.lap(index) & OWNER;
+            (self.memory.cqe(index), WINDOW.min(self.memory.entries as usize))
+        };
+        (self.at, self.published) = (first, first);
+        self.window_end = first.wrapping_byte_add(len << self.shift);
+        self.bias = index.wrapping_sub((first.addr() >> self.shift) as u64);
+        Some(self.cursor())
+    }
+
+    /// Fills the expansion from the entry at `index` on, and gives its first CQE and their count.
+    #[inline(never)]
+    fn expand(&mut self, index: u64) -> (*mut Cqe64, usize) {
+        let memory = self.memory;
+        // SAFETY: a compressed ring has the box, and with the window done nothing refers to it.
+        let Expansion { entries, title } = unsafe { &mut *self.expansion };
+        let first = entries.as_mut_ptr().cast::<Cqe64>();
+        let first = first.wrapping_byte_add(memory.entry_bytes - Cqe64::BYTES);
+        let (mut len, mut last) = (0, *title);
+        while len + CompressedCqe::MINIS.count() <= WINDOW {
+            // SAFETY: the ring is mapped, and an entry is read only once it is written. The
+            // expansion has room for it, or for a whole block.
+            unsafe {
+                let at = index + len as u64;
+                if memory.span(at) == 0 {
+                    break;
+                }
+                barrier::from_device();
+                let (from, place) = (memory.cqe(at), |len| first.byte_add(len << self.shift));
+                if (*from).format() == CqeFormat::COMPRESSED
+                    && let Ok(Cqe::Compressed(block)) = Cqe::parse((*from).as_bytes())
+                {
+                    for (skipped, cqe) in (0..).zip(block.expand(&last)) {
+                        place(len).write(cqe);
+                        len += 1;
+                        if skipped > 0 {
+                            memory.mark_skipped(at + skipped);
+                        }
+                    }
+                } else {
+                    if memory.entry_bytes == Cqe128::BYTES {
+                        place(len).sub(1).write(from.sub(1).read());
+                    }
+                    place(len).write((*from).with_owner(false));
+                    len += 1;
+                }
+                last = place(len - 1).read();
+            }
+        }
+        *title = last;
+        (first, len)
+    }
+}

@@ -1,0 +1,75 @@
+//! The atomics of the data path. Under `--cfg mlx5_loom` they are loom's; see `tests/loom/run`.
+
+use std::ops::Deref;
+#[cfg(not(mlx5_loom))]
+pub(crate) use std::{
+    hint::spin_loop,
+    sync::atomic::{AtomicU16, AtomicU32, AtomicU64, fence},
+    thread::yield_now,
+};
+
+#[cfg(mlx5_loom)]
+pub(crate) use loom::{
+    cell::UnsafeCell,
+    hint::spin_loop,
+    sync::atomic::{AtomicU16, AtomicU32, AtomicU64, fence},
+    thread::yield_now,
+};
+
+/// The size of a cache line.
+pub(crate) const LINE: usize = 64;
+
+/// A value that has a cache line to itself.
+#[derive(Debug, Default)]
+#[repr(align(64))]
+pub(crate) struct Line<T>(pub(crate) T);
+
+impl<T> Deref for Line<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+/// The standard cell, with the methods by which loom's sees each access.
+#[cfg(not(mlx5_loom))]
+#[derive(Debug)]
+#[repr(transparent)]
+pub(crate) struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
+
+#[cfg(not(mlx5_loom))]
+impl<T> UnsafeCell<T> {
+    #[inline(always)]
+    pub(crate) fn with<R>(&self, read: impl FnOnce(*const T) -> R) -> R {
+        read(self.0.get())
+    }
+
+    #[inline(always)]
+    pub(crate) fn with_mut<R>(&self, write: impl FnOnce(*mut T) -> R) -> R {
+        write(self.0.get())
+    }
+}
+
+/// Starts loading the cache line at any address, mapped or not.
+#[inline(always)]
+pub(crate) fn prefetch<T>(address: *const T) {
+    // SAFETY: a prefetch never faults, and changes nothing that a program can see.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+}
+
+/// The same value, of which the compiler then knows nothing. It takes no instruction.
+#[inline(always)]
+pub(crate) fn opaque(mut value: u64) -> u64 {
+    // SAFETY: there is no instruction.
+    unsafe {
+        std::arch::asm!("/* {} */", inout(reg) value, options(pure, nomem, nostack, preserves_flags))
+    };
+    value
+}
