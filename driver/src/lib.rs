@@ -66,7 +66,7 @@ pub use tracking::{Completion, CompletionKind, Message, Sender};
 pub use values::{
     Access, Capabilities, CapabilitySet, CompletionError, Dc, Denial, Detail, Endpoint, Error,
     ErrorKind, Event, Fault, Feature, Gid, GidEntry, GidType, Grh, LinkLayer, LocalSlice,
-    MAX_MESSAGE, Mtu, OutOfBounds, Placement, PlacementPolicy, Port, PortState, PostError,
+    MAX_MESSAGE, Mtu, Notice, OutOfBounds, Placement, PlacementPolicy, Port, PortState, PostError,
     Preference, Rc, RemoteSlice, Result, Striding, Topology, Transport, TransportKind, Ud, Work,
 };
 

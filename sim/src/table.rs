@@ -28,6 +28,10 @@ impl<T> Table<T> {
         self.0.get(number as usize)?.as_deref()
     }
 
+    pub(crate) fn values(&self) -> impl Iterator<Item = &T> {
+        self.0.iter().flatten().map(Box::as_ref)
+    }
+
     pub(crate) fn get_mut(&mut self, number: u32) -> Option<&mut T> {
         self.0.get_mut(number as usize)?.as_deref_mut()
     }

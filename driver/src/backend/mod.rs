@@ -69,8 +69,21 @@ pub(crate) trait Backend: Debug + Send + Sync {
     /// The event queue that completion queues name.
     fn completion_eqn(&self) -> Result<u32>;
 
-    /// The present state of the port.
+    /// The present state of the port, without what the site has set up.
     fn port(&self) -> Result<Port>;
+
+    /// The whole table of P_Keys of an InfiniBand port.
+    fn pkeys(&self) -> Result<Vec<u16>>;
+
+    /// The traffic class that the administrator has set for RoCE v2.
+    fn traffic_class(&self) -> Option<u8> {
+        None
+    }
+
+    /// The set of counters that the administrator sees as the port's. Set 0 needs no allocating.
+    fn counter_set(&self) -> Result<u8> {
+        Ok(0)
+    }
 
     /// The next hop's MAC for `remote`, whose owner says that its own is `claimed`.
     fn resolve_mac(&self, local: &LocalAddress, remote: Gid, claimed: [u8; 6]) -> Result<[u8; 6]>;
@@ -78,8 +91,13 @@ pub(crate) trait Backend: Debug + Send + Sync {
     /// Where the device's events arrive, and its failure is recorded.
     fn hub(&self) -> &EventHub;
 
-    /// Brings the hub up to date now, rather than when the back end's thread gets to it.
-    fn refresh(&self);
+    /// Moves pending events to the hub now, rather than when the back end's thread gets to it.
+    fn collect_events(&self);
+
+    /// Does that, and also looks whether the device has failed.
+    fn refresh(&self) {
+        self.collect_events();
+    }
 }
 
 /// Something that the device holds for us. Dropping it without releasing it leaks it.

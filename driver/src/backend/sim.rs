@@ -14,7 +14,7 @@ use mlx5_sim::{Fabric, Function, LinkLayer, Profile, Quirk, Udp};
 
 use super::pci::bus::Bus;
 use crate::backend::{Signal, Span};
-use crate::values::{Error, Result, lock};
+use crate::values::{Error, Gid, Result, lock};
 
 /// The functions that have a driver. A second one would share its I/O addresses.
 static TAKEN: Mutex<HashSet<Function, BuildHasherDefault<DefaultHasher>>> =
@@ -81,6 +81,10 @@ impl Bus for SimBus {
         let signal = signal.clone();
         self.0.set_interrupt(0, move || signal.raise());
         Ok(())
+    }
+
+    fn neighbour(&self, gid: Gid) -> Option<[u8; 6]> {
+        self.0.find_neighbour(gid.0.into())
     }
 
     fn address_space(&self) -> Vec<Range<u64>> {

@@ -9,6 +9,7 @@ mod open;
 mod pd;
 mod pool;
 mod port;
+mod site;
 mod uses;
 
 use std::sync::Arc;
@@ -49,6 +50,7 @@ struct Inner {
     name: String,
     identity: Identity,
     caps: Capabilities,
+    site: site::Memo,
     chunks: Chunks,
     doorbells: Doorbells,
     backend: Arc<dyn Backend>,
@@ -84,6 +86,7 @@ impl Device {
             name,
             identity,
             caps,
+            site: site::Memo::default(),
             chunks: Chunks::default(),
             doorbells: Doorbells::new(options.blueflame_qps),
             backend,

@@ -1,23 +1,29 @@
 //! Asking a device about its port and its peers.
 
+use std::sync::Arc;
+
 use super::Device;
+use super::site::Site;
 use crate::values::{Error, Gid, GidType, LocalAddress, Port, Result};
 
 impl Device {
     /// Asks the device for the present state of its port.
     pub fn port(&self) -> Result<Port> {
-        self.backend()?.port()
+        let port = self.backend()?.port()?;
+        let Site { ref pkeys, adaptive_levels, bond_ports, .. } = *self.site(&port)?;
+        Ok(Port { pkeys: pkeys.clone(), adaptive_levels, bond_ports, ..port })
     }
 
-    /// The address at `gid_index`, or else at [`Port::default_gid`].
-    pub(crate) fn local_address(&self, gid_index: Option<u8>) -> Result<LocalAddress> {
-        self.port()?.address(gid_index)
+    /// The address at `gid_index`, or else at [`Port::default_gid`], and the site around it.
+    pub(crate) fn local_address(&self, gid_index: Option<u8>) -> Result<(LocalAddress, Arc<Site>)> {
+        let port = self.backend()?.port()?;
+        Ok((port.address(gid_index)?, self.site(&port)?))
     }
 
     /// The destination MAC for packets from `local` to `remote`; zeros on InfiniBand.
     ///
     /// The kernel finds the next hop where there is a kernel; otherwise the peer must be on the
-    /// same Ethernet segment, and `claimed`, the MAC in its endpoint, is used.
+    /// same Ethernet segment, and `claimed`, the MAC in its endpoint, is used unless it is zero.
     pub(crate) fn resolve_mac(
         &self,
         local: &LocalAddress,

@@ -1,13 +1,13 @@
 //! What a device reports on its own, apart from completions.
 
-use mlx5_prm::{CqErrorSyndrome, Eqe, EventQueueType, EventType, PortChange};
+use mlx5_prm::{CommandOpcode, CqErrorSyndrome, Eqe, EventQueueType, EventType, PortChange};
 
 use crate::values::Fault;
 
 /// An asynchronous event.
 ///
-/// Queues are named by number. Numbers are reused, so an event read after its queue was dropped
-/// may seem to be about a newer one.
+/// Queues are named by number, and numbers are reused. [`Events`](crate::Events) never gives a bare
+/// event whose number has since gone to another queue; a [`Notice`] tells the two apart.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {
@@ -33,13 +33,69 @@ pub enum Event {
     CqOverrun(u32),
     /// The CQ of this number could not be written, and completes nothing more.
     CqFatal(u32),
-    /// Events came faster than they were read, and some were dropped.
+    /// Events came faster than they were read, and some may have been dropped. Query what matters.
     Lost,
     /// The device has failed. This is the last event.
     Fatal(Fault),
 }
 
+/// An [`Event`], and which queue it is about.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Notice {
+    /// What happened.
+    pub event: Event,
+    /// The context that the [QP](crate::QpBuilder::context), [SRQ](crate::SrqBuilder::context) or
+    /// [CQ](crate::CqBuilder::context) was created with; 0 for an event that is about no queue.
+    pub context: u64,
+    /// Whether the queue has since been reset, or dropped and its number given to another. The
+    /// event then says nothing of the queue that has the number now.
+    pub outdated: bool,
+}
+
+/// A queue that has events, by its number.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Subject {
+    Qp(u32),
+    Srq(u32),
+    Cq(u32),
+}
+
+impl Subject {
+    /// What the command `opcode` has made, if it has events.
+    pub(crate) fn made_by(opcode: CommandOpcode, number: u32) -> Option<Self> {
+        match opcode {
+            CommandOpcode::CREATE_QP => Some(Self::Qp(number)),
+            CommandOpcode::CREATE_RMP => Some(Self::Srq(number)),
+            CommandOpcode::CREATE_CQ => Some(Self::Cq(number)),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn event_types(self) -> &'static [EventType] {
+        match self {
+            Self::Qp(_) => Event::OF_QP,
+            Self::Srq(_) => Event::OF_SRQ,
+            Self::Cq(_) => Event::OF_CQ,
+        }
+    }
+}
+
 impl Event {
+    pub(crate) fn subject(self) -> Option<Subject> {
+        match self {
+            Self::QpFatal(number)
+            | Self::QpInvalidRequest(number)
+            | Self::QpAccessViolation(number)
+            | Self::QpLastReceive(number) => Some(Subject::Qp(number)),
+            Self::SrqLowWater(number) | Self::SrqFatal(number) => Some(Subject::Srq(number)),
+            Self::CqOverrun(number) | Self::CqFatal(number) => Some(Subject::Cq(number)),
+            Self::PortActive | Self::PortDown | Self::PortChanged | Self::Lost | Self::Fatal(_) => {
+                None
+            }
+        }
+    }
+
     /// The event types that a QP raises and [`Event::from_eqe`] understands.
     pub(crate) const OF_QP: &[EventType] = &[
         EventType::WQ_CATAS_ERROR,

@@ -101,6 +101,9 @@ impl PlacementPolicy {
     }
 
     /// Whether packets may take different routes, so that reads and writes land out of order.
+    ///
+    /// On InfiniBand, `Yes` and `No` also choose the first service level that the subnet routes so,
+    /// if the port [tells](crate::Port::adaptive_levels).
     #[must_use]
     pub const fn adaptive_routing(self, adaptive_routing: Preference) -> Self {
         Self { adaptive_routing, ..self }
@@ -110,6 +113,28 @@ impl PlacementPolicy {
     #[must_use]
     pub const fn direct_placement(self, direct_placement: Preference) -> Self {
         Self { direct_placement, ..self }
+    }
+
+    /// The first service level that has adaptive routing, or lacks it, as this policy demands.
+    /// `adaptive` has a bit for each level that has it, and `named` is the only level allowed.
+    pub(crate) fn service_level(self, named: Option<u8>, adaptive: u16) -> Result<u8> {
+        let (suitable, wish) = match self.adaptive_routing {
+            Preference::Yes => (adaptive, "with"),
+            Preference::No => (!adaptive, "without"),
+            Preference::Try | Preference::Auto => return Ok(named.unwrap_or(0)),
+        };
+        let mut allowed = named.map_or(0..=15, |level| level..=level);
+        allowed.find(|level| suitable >> level & 1 == 1).ok_or_else(|| {
+            let found = match named {
+                Some(level) => format!("service level {level} is not one"),
+                None => "the port has no service level".into(),
+            };
+            Error::invalid(format!(
+                "adaptive routing `{}` cannot be met: {found} {wish} it (`ooo_sl_mask` is \
+                 {adaptive:#06x})",
+                self.adaptive_routing
+            ))
+        })
     }
 
     fn resolve(self, supported: Placement, can_force: bool) -> Result<Resolved> {

@@ -15,6 +15,18 @@ impl Gid {
         Ipv6Addr::from(self.0).to_ipv4_mapped().is_some()
     }
 
+    /// The link-local address that RFC 4291 derives from a MAC.
+    pub(crate) fn link_local([a, b, c, d, e, f]: [u8; 6]) -> Self {
+        Self([0xfe, 0x80, 0, 0, 0, 0, 0, 0, a ^ 2, b, c, 0xff, 0xfe, d, e, f])
+    }
+
+    /// The MAC that it was derived from in that way, if it is on the same link as `neighbour`.
+    pub(crate) fn embedded_mac(self, neighbour: Self) -> Option<[u8; 6]> {
+        let [prefix @ .., a, b, c, 0xff, 0xfe, d, e, f] = self.0 else { return None };
+        let on_link = self.is_link_local() || neighbour.0.starts_with(&prefix);
+        (on_link && !self.is_ipv4() && a & 1 == 0).then_some([a ^ 2, b, c, d, e, f])
+    }
+
     fn is_link_local(self) -> bool {
         let address = Ipv6Addr::from(self.0);
         address.to_ipv4_mapped().map_or(address.is_unicast_link_local(), |v4| v4.is_link_local())
@@ -179,6 +191,34 @@ pub struct Port {
     pub gids: Vec<GidEntry>,
     /// Whether packets must carry GIDs: on Ethernet, and on InfiniBand for most virtual functions.
     pub grh_required: bool,
+    /// Its table of P_Keys, up to the last in use. A key's top bit stands for full membership, and
+    /// 0 is an empty entry. Ethernet has only the default partition, `0xffff`.
+    pub pkeys: Vec<u16>,
+    /// On InfiniBand, a bit for each service level that has adaptive routing, if the device tells.
+    pub adaptive_levels: Option<u16>,
+    /// How many physical ports are bonded into it; 0 if it is no bond.
+    pub bond_ports: u8,
+}
+
+/// Full membership of the default partition.
+pub(crate) const DEFAULT_PKEY: u16 = 0xffff;
+/// The bit of a P_Key that limited members lack. Two of those cannot talk to each other.
+const FULL_MEMBER: u16 = 0x8000;
+
+/// Where `table` has the partition `wanted`, or else any: the first entry with full membership, or
+/// else the first.
+pub(crate) fn pkey_index(table: &[u16], wanted: Option<u16>) -> Result<u16> {
+    let partition = |pkey: u16| pkey & !FULL_MEMBER;
+    let suits =
+        |pkey| partition(pkey) != 0 && wanted.is_none_or(|it| partition(it) == partition(pkey));
+    let entries = table.iter().zip(0..=u16::MAX).filter(|(pkey, _)| suits(**pkey));
+    let chosen = entries.min_by_key(|(pkey, _)| **pkey & FULL_MEMBER == 0);
+    chosen.map(|(_, index)| index).ok_or_else(|| {
+        Error::Address(match wanted {
+            Some(pkey) => format!("the port is not in partition {pkey:04x}; it has {table:04x?}"),
+            None => "the port is in no partition; has a subnet manager configured it?".into(),
+        })
+    })
 }
 
 /// One of the port's addresses: what a path needs to know of its own end.
@@ -196,6 +236,23 @@ pub(crate) struct LocalAddress {
 }
 
 impl Port {
+    /// A port that is down, has no address, and is at a site that has set nothing up.
+    pub(crate) fn new(number: u8, link_layer: LinkLayer) -> Self {
+        Self {
+            number,
+            state: PortState::Down,
+            link_layer,
+            active_mtu: Mtu::Bytes256,
+            lid: 0,
+            mac: [0; 6],
+            gids: Vec::new(),
+            grh_required: link_layer == LinkLayer::Ethernet,
+            pkeys: Vec::new(),
+            adaptive_levels: None,
+            bond_ports: 0,
+        }
+    }
+
     /// The entry used when none is asked for: the first of those most likely to reach a peer,
     /// which means RoCE v2 before v1, routable before link-local and IPv4 before IPv6.
     pub fn default_gid(&self) -> Option<GidEntry> {
@@ -243,16 +300,7 @@ mod tests {
             .flat_map(|gid| [(gid, GidType::RoceV1), (gid, GidType::RoceV2)])
             .zip(0..)
             .map(|((gid, gid_type), index)| GidEntry { index, gid, gid_type });
-        Port {
-            number: 1,
-            state: PortState::Active,
-            link_layer: LinkLayer::Ethernet,
-            active_mtu: Mtu::Bytes1024,
-            lid: 0,
-            mac: [2, 0, 0, 0, 0, 1],
-            gids: gids.collect(),
-            grh_required: true,
-        }
+        Port { gids: gids.collect(), ..Port::new(1, LinkLayer::Ethernet) }
     }
 
     #[test]
@@ -268,6 +316,27 @@ mod tests {
         let error = roce_port(&["fe80::1"]).address(Some(3)).unwrap_err();
         assert_eq!(error.to_string(), "GID index 3 is empty; the port has [0, 1]");
         assert!(matches!(roce_port(&[]).address(None), Err(Error::Address(_))));
+    }
+
+    #[test]
+    fn a_mac_is_read_only_from_an_address_on_the_link() {
+        let gid = |text: &str| Gid(text.parse::<Ipv6Addr>().unwrap().octets());
+        let (mac, ours) = ([0xb8, 0x3f, 0xd2, 1, 2, 3], gid("2001:db8::1"));
+        assert_eq!(Gid::link_local(mac), gid("fe80::ba3f:d2ff:fe01:203"));
+        assert_eq!(Gid::link_local(mac).embedded_mac(ours), Some(mac));
+        assert_eq!(gid("2001:db8::ba3f:d2ff:fe01:203").embedded_mac(ours), Some(mac));
+        for other in ["2001:db8:1::ba3f:d2ff:fe01:203", "fe80::1", "::ffff:254.0.0.1"] {
+            assert_eq!(gid(other).embedded_mac(gid("::ffff:192.0.2.1")), None);
+        }
+    }
+
+    #[test]
+    fn a_full_member_goes_before_a_limited_one() {
+        let table = [0, 0x7fff, 0x0002, 0x8001, 0x8002];
+        let chosen = [None, Some(2), Some(0x8002), Some(0xffff)].map(|it| pkey_index(&table, it));
+        assert_eq!(chosen.map(Result::unwrap), [3, 4, 4, 1]);
+        assert_eq!(pkey_index(&table[..3], None).unwrap(), 1);
+        assert!(pkey_index(&table, Some(3)).is_err() && pkey_index(&[0, 0x8000], None).is_err());
     }
 
     #[test]

@@ -63,7 +63,7 @@ impl Engine {
         core.memory.settle_all();
         (core.memory.keys, core.cqs, core.rmps, core.events.queues, core.port.gids) =
             Default::default();
-        (core.open_blocks, core.doomed, core.flushing) = Default::default();
+        (core.open_blocks, core.doomed, core.flushing, core.lingering) = Default::default();
         (self.qps, self.dcts, self.schedule, self.management_qp) = Default::default();
         self.uars.reset();
     }
@@ -76,14 +76,23 @@ impl Engine {
     /// Changes the port's state, with its event.
     pub(crate) fn set_port_up(&mut self, up: bool) {
         if std::mem::replace(&mut self.core.port.up, up) != up {
-            let event = Eqe::new()
-                .with_event_type(EventType::PORT_CHANGE)
-                .with_port_change(if up { PortChange::ACTIVE } else { PortChange::DOWN })
-                .with_event_data(
-                    EventData::new().with_port(EqePort::new().with_port_num(u4::new(1))),
-                );
-            self.raise(event);
+            self.announce(if up { PortChange::ACTIVE } else { PortChange::DOWN });
         }
+    }
+
+    pub(crate) fn announce(&mut self, change: PortChange) {
+        let data = EventData::new().with_port(EqePort::new().with_port_num(u4::new(1)));
+        let event = Eqe::new().with_event_type(EventType::PORT_CHANGE).with_port_change(change);
+        self.raise(event.with_event_data(data));
+    }
+
+    pub(crate) fn out_of_buffer(&mut self, counter_set: u8) -> &mut u32 {
+        self.core.out_of_buffer.entry(counter_set).or_default()
+    }
+
+    /// The `lag_tx_port_affinity` of each QP.
+    pub(crate) fn affinities(&self) -> impl Iterator<Item = u8> {
+        self.qps.values().map(|qp| qp.context.lag_tx_port_affinity().value())
     }
 
     /// Returns the handler that is replaced.

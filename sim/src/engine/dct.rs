@@ -9,7 +9,7 @@ use super::Core;
 use super::failure::Failure;
 use super::responder::{Peer, Progress, Responder, Target};
 use super::ticket::{Scheduled, Ticket};
-use crate::wire::packet::{Address, Body, Disorder, Packet, Service, Session, Verdict};
+use crate::wire::packet::{Address, Body, Disorder, Packet, Route, Service, Session, Verdict};
 
 /// A packet that is fewer connections behind than this is a late one, and not a new function's.
 const STALE: u64 = 1 << 32;
@@ -65,13 +65,10 @@ impl Dct {
         if session.access_key != self.context.dc_access_key() {
             return self.turn_away(core, session, packet);
         }
+        let back = self.way_back(core, packet);
         let initiator = (packet.route.from, packet.source_qp);
         let fresh = || {
-            let peer = Peer {
-                route: packet.route.reversed(),
-                service: packet.service,
-                qpn: packet.source_qp,
-            };
+            let peer = Peer { route: back, service: packet.service, qpn: packet.source_qp };
             Responder::new(peer, session.first_psn)
         };
         let connection = self.connections.entry(initiator).or_insert_with(|| Connection {
@@ -99,6 +96,10 @@ impl Dct {
         }
     }
 
+    fn way_back(&self, core: &Core, packet: &Packet) -> Route {
+        Route { pkey: core.port.pkey(self.context.pkey_index()), ..packet.route.reversed() }
+    }
+
     /// Refuses an initiator that has the wrong access key.
     fn turn_away(&mut self, core: &mut Core, session: Session, packet: &Packet) {
         if packet.psn != session.first_psn || packet.body == Body::Disconnect {
@@ -107,7 +108,7 @@ impl Dct {
         let count = self.context.dc_access_key_violation_count();
         self.context.set_dc_access_key_violation_count(count.saturating_add(1));
         core.outbox.push(Packet {
-            route: packet.route.reversed(),
+            route: self.way_back(core, packet),
             source_qp: packet.destination_qp,
             destination_qp: packet.source_qp,
             solicited: false,

@@ -18,7 +18,7 @@ mod ticket;
 mod uar;
 mod umr;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -130,6 +130,10 @@ struct Core {
     doomed: Vec<u32>,
     /// QPs in error that have a receive queue.
     flushing: BTreeSet<u32>,
+    /// QPs in error that have yet to give their SRQ a buffer back, with the steps until they do.
+    lingering: BTreeMap<u32, u8>,
+    /// How often a message found no receive WQE, by counter set.
+    out_of_buffer: BTreeMap<u8, u32>,
 }
 
 impl Core {
@@ -159,9 +163,14 @@ impl Core {
         self.conditions.has_socket && route.to != route.from
     }
 
-    /// The level in effect: unless it is forced, the adapter's own setting can raise it.
-    fn disorder(&self, ordering: Ordering) -> Disorder {
-        let raised = self.conditions.adaptive_routing && !ordering.forced;
+    /// The level in effect: unless it is forced, the adapter's own setting can raise it. Where the
+    /// subnet routes by service level, that of the route decides instead.
+    fn disorder(&self, ordering: Ordering, route: &Route) -> Disorder {
+        let raised = match self.port.adaptive_levels.filter(|_| !self.port.ethernet) {
+            None => self.conditions.adaptive_routing && !ordering.forced,
+            Some(levels) if levels >> route.service_level & 1 == 0 => return Disorder::None,
+            Some(_) => !(ordering.forced && self.has(Quirk::ForcingKeepsOrder)),
+        };
         if raised { ordering.level.max(Disorder::ReadsAndWrites) } else { ordering.level }
     }
 
@@ -208,6 +217,8 @@ impl Engine {
             open_blocks: Vec::new(),
             doomed: Vec::new(),
             flushing: BTreeSet::new(),
+            lingering: BTreeMap::new(),
+            out_of_buffer: BTreeMap::new(),
         };
         let (qps, dcts, uars, schedule) = Default::default();
         Self { core, qps, dcts, uars, schedule, management_qp: None, halted: false }

@@ -5,7 +5,7 @@ use std::net::Ipv6Addr;
 
 use mlx5_prm::{Ads, RoceAddrLayout, RoceVersion, WqeAv};
 
-use crate::wire::packet::{Address, Global, Route};
+use crate::wire::packet::{Address, DEFAULT_PKEY, Global, Route};
 
 pub(crate) struct Port {
     /// Gives the port's LID, MAC, GUID and InfiniBand GID.
@@ -15,11 +15,42 @@ pub(crate) struct Port {
     pub(crate) up: bool,
     /// The RoCE address table, by index.
     pub(crate) gids: BTreeMap<u16, RoceAddrLayout>,
+    /// Frames from other functions do not get to it, as its driver has not claimed its MAC.
+    pub(crate) unclaimed: bool,
+    /// The P_Key table, up to its last entry in use.
+    pub(crate) pkeys: Vec<u16>,
+    /// The service levels that have adaptive routing, if it goes by service level.
+    pub(crate) adaptive_levels: Option<u16>,
 }
 
 impl Port {
     pub(super) fn new(address: Address) -> Self {
-        Self { address, ethernet: false, up: true, gids: BTreeMap::new() }
+        Self {
+            address,
+            ethernet: false,
+            up: true,
+            gids: BTreeMap::new(),
+            unclaimed: false,
+            pkeys: vec![DEFAULT_PKEY],
+            adaptive_levels: None,
+        }
+    }
+
+    /// Ethernet has no partitions.
+    pub(super) fn pkey(&self, index: u16) -> u16 {
+        if self.ethernet {
+            DEFAULT_PKEY
+        } else {
+            self.pkeys.get(usize::from(index)).copied().unwrap_or(0)
+        }
+    }
+
+    /// Whether a queue with this index takes a packet: they must share a partition, and one of them
+    /// must be a full member.
+    pub(super) fn shares_partition(&self, index: u16, route: &Route) -> bool {
+        const FULL_MEMBER: u16 = 0x8000;
+        let (ours, theirs) = (self.pkey(index), route.pkey);
+        ours | FULL_MEMBER == theirs | FULL_MEMBER && ours | theirs > FULL_MEMBER
     }
 
     /// The route of a connected QP.
@@ -35,15 +66,16 @@ impl Port {
             .with_tclass(path.tclass())
             .with_hop_limit(path.hop_limit())
             .with_flow_label(path.flow_label());
-        self.route(&vector)
+        self.route(&vector, path.pkey_index())
     }
 
     /// The route of an address vector. It leads nowhere if the source GID is not in the table.
-    pub(super) fn route(&self, vector: &WqeAv) -> Route {
+    pub(super) fn route(&self, vector: &WqeAv, pkey_index: u16) -> Route {
         let route = |to, global| Route {
             from: self.address,
             to,
             service_level: vector.sl().value(),
+            pkey: self.pkey(pkey_index),
             global,
         };
         let global = |source, over_udp| Global {
@@ -95,10 +127,12 @@ impl Port {
 
     /// Whether a packet that reached the port is meant for it.
     pub(super) fn accepts(&self, route: &Route) -> bool {
-        self.up && route.global.is_none_or(|global| self.has_gid(global.destination))
+        self.up
+            && (!self.unclaimed || route.from == self.address)
+            && route.global.is_none_or(|global| self.has_gid(global.destination))
     }
 
-    fn has_gid(&self, gid: Ipv6Addr) -> bool {
+    pub(crate) fn has_gid(&self, gid: Ipv6Addr) -> bool {
         match self.ethernet {
             true => self.gids.values().any(|entry| *entry.source_l3_address_ref() == gid.octets()),
             false => gid == self.address.gid(),

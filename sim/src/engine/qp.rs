@@ -6,13 +6,17 @@ use mlx5_prm::wqe::BLOCK_BYTES;
 use mlx5_prm::{EventQueueType, EventType, QpState, Qpc, QpcExt, RqType, WqeCtrlSeg, u24};
 
 use super::failure::Failure;
-use super::receive::Receives;
+use super::receive::{Receives, Slot};
 use super::requester::{Failed, Requester, SendRing};
 use super::responder::{Peer, Progress, Responder, Source, Target};
 use super::ticket::{Scheduled, Ticket};
 use super::{Core, Ring, TooSmall};
+use crate::profile::Quirk;
 use crate::transport::{Arrivals, Role, Transport};
 use crate::wire::packet::{Packet, Psn, Service};
+
+/// How long a flush that 2ERR has begun takes to give an SRQ a half-filled buffer back.
+const FLUSH_STEPS: u8 = 4;
 
 pub(super) struct Qp {
     pub(super) context: Qpc,
@@ -27,6 +31,8 @@ pub(super) struct Qp {
     responder: Option<Responder>,
     /// Has raised the event for a packet that came in the RTR state.
     established: bool,
+    /// The half-filled buffer of its SRQ that it has yet to flush.
+    unflushed: Option<Slot>,
     ticket: Ticket,
 }
 
@@ -65,6 +71,7 @@ impl Qp {
             target: Target::of_qp(number, context, extension, source),
             responder: None,
             established: false,
+            unflushed: None,
             ticket: Ticket::default(),
         })
     }
@@ -86,7 +93,15 @@ impl Qp {
     pub(super) fn modify(&mut self, core: &mut Core, context: &Qpc) {
         let (old, new) = (self.context.state(), context.state());
         match new {
-            QpState::ERR => return self.fail(core, None),
+            QpState::ERR => {
+                let lingers = matches!(self.target.source, Source::Shared(_))
+                    && old != QpState::ERR
+                    && !core.has(Quirk::InstantFlush);
+                if lingers {
+                    self.unflushed = self.responder.as_mut().and_then(Responder::take_buffer);
+                }
+                return self.fail(core, None);
+            }
             QpState::RST => {
                 self.close(core);
                 if let Ok(fresh) =
@@ -132,6 +147,7 @@ impl Qp {
         }
         self.requester.iter_mut().for_each(|requester| requester.hang_up(core));
         core.flushing.remove(&self.number.value());
+        core.lingering.remove(&self.number.value());
     }
 
     /// Enters the error state, and flushes both queues.
@@ -156,11 +172,22 @@ impl Qp {
                 self.target.flush(core);
                 core.flushing.insert(self.number.value());
             }
-            Source::Shared(_) => {
-                core.close_blocks();
-                core.raise_about(EventType::SRQ_LAST_WQE, EventQueueType::QP, self.number);
+            Source::Shared(_) if self.unflushed.is_some() => {
+                core.lingering.insert(self.number.value(), FLUSH_STEPS);
             }
+            Source::Shared(_) => self.leave_srq(core),
             Source::None => {}
+        }
+    }
+
+    /// Ends the flush of a QP on an SRQ.
+    pub(super) fn leave_srq(&mut self, core: &mut Core) {
+        if let Some(slot) = self.unflushed.take() {
+            self.target.fail(core, slot, Failure::FLUSHED);
+        }
+        core.close_blocks();
+        if !core.has(Quirk::NoLastWqeEvent) {
+            core.raise_about(EventType::SRQ_LAST_WQE, EventQueueType::QP, self.number);
         }
     }
 

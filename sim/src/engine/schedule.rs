@@ -85,12 +85,19 @@ impl Engine {
     }
 
     pub(crate) fn has_work(&self) -> bool {
-        self.turns() > 0 || !self.core.outbox.is_empty() || !self.core.doomed.is_empty()
+        self.turns() > 0
+            || !self.core.outbox.is_empty()
+            || !self.core.doomed.is_empty()
+            || !self.halted && !self.core.lingering.is_empty()
     }
 
     /// Looks for work in a few places, or in `all`. Returns whether there was any.
     pub(crate) fn poll(&mut self, all: bool) -> bool {
-        !self.halted && self.poll_uars(all) | self.poll_flushes(all) | self.poll_timers()
+        !self.halted
+            && self.poll_uars(all)
+                | self.age_flushes()
+                | self.poll_flushes(all)
+                | self.poll_timers()
     }
 
     /// A receive queue has no doorbell, so one in error has to be watched for WQEs to flush.
@@ -106,6 +113,20 @@ impl Engine {
             flushed |= self.qps.get_mut(qpn).is_some_and(|qp| qp.flush_receives(&mut self.core));
         }
         flushed
+    }
+
+    /// Brings the flushes that outlast their command a step nearer. A command counts as a step, so
+    /// that a driver which waits for one gets there on a stepped fabric too.
+    pub(crate) fn age_flushes(&mut self) -> bool {
+        let any = !self.core.lingering.is_empty();
+        let due = self.core.lingering.extract_if(.., |_, steps| {
+            *steps -= 1;
+            *steps == 0
+        });
+        for (qpn, _) in Vec::from_iter(due) {
+            self.qps.get_mut(qpn).into_iter().for_each(|qp| qp.leave_srq(&mut self.core));
+        }
+        any
     }
 
     fn poll_timers(&mut self) -> bool {
@@ -172,7 +193,14 @@ impl Engine {
             (_, number, _) => number,
         };
         let core = &mut self.core;
-        if self.halted || !core.port.accepts(&packet.route) {
+        let pkey_index = match self.qps.get(number) {
+            Some(qp) => qp.context.primary_address_path().pkey_index(),
+            None => self.dcts.get(number).map_or(0, |dct| dct.context.pkey_index()),
+        };
+        if self.halted
+            || !core.port.accepts(&packet.route)
+            || !core.port.shares_partition(pkey_index, &packet.route)
+        {
             return;
         }
         if packet.body.is_response() {

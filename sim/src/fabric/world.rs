@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::convert::identity;
+use std::net::Ipv6Addr;
 use std::ops::BitOr;
 use std::time::{Duration, Instant};
 
@@ -263,6 +264,16 @@ impl World {
             self.delayed += 1;
             self.late.insert((self.now.saturating_add(fate.delay), self.delayed), (sender, packet));
         }
+    }
+
+    /// The function that has the RoCE address `gid`, as the one in `slot` would find it.
+    pub(crate) fn find_neighbour(&self, slot: usize, gid: Ipv6Addr) -> Option<Address> {
+        let ports = self.stations.iter().flatten().map(|station| station.device.engine.port());
+        let mut near = ports.filter(|port| port.ethernet && port.has_gid(gid));
+        near.next().map(|port| port.address).or_else(|| {
+            let far = gid.to_ipv4_mapped()?;
+            self.socket(Some(slot))?.may_send_to(far).then_some(Address(far))
+        })
     }
 
     fn socket(&self, slot: Option<usize>) -> Option<&Socket> {

@@ -30,7 +30,13 @@ impl Firmware {
         uses.add(&self.objects, Kind::Rmp, dctc.srqn_xrqn())?;
         self.check_counter_set(call.uid, dctc.counter_set_id())?;
 
-        check_port_number(dctc.port())?;
+        match self.bond_ports() {
+            0 => check_port_number(dctc.port())?,
+            ports => {
+                require(caps.lag_dct().value() != 0, "a DC target on a bond needs `lag_dct`")?;
+                require((1..=ports).contains(&dctc.port()), "the bond has no such `port`")?;
+            }
+        }
         check_mtu(dctc.mtu())?;
         self.check_pkey_index(dctc.pkey_index())?;
         self.check_source_gid(engine.port(), dctc.my_addr_index())?;

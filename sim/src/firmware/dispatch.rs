@@ -30,6 +30,9 @@ const PRIVILEGED: &[Op] = &[
     Op::DESTROY_UCTX,
     Op::SET_ROCE_ADDRESS,
     Op::MODIFY_NIC_VPORT_CONTEXT,
+    Op::MODIFY_VPORT_STATE,
+    Op::SET_L2_TABLE_ENTRY,
+    Op::DELETE_L2_TABLE_ENTRY,
     Op::ACCESS_REG,
 ];
 
@@ -73,6 +76,7 @@ impl Firmware {
         input: &[u8],
         output: &mut [u8],
     ) {
+        engine.age_flushes();
         let head: CommandIn = header(input);
         let request = Request { uid: Uid(head.uid()), input, output };
         let refusal = verdict
@@ -182,10 +186,14 @@ impl Firmware {
 
             Op::QUERY_HCA_VPORT_CONTEXT => request.run(|call| self.query_hca_vport(engine, call)),
             Op::QUERY_HCA_VPORT_GID => request.run(|call| self.query_gids(engine, call)),
-            Op::QUERY_HCA_VPORT_PKEY => request.run(|call| self.query_pkeys(call)),
+            Op::QUERY_HCA_VPORT_PKEY => request.run(|call| self.query_pkeys(engine, call)),
             Op::QUERY_NIC_VPORT_CONTEXT => request.run(|call| self.query_nic_vport(engine, call)),
             Op::MODIFY_NIC_VPORT_CONTEXT => request.run(|call| self.modify_nic_vport(engine, call)),
             Op::QUERY_VPORT_STATE => request.run(|call| self.query_vport_state(engine, call)),
+            Op::MODIFY_VPORT_STATE => request.run(|call| self.modify_vport_state(engine, call)),
+            Op::SET_L2_TABLE_ENTRY => request.run(|call| self.set_l2_entry(engine, call)),
+            Op::DELETE_L2_TABLE_ENTRY => request.run(|call| self.delete_l2_entry(engine, call)),
+            Op::QUERY_LAG => request.run(|call| self.query_lag(call)),
             Op::SET_ROCE_ADDRESS => request.run(|call| self.set_roce_address(engine, call)),
             Op::QUERY_ROCE_ADDRESS => request.run(|call| self.query_roce_address(engine, call)),
             Op::ACCESS_REG => request.run(|call| self.access_register(engine, call)),

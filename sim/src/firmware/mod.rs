@@ -21,6 +21,7 @@ mod register;
 mod ring;
 mod rmp;
 mod rules;
+mod site;
 mod stock;
 mod transition;
 
@@ -31,7 +32,7 @@ use mlx5_prm::{InitialSeg, QpcExt};
 pub use self::fault::CommandFault;
 use self::objects::{Kind, Objects, Uses};
 use crate::engine::Engine;
-use crate::profile::{CapPages, LinkLayer, Profile};
+use crate::profile::{CapPages, LinkLayer, Profile, Quirk};
 use crate::refusal::{Refusal, Result};
 
 /// The adapter's page.
@@ -47,6 +48,8 @@ pub(crate) struct Firmware {
     caps: CapPages,
     borrowed: pages::Borrowed,
     vport: port::Vport,
+    admin: site::Admin,
+    claims: site::Claims,
     objects: Objects,
     umems: HashMap<u32, ring::Umem>,
     /// Of the QPs that were created with one.
@@ -61,6 +64,19 @@ pub(crate) struct Firmware {
 impl Firmware {
     /// Powers on.
     pub(crate) fn new(profile: Profile, engine: &mut Engine) -> Self {
+        let mut firmware = Self::after_reset(profile, engine);
+        let (profile, port) = (&firmware.profile, engine.port_mut());
+        if profile.has(Quirk::LimitedPkeyFirst) {
+            port.pkeys = vec![0x7fff, 0x8001];
+        }
+        port.adaptive_levels = profile.has(Quirk::AdaptiveLevels).then_some(port::ADAPTIVE_LEVELS);
+        if profile.has(Quirk::PortLeftDown) {
+            firmware.set_admin(engine, site::Admin { port_up: false, uplink_up: false });
+        }
+        firmware
+    }
+
+    fn after_reset(profile: Profile, engine: &mut Engine) -> Self {
         let ethernet = profile.link_layer() == LinkLayer::Ethernet;
         engine.port_mut().ethernet = ethernet;
         engine.conditions_mut().quirks = profile.quirk_set();
@@ -73,6 +89,8 @@ impl Firmware {
             caps: profile.power_on().clone(),
             borrowed: Default::default(),
             vport: port::Vport::new(ethernet),
+            admin: site::Admin::UP,
+            claims: Default::default(),
             objects: Default::default(),
             umems: Default::default(),
             qp_extensions: Default::default(),
@@ -83,6 +101,7 @@ impl Firmware {
             profile,
         };
         firmware.apply_caps(engine);
+        firmware.apply_claims(engine);
         firmware
     }
 
@@ -96,13 +115,15 @@ impl Firmware {
         engine.dma_mut().set_bus_master(false);
     }
 
-    /// Takes everything but configuration space back to power-on.
+    /// Takes everything but configuration space and the port's administrative state back to power-on.
     fn restart(&mut self, engine: &mut Engine) {
         engine.reset();
         engine.set_halted(false);
-        self.vport.set_admin_up(engine, true);
-        let old = std::mem::replace(self, Self::new(self.profile.clone(), engine));
-        self.config = old.config;
+        if self.profile.has(Quirk::ResetRaisesPort) {
+            self.set_admin(engine, site::Admin::UP);
+        }
+        let old = std::mem::replace(self, Self::after_reset(self.profile.clone(), engine));
+        (self.config, self.admin) = (old.config, old.admin);
         self.faults.planned = old.faults.planned;
         self.last_refusal = old.last_refusal;
     }

@@ -3,16 +3,17 @@
 use std::net::Ipv6Addr;
 
 use mlx5_prm::{
-    Ads, CapType, CommandStatus, ModifyNicVportContextIn, ModifyNicVportContextOut,
-    NicVportContext, Pkey, PortCapability, PortState, QueryHcaVportContextIn,
-    QueryHcaVportContextOut, QueryHcaVportGidIn, QueryHcaVportGidOut, QueryHcaVportPkeyIn,
-    QueryHcaVportPkeyOut, QueryNicVportContextIn, QueryNicVportContextOut, QueryRoceAddressIn,
-    QueryRoceAddressOut, QueryVportStateIn, QueryVportStateOut, RoceAddrLayout, RoceCap,
-    RoceL3Type, RoceVersion, SetRoceAddressIn, SetRoceAddressOut, u4, u5,
+    Ads, CapType, CommandStatus, MacAddressLayout, ModifyNicVportContextIn,
+    ModifyNicVportContextOut, NicVportContext, Pkey, PortCapability, PortState,
+    QueryHcaVportContextIn, QueryHcaVportContextOut, QueryHcaVportGidIn, QueryHcaVportGidOut,
+    QueryHcaVportPkeyIn, QueryHcaVportPkeyOut, QueryNicVportContextIn, QueryNicVportContextOut,
+    QueryRoceAddressIn, QueryRoceAddressOut, QueryVportStateIn, QueryVportStateOut, RoceAddrLayout,
+    RoceCap, RoceL3Type, RoceVersion, SetRoceAddressIn, SetRoceAddressOut, VportListType,
+    VportStateOp, u4, u5,
 };
 
 use super::Firmware;
-use super::call::Call;
+use super::call::{Call, list};
 use crate::engine::{Engine, Port};
 use crate::refusal::{Refusal, Result, require, require_or};
 
@@ -20,8 +21,8 @@ use crate::refusal::{Refusal, Result, require, require_or};
 const PORT: u8 = 1;
 /// As an index, asks for a whole table.
 const WHOLE_TABLE: u16 = 0xffff;
-/// Full membership of the default partition, which is the only one.
-const DEFAULT_PKEY: u16 = 0xffff;
+/// The service levels that are said to have adaptive routing, until a test names others.
+pub(super) const ADAPTIVE_LEVELS: u16 = 0x00f0;
 /// Physical states of an InfiniBand port.
 const POLLING: u4 = u4::new(2);
 const LINK_UP: u4 = u4::new(5);
@@ -32,20 +33,13 @@ pub(super) struct Vport {
     nic: NicVportContext,
     pub(super) mtu: u16,
     pub(super) max_mtu: u16,
-    pub(super) admin_up: bool,
 }
 
 impl Vport {
     pub(super) fn new(ethernet: bool) -> Self {
         // Jumbo frames, so that RoCE has its largest MTU too.
         let (mtu, max_mtu) = if ethernet { (9022, 10000) } else { (4096, 4096) };
-        Self { nic: NicVportContext::new(), mtu, max_mtu, admin_up: true }
-    }
-
-    pub(super) fn set_admin_up(&mut self, engine: &mut Engine, up: bool) {
-        if std::mem::replace(&mut self.admin_up, up) != up {
-            engine.set_port_up(up);
-        }
+        Self { nic: NicVportContext::new(), mtu, max_mtu }
     }
 }
 
@@ -63,12 +57,12 @@ fn check_ethernet(port: &Port) -> Result {
     require_or(port.ethernet, CommandStatus::BAD_OP, "the port is not Ethernet")
 }
 
-/// Writes entry `index` of a table, or all. Only the first entry is not zero.
+/// Writes entry `index` of a table, or all. The entries after `used` are zero.
 fn write_table<const N: usize>(
     output: &mut [u8],
     len: usize,
     index: u16,
-    first: [u8; N],
+    used: &[[u8; N]],
 ) -> Result<u16> {
     let count = if index == WHOLE_TABLE { len } else { 1 };
     require(index == WHOLE_TABLE || usize::from(index) < len, "the index is beyond the table")?;
@@ -78,9 +72,8 @@ fn write_table<const N: usize>(
         CommandStatus::BAD_OUTPUT_LENGTH,
         "the output has no room for the entries",
     )?;
-    if [0, WHOLE_TABLE].contains(&index) {
-        entries[0] = first;
-    }
+    let first = if index == WHOLE_TABLE { 0 } else { index.into() };
+    entries[..count].iter_mut().zip(used.iter().skip(first)).for_each(|(to, from)| *to = *from);
     Ok(count as u16)
 }
 
@@ -173,6 +166,9 @@ impl Firmware {
             .with_lid(address.lid())
             .with_sm_lid(SUBNET_MANAGER)
             .with_subnet_timeout(u5::new(18));
+        if self.caps.general().ooo_sl_mask() {
+            context.set_ooo_sl_mask(engine.port().adaptive_levels.unwrap_or(ADAPTIVE_LEVELS));
+        }
         Ok(answer)
     }
 
@@ -183,17 +179,20 @@ impl Firmware {
     ) -> Result<QueryHcaVportGidOut> {
         check_vport(call.other_vport(), call.port_num())?;
         let (index, gid) = (call.gid_index(), engine.port().address.gid().octets());
-        let count = write_table(call.output_tail, self.gid_table_len(), index, gid)?;
+        let count = write_table(call.output_tail, self.gid_table_len(), index, &[gid])?;
         Ok(QueryHcaVportGidOut::new().with_gids_num(count))
     }
 
     pub(super) fn query_pkeys(
         &self,
+        engine: &Engine,
         call: Call<'_, QueryHcaVportPkeyIn>,
     ) -> Result<QueryHcaVportPkeyOut> {
         check_vport(call.other_vport(), call.port_num())?;
-        let (index, pkey) = (call.pkey_index(), Pkey::new().with_pkey(DEFAULT_PKEY).to_array());
-        write_table(call.output_tail, self.pkey_table_len(), index, pkey)?;
+        let entries =
+            engine.port().pkeys.iter().map(|&pkey| Pkey::new().with_pkey(pkey).to_array());
+        let index = call.pkey_index();
+        write_table(call.output_tail, self.pkey_table_len(), index, &Vec::from_iter(entries))?;
         Ok(QueryHcaVportPkeyOut::new())
     }
 
@@ -211,10 +210,10 @@ impl Firmware {
         Ok(QueryNicVportContextOut::new().with_nic_vport_context(context))
     }
 
-    /// Address lists are taken and forgotten, as no Ethernet frame ever arrives.
+    /// Of the address lists only the unicast one is kept, as no frame but RoCE's ever arrives.
     pub(super) fn modify_nic_vport(
         &mut self,
-        engine: &Engine,
+        engine: &mut Engine,
         call: Call<'_, ModifyNicVportContextIn>,
     ) -> Result<ModifyNicVportContextOut> {
         check_ethernet(engine.port())?;
@@ -229,6 +228,13 @@ impl Firmware {
         let turns_on = select.roce_en() && given.roce_en();
         require(!turns_on || self.caps.general().roce(), "`roce_en` needs `roce`")?;
 
+        if select.addresses_list() && given.allowed_list_type() == VportListType::UNICAST.raw() {
+            let len = given.allowed_list_size().into();
+            let most = self.caps.general().log_max_current_uc_list().count();
+            require(len <= most, "`allowed_list_size` exceeds `log_max_current_uc_list`")?;
+            let addresses = list::<MacAddressLayout>(call.tail, len)?;
+            self.claims.unicast_list = addresses.iter().map(|entry| entry.mac_addr()).collect();
+        }
         let nic = &mut self.vport.nic;
         if select.roce_en() {
             nic.set_roce_en(given.roce_en());
@@ -241,6 +247,8 @@ impl Firmware {
             nic.set_promisc_mc(given.promisc_mc());
             nic.set_promisc_all(given.promisc_all());
         }
+        self.claims.promiscuous = nic.promisc_uc() || nic.promisc_all();
+        self.apply_claims(engine);
         Ok(ModifyNicVportContextOut::new())
     }
 
@@ -250,7 +258,11 @@ impl Firmware {
         call: Call<'_, QueryVportStateIn>,
     ) -> Result<QueryVportStateOut> {
         check_vport(call.other_vport(), u4::new(PORT))?;
-        let [state, admin] = [engine.port().up, self.vport.admin_up].map(|up| u4::new(up.into()));
+        let admin = match VportStateOp::from_raw(call.op_mod()) {
+            VportStateOp::UPLINK => self.admin.uplink_up,
+            _ => self.admin.port_up,
+        };
+        let [state, admin] = [engine.port().up, admin].map(|up| u4::new(up.into()));
         Ok(QueryVportStateOut::new().with_state(state).with_admin_state(admin))
     }
 

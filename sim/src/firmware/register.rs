@@ -10,6 +10,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::Firmware;
 use super::call::Call;
 use super::port::check_port_number;
+use super::site::Admin;
 use crate::engine::Engine;
 use crate::refusal::{Refusal, Result, require, require_or};
 
@@ -82,9 +83,12 @@ impl Firmware {
                 [PortStatus::UP, PortStatus::DOWN].contains(&given.admin()),
                 "`admin_status` is neither up nor down",
             )?;
-            self.vport.set_admin_up(engine, given.admin() == PortStatus::UP);
+            self.set_admin(
+                engine,
+                Admin { port_up: given.admin() == PortStatus::UP, ..self.admin },
+            );
         }
-        let [admin, actual] = [self.vport.admin_up, engine.port().up]
+        let [admin, actual] = [self.admin.port_up, engine.port().up]
             .map(|up| if up { PortStatus::UP } else { PortStatus::DOWN });
         Ok(given.with_admin(admin).with_oper(actual))
     }

@@ -8,6 +8,7 @@ use mlx5_prm::{
 use super::Firmware;
 use super::objects::{Kind, Uid};
 use super::rmp::striding;
+use crate::profile::Quirk;
 use crate::refusal::{Refusal, Result, require};
 use crate::transport::Reliable;
 
@@ -19,7 +20,10 @@ pub(super) fn check_mtu(mtu: Mtu) -> Result {
 impl Firmware {
     /// Set 0 counts nothing, and needs no allocating.
     pub(super) fn check_counter_set(&self, uid: Uid, id: u8) -> Result {
-        if id == 0 { Ok(()) } else { self.objects.visible(uid, Kind::QCounter, id) }
+        match id {
+            0 => require(!self.profile.has(Quirk::RefusesCounterSet0), "`counter_set_id` is 0"),
+            _ => self.objects.visible(uid, Kind::QCounter, id),
+        }
     }
 
     /// For a context with `rae` set.
@@ -48,6 +52,10 @@ impl Firmware {
         let caps = self.caps.general();
         let can_force = self.caps.get::<CmdHcaCap2>(CapType::GENERAL_2).dp_ordering_force();
         require(!force || can_force, "`dp_ordering_force` needs the capability of that name")?;
+        require(
+            !force || !self.profile.has(Quirk::RefusesForcedOrder),
+            "the order cannot be forced on this path",
+        )?;
         let all = transport.pick(caps.dp_ordering_ooo_all_rc(), caps.dp_ordering_ooo_all_dc());
         let rw = transport.pick(caps.dp_ordering_ooo_rw_rc(), caps.dp_ordering_ooo_rw_dc());
         let cyclic = [WqType::CYCLIC, WqType::CYCLIC_STRIDING];

@@ -11,8 +11,9 @@ use super::objects::Uid;
 use super::port::check_port_number;
 use super::rules::check_mtu;
 use crate::engine::Port;
+use crate::profile::Quirk;
 use crate::refusal::{Result, require, require_or};
-use crate::transport::{Reliable, Transport};
+use crate::transport::{Reliable, Role, Transport};
 
 /// A transition that comes with a context.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,6 +65,7 @@ impl Transition {
             Self::RstToInit => Self::InitToInit
                 .optional(reliable)
                 .with_pm_state(reliable)
+                .with_lag_tx_aff(true)
                 .with_counter_set_id(true),
             Self::InitToRtr => QpOptParams::new().with_rnr_timeout(reliable),
             _ => QpOptParams::new(),
@@ -99,6 +101,7 @@ impl Change<'_> {
             "changing the counters needs `rts2rts_qp_counters_set_id`",
         )?;
 
+        self.check_repeats()?;
         let chosen = bits(optional) | bits(transition.implied(transport.is_some()));
         self.take_optional(QpOptParams::new().with_bits(chosen), transport)?;
         match transition {
@@ -114,6 +117,21 @@ impl Change<'_> {
             _ => {}
         }
         Ok(self.qpc.with_state(to))
+    }
+
+    fn check_repeats(&self) -> Result {
+        let (given, held, transport) = (self.given, &self.qpc, Transport::accepted(self.qpc.st()));
+        let exempt = !self.firmware.profile.has(Quirk::UdRepeatsFields)
+            || !(transport.sends_datagrams() && transport.role == Role::Ordinary);
+        let parents = |qpc: &Qpc| (qpc.st(), qpc.pd(), qpc.cqn_snd(), qpc.cqn_rcv());
+        let repeats = parents(given) == parents(held)
+            && given.pm_state() == PmState::MIGRATED
+            && check_mtu(given.mtu()).is_ok()
+            && given.log_msg_max().count() > 1;
+        require(
+            exempt || repeats,
+            "a UD transition lacks `st`, `pm_state`, `pd`, a CQ, `mtu` or `log_msg_max`",
+        )
     }
 
     fn take(&mut self, fields: &[Field]) {
@@ -137,6 +155,9 @@ impl Change<'_> {
         }
         if chosen.pm_state() {
             require(given.pm_state() == PmState::MIGRATED, "`pm_state` is not `migrated`")?;
+        }
+        if chosen.lag_tx_aff() {
+            firmware.check_affinity(given.lag_tx_port_affinity())?;
         }
         if chosen.counter_set_id() {
             firmware.check_counter_set(self.uid, given.counter_set_id())?;

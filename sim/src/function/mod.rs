@@ -2,6 +2,7 @@
 
 mod faults;
 mod link;
+mod site;
 
 use std::hash::{Hash, Hasher};
 use std::ptr::NonNull;

@@ -6,7 +6,8 @@
 
 use mlx5_prm::{
     AdvRdmaCap, AtomicCaps, Bytes, CapType, CmdHcaCap, CmdHcaCap2, FlowTableNicCap, Log2,
-    PerProtocolNetworkingOffloadCaps, PortType, RoceCap, Strides, u2, u4, u5, u6, u7,
+    PerProtocolNetworkingOffloadCaps, PortSelectionCap, PortType, RoceCap, Strides, u2, u4, u5, u6,
+    u7,
 };
 use zerocopy::IntoBytes;
 
@@ -179,6 +180,7 @@ fn advanced_rdma() -> AdvRdmaCap {
 
 /// Sets the capabilities by which a card says that it has a quirk. Most quirks have none.
 pub(super) fn announce(pages: &mut CapPages, quirk: Quirk) {
+    announce_site(pages, quirk);
     let general = pages.page_mut(CapType::GENERAL).cmd_hca_cap_mut();
     match quirk {
         Quirk::RelaxedOnly => {
@@ -187,6 +189,42 @@ pub(super) fn announce(pages: &mut CapPages, quirk: Quirk) {
         }
         Quirk::NoUmrAtomic => general.set_umr_modify_atomic_disabled(true),
         _ => {}
+    }
+}
+
+/// The quirks that are about the port's surroundings.
+fn announce_site(pages: &mut CapPages, quirk: Quirk) {
+    let mut general = *pages.general();
+    match quirk {
+        Quirk::AdaptiveLevels => {
+            return pages.set(CapType::GENERAL, general.with_ooo_sl_mask(true).as_bytes());
+        }
+        Quirk::L2Table => {
+            general = general.with_eswitch_manager(true).with_log_max_l2_table(log(6))
+        }
+        Quirk::PortLeftDown => {
+            general = general.with_eswitch_manager(true).with_uplink_follow(true)
+        }
+        Quirk::Bonded | Quirk::BondRefusesDct | Quirk::BondNeedsAffinity | Quirk::HashingBond => {
+            let has_dc = general.lag_dct().value() != 0 || !general.lag_master();
+            general = general
+                .with_lag_dct(u2::new((has_dc && quirk != Quirk::BondRefusesDct).into()))
+                .with_num_lag_ports(u4::new(2))
+                .with_lag_master(true)
+                .with_vport_group_manager(true)
+                .with_lag_tx_port_affinity(true)
+                .with_init2_lag_tx_port_affinity(true);
+        }
+        _ => return,
+    }
+    if quirk == Quirk::HashingBond {
+        general.set_port_selection_cap(true);
+        let page = PortSelectionCap::new().with_port_select_flow_table_bypass(true);
+        pages.set(CapType::PORT_SELECTION, page.as_bytes());
+    }
+    pages.set(CapType::GENERAL, general.as_bytes());
+    if general.port_type() != PortType::ETH {
+        set_link_layer(pages, LinkLayer::Ethernet);
     }
 }
 

@@ -49,8 +49,41 @@ quirks! {
     NoUmrAtomic = "no-umr-atomic",
 
     // Ports, QPs and their transitions.
+    /// Each transition of a UD QP must repeat the fields that Linux repeats.
+    UdRepeatsFields = "ud-repeats-fields",
+    /// Firmware refuses `dp_ordering_force`, although it announces it.
+    RefusesForcedOrder = "refuses-forced-order",
+    /// InfiniBand's service levels 4 to 7, and no others, have adaptive routing. On those, reads and
+    /// writes land out of order whatever the QPs ask for. It sets the capability `ooo_sl_mask`.
+    AdaptiveLevels = "adaptive-levels",
+    /// A forced order holds even on a service level that has adaptive routing.
+    ForcingKeepsOrder = "forcing-keeps-order",
+    /// The P_Key table has limited membership of the default partition, and then full membership
+    /// of partition 1.
+    LimitedPkeyFirst = "limited-pkey-first",
+    /// The port is Ethernet, and has an L2 table. It gets frames from other functions only while its
+    /// MAC is both there and in its unicast list.
+    L2Table = "l2-table",
+    /// The port is Ethernet, and it and its uplink start down, as Linux leaves them.
+    PortLeftDown = "port-left-down",
+    /// A reset raises a port that a driver has taken down.
+    ResetRaisesPort = "reset-raises-port",
+    /// The port is a bond of two Ethernet ports.
+    Bonded = "bonded",
+    /// As `Bonded`, but without the capability `lag_dct`, and so without DC targets.
+    BondRefusesDct = "bond-refuses-dct",
+    /// As `Bonded`, and firmware refuses a QP that has no `lag_tx_port_affinity`.
+    BondNeedsAffinity = "bond-needs-affinity",
+    /// As `Bonded`, and the bond announces that it hashes the packets of QPs without affinity.
+    HashingBond = "hashing-bond",
+    /// Firmware refuses a QP or DC target whose `counter_set_id` is 0.
+    RefusesCounterSet0 = "refuses-counter-set-0",
 
     // Receive queues.
+    /// A QP that is halfway through a buffer of its SRQ has flushed it when 2ERR returns.
+    InstantFlush = "instant-flush",
+    /// A failed QP on an SRQ raises no last-WQE event.
+    NoLastWqeEvent = "no-last-wqe-event",
     /// A shared receive queue raises no event at its low-water mark.
     NoSrqEvents = "no-srq-events",
 

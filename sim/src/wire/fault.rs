@@ -31,6 +31,7 @@ enum Effect {
 pub struct LinkFault {
     effect: Effect,
     only_responses: bool,
+    spared_dscp: Option<u8>,
     spared: u64,
     /// If the fault repeats, it strikes one packet in this many.
     odds: Option<u32>,
@@ -38,7 +39,7 @@ pub struct LinkFault {
 
 impl LinkFault {
     fn new(effect: Effect) -> Self {
-        Self { effect, only_responses: false, spared: 0, odds: None }
+        Self { effect, only_responses: false, spared_dscp: None, spared: 0, odds: None }
     }
 
     /// The packet is lost.
@@ -67,6 +68,12 @@ impl LinkFault {
         Self { only_responses: true, ..self }
     }
 
+    /// Packets with this DSCP neither suffer nor count, as in a network where only that one is
+    /// lossless. Use it on the sender's link, as a packet from a socket has lost its DSCP.
+    pub fn except_dscp(self, dscp: u8) -> Self {
+        Self { spared_dscp: Some(dscp), ..self }
+    }
+
     /// Spares this many packets first.
     pub fn after(self, packets: u64) -> Self {
         Self { spared: packets, ..self }
@@ -84,7 +91,11 @@ impl LinkFault {
 
     fn strikes(&mut self, packet: &Packet, rng: &mut Rng) -> bool {
         let empty = matches!(self.effect, Effect::Corrupt) && packet.payload.is_empty();
-        if empty || self.only_responses && !packet.body.is_response() {
+        let dscp = packet.route.global.map_or(0, |global| global.traffic_class / 4);
+        if empty
+            || self.spared_dscp == Some(dscp)
+            || self.only_responses && !packet.body.is_response()
+        {
             return false;
         }
         if let Some(spared) = self.spared.checked_sub(1) {

@@ -7,6 +7,9 @@ use mlx5_prm::u24;
 
 use crate::memory::keys::Buffer;
 
+/// Full membership of the default partition.
+pub(crate) const DEFAULT_PKEY: u16 = 0xffff;
+
 /// A packet sequence number: 24 bits, wrapping.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Psn(u32);
@@ -125,12 +128,14 @@ pub(crate) struct Route {
     pub(crate) from: Address,
     pub(crate) to: Address,
     pub(crate) service_level: u8,
+    /// The sender's P_Key. A socket carries only the default one.
+    pub(crate) pkey: u16,
     pub(crate) global: Option<Global>,
 }
 
 impl Route {
     pub(crate) fn local(from: Address, to: Address) -> Self {
-        Self { from, to, service_level: 0, global: None }
+        Self { from, to, service_level: 0, pkey: DEFAULT_PKEY, global: None }
     }
 
     pub(crate) fn reversed(self) -> Self {

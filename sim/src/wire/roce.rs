@@ -15,11 +15,11 @@ use super::headers::{
 };
 use super::ip::{self, Envelope, GRH_LEN};
 use super::packet::{
-    Address, Atomic, Body, Disorder, Extra, Global, Packet, Part, Route, Service, Session, Verdict,
+    Address, Atomic, Body, DEFAULT_PKEY, Disorder, Extra, Global, Packet, Part, Route, Service,
+    Session, Verdict,
 };
 use crate::memory::keys::Buffer;
 
-pub(crate) const DEFAULT_PKEY: u16 = 0xffff;
 const MAX_PAYLOAD: usize = 4096;
 /// Payloads are padded to a multiple of this.
 const DWORD: usize = size_of::<u32>();

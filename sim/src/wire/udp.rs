@@ -134,9 +134,13 @@ impl Socket {
         self.state.bad_datagrams.load(Ordering::Relaxed)
     }
 
+    pub(crate) fn may_send_to(&self, peer: Ipv4Addr) -> bool {
+        may_talk(*self.local.ip(), peer)
+    }
+
     pub(crate) fn send(&self, packet: &Packet) {
         let to = SocketAddrV4::new(packet.route.to.0, self.local.port());
-        if may_talk(*self.local.ip(), *to.ip()) {
+        if self.may_send_to(*to.ip()) {
             // A packet that cannot leave is lost, as on any wire.
             let _ = self.socket.send_to(&roce::encode(packet, self.local, to), to);
         }

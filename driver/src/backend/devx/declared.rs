@@ -4,16 +4,7 @@
 
 use std::fmt::Write;
 
-use super::sys::{CONSTANTS, FUNCTIONS, STRUCTURES};
-
-pub(super) struct Structure {
-    pub(super) name: &'static str,
-    pub(super) size: usize,
-    /// Empty if we declare all of it.
-    pub(super) extent: &'static str,
-    /// Name, offset and size.
-    pub(super) fields: &'static [(&'static str, usize, usize)],
-}
+use super::sys::{CONSTANTS, FUNCTIONS, STRUCTURES, Structure};
 
 fn c_type(rust: &str) -> String {
     let rust = rust.trim();

@@ -17,7 +17,7 @@ use super::context::{Context, Handle, errno, status};
 use super::sys::{self, mlx5dv_devx_event_channel, mlx5dv_devx_obj};
 use crate::backend::Signal;
 use crate::backend::hub::EventHub;
-use crate::values::{Error, Event, Fault, Result, lock};
+use crate::values::{Error, Event, Fault, Result, lock, log};
 
 #[derive(Debug)]
 pub(super) struct Listener {
@@ -61,7 +61,10 @@ impl Listener {
         // SAFETY: the channel and the object are alive, and the list has that many bytes.
         match status(unsafe { subscribe(self.channel.get(), object.get(), bytes, list, 0) }) {
             Err(refusal) if errno(&refusal) == Some(Errno::INVAL) => match events {
-                [_] => Ok(()),
+                [event] => {
+                    log!(info, "firmware gives a user context no {event} events");
+                    Ok(())
+                }
                 _ => events.chunks(1).try_for_each(|event| self.watch(object, event)),
             },
             result => result,

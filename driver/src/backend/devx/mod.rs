@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 mod context;
+mod counters;
 #[cfg(test)]
 mod declared;
 mod events;
@@ -38,7 +39,7 @@ const PORT: u8 = 1;
 pub(crate) struct Devx {
     kernel: Arc<Kernel>,
     adopted_pd: Option<Handle<sys::ibv_pd>>,
-    /// The domain of address handles, once one has been needed.
+    /// The domain of address handles and other verbs objects of ours, once one has been needed.
     address_pd: Mutex<Option<Owned<sys::ibv_pd>>>,
     server: Server,
 }
@@ -88,6 +89,12 @@ impl Devx {
 
     pub(crate) fn name(&self) -> &str {
         &self.kernel.context.name
+    }
+
+    fn with_own_pd<T>(&self, work: impl FnOnce(&Handle<sys::ibv_pd>) -> Result<T>) -> Result<T> {
+        let mut slot = lock(&self.address_pd);
+        let pd = slot.take().map_or_else(|| self.new_pd(), Ok)?;
+        work(&slot.insert(pd).handle)
     }
 
     fn new_pd(&self) -> Result<Owned<sys::ibv_pd>> {
@@ -158,17 +165,27 @@ impl Backend for Devx {
         port::query(&self.kernel)
     }
 
+    fn pkeys(&self) -> Result<Vec<u16>> {
+        port::pkeys(&self.kernel)
+    }
+
+    fn traffic_class(&self) -> Option<u8> {
+        port::traffic_class(self.name())
+    }
+
+    fn counter_set(&self) -> Result<u8> {
+        self.with_own_pd(|pd| counters::of_port(&self.kernel, pd))
+    }
+
     fn resolve_mac(&self, local: &LocalAddress, remote: Gid, _: [u8; 6]) -> Result<[u8; 6]> {
-        let mut slot = lock(&self.address_pd);
-        let pd = slot.take().map_or_else(|| self.new_pd(), Ok)?;
-        port::resolve_mac(&self.kernel, &slot.insert(pd).handle, local, remote)
+        self.with_own_pd(|pd| port::resolve_mac(&self.kernel, pd, local, remote))
     }
 
     fn hub(&self) -> &EventHub {
         &self.kernel.listener.hub
     }
 
-    fn refresh(&self) {
+    fn collect_events(&self) {
         self.kernel.listener.gather();
     }
 }

@@ -5,15 +5,16 @@ use std::io;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use mlx5_prm::{CommandOpcode as Opcode, CommandOut};
+use mlx5_prm::CommandOut;
 use rustix::io::Errno;
 use zerocopy::FromBytes;
 
 use super::context::{Context, Handle, errno, status};
 use super::events::Listener;
 use super::sys;
+use crate::backend::hub::Ticket;
 use crate::backend::{ADAPTER_PAGE, RawObject, Resource, Signal, UarPage, check_status, header};
-use crate::values::{Error, Event, Result, log};
+use crate::values::{Error, Result, Subject, log};
 
 /// The kernel's interface gives a mailbox's length 16 bits, and libibverbs aborts on more.
 const LONGEST_MAILBOX: usize = u16::MAX as usize;
@@ -104,8 +105,8 @@ impl<T: std::fmt::Debug> Resource for Owned<T> {
 #[derive(Debug)]
 pub(super) struct DevxObject {
     owned: Owned<sys::mlx5dv_devx_obj>,
-    /// Its number, if it is a CQ.
-    cqn: Option<u32>,
+    /// If it has events.
+    ticket: Option<Ticket>,
 }
 
 impl DevxObject {
@@ -118,19 +119,17 @@ impl DevxObject {
         })?;
         // SAFETY: the object is new.
         let owned = unsafe { Owned::new(kernel, handle, context.api.mlx5dv_devx_obj_destroy) };
-        let events = match opcode {
-            Opcode::CREATE_CQ => Event::OF_CQ,
-            Opcode::CREATE_QP => Event::OF_QP,
-            Opcode::CREATE_RMP => Event::OF_SRQ,
-            _ => return Ok(Self { owned, cqn: None }),
+        let answer = CommandOut::ref_from_prefix(output).ok();
+        let number = answer.map(|(answer, _)| answer.object_id().value());
+        let Some(subject) = number.and_then(|number| Subject::made_by(opcode, number)) else {
+            return Ok(Self { owned, ticket: None });
         };
-        if let Err(cause) = kernel.listener.watch(&owned.handle, events) {
+        if let Err(cause) = kernel.listener.watch(&owned.handle, subject.event_types()) {
             owned.destroy()?;
             return Err(kernel.refused("subscribe to events")(cause));
         }
-        let answer =
-            CommandOut::ref_from_prefix(output).ok().filter(|_| opcode == Opcode::CREATE_CQ);
-        Ok(Self { owned, cqn: answer.map(|(answer, _)| answer.object_id().value()) })
+        kernel.listener.gather();
+        Ok(Self { owned, ticket: Some(kernel.listener.hub.enter(subject)) })
     }
 
     fn run(&self, call: sys::ObjectCommand, input: &[u8], output: &mut [u8]) -> Result<()> {
@@ -143,9 +142,13 @@ impl DevxObject {
 
 impl Resource for DevxObject {
     fn release(self: Box<Self>) -> Result<()> {
-        // Before the number is free for another CQ to subscribe under.
-        self.cqn.inspect(|&cqn| self.owned.kernel.listener.hub.unsubscribe(cqn));
-        self.owned.destroy()
+        let kernel = self.owned.kernel.clone();
+        self.owned.destroy()?;
+        if let Some(ticket) = self.ticket {
+            kernel.listener.gather();
+            kernel.listener.hub.leave(ticket);
+        }
+        Ok(())
     }
 }
 
@@ -163,7 +166,7 @@ impl RawObject for DevxObject {
         let subscribed = listener.signal(&self.owned.handle, signal);
         subscribed.map_err(self.owned.kernel.refused("subscribe to completion events"))?;
         // The kernel raises it for completions, and the hub when the device fails.
-        self.cqn.inspect(|&cqn| listener.hub.subscribe(cqn, signal));
+        self.ticket.inspect(|&cq| listener.hub.subscribe(cq, signal));
         listener.hub.check()
     }
 }

@@ -18,29 +18,50 @@ use crate::values::{
 /// Room for the entries in use on all of a device's ports.
 const MOST_GIDS: usize = 1024;
 
-pub(super) fn query(kernel: &Kernel) -> Result<Port> {
+fn attributes(kernel: &Kernel) -> Result<sys::ibv_port_attr> {
     let context = &kernel.context;
     // SAFETY: zeros are a value of a structure of numbers.
     let mut attr: sys::ibv_port_attr = unsafe { mem::zeroed() };
     // SAFETY: the context is open.
     let queried = status(unsafe { (context.api.ibv_query_port)(context.get(), PORT, &mut attr) });
     queried.map_err(kernel.refused("query the port"))?;
+    Ok(attr)
+}
 
+pub(super) fn query(kernel: &Kernel) -> Result<Port> {
+    let (context, attr) = (&kernel.context, attributes(kernel)?);
     let ethernet = attr.link_layer == sys::IBV_LINK_LAYER_ETHERNET;
     let mut port = Port {
-        number: PORT,
         state: PortState::from_code(attr.state),
-        link_layer: if ethernet { LinkLayer::Ethernet } else { LinkLayer::InfiniBand },
         active_mtu: Mtu::from_code(attr.active_mtu).unwrap_or(Mtu::Bytes256),
         lid: attr.lid,
-        mac: [0; 6],
         gids: gids(kernel)?,
         grh_required: ethernet || attr.flags & sys::IBV_QPF_GRH_REQUIRED != 0,
+        ..Port::new(PORT, if ethernet { LinkLayer::Ethernet } else { LinkLayer::InfiniBand })
     };
     if let Some(entry) = port.default_gid().filter(|_| ethernet) {
         port.mac = mac(&context.name, entry.index).unwrap_or_default();
     }
     Ok(port)
+}
+
+/// DEVX does not pass firmware's own query on. An entry that cannot be read counts as empty.
+pub(super) fn pkeys(kernel: &Kernel) -> Result<Vec<u16>> {
+    let (context, len) = (&kernel.context, attributes(kernel)?.pkey_tbl_len);
+    let entry = |index: u16| {
+        let mut pkey = 0;
+        // SAFETY: `kernel` keeps the context open, and the call writes one key.
+        let failed =
+            unsafe { (context.api.ibv_query_pkey)(context.get(), PORT, index.into(), &mut pkey) };
+        if failed == 0 { u16::from_be(pkey) } else { 0 }
+    };
+    Ok((0..len).map(entry).collect())
+}
+
+/// Only the vendor's own kernel driver has this file.
+pub(super) fn traffic_class(device: &str) -> Option<u8> {
+    let text = attribute(&Path::new(CLASS).join(device).join(format!("tc/{PORT}/traffic_class")))?;
+    text.strip_prefix("Global tclass=")?.split_whitespace().next()?.parse().ok()
 }
 
 fn gids(kernel: &Kernel) -> Result<Vec<GidEntry>> {

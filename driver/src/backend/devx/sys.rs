@@ -12,6 +12,17 @@ use libloading::Library;
 
 use crate::values::{Error, Result};
 
+/// A structure as we declare it.
+#[cfg(test)]
+pub(super) struct Structure {
+    pub(super) name: &'static str,
+    pub(super) size: usize,
+    /// Empty if we declare all of it.
+    pub(super) extent: &'static str,
+    /// Name, offset and size.
+    pub(super) fields: &'static [(&'static str, usize, usize)],
+}
+
 /// Declares structures. One marked "prefix" goes on, in C, past the fields that we read.
 macro_rules! structures {
     ($(struct $name:ident $($partial:literal)? { $($field:ident $(as $c:literal)?: $ty:ty,)* })*) => {
@@ -22,7 +33,7 @@ macro_rules! structures {
         )*
 
         #[cfg(test)]
-        pub(super) const STRUCTURES: &[super::declared::Structure] = &[$(super::declared::Structure {
+        pub(super) const STRUCTURES: &[Structure] = &[$(Structure {
             name: stringify!($name),
             size: size_of::<$name>(),
             extent: concat!($($partial)?),
@@ -135,6 +146,53 @@ structures! {
         is_global: u8,
         port_num: u8,
     }
+    struct ibv_qp_init_attr {
+        qp_context: *mut c_void,
+        send_cq: *mut ibv_cq,
+        recv_cq: *mut ibv_cq,
+        srq: *mut c_void,
+        cap: [u32; 5],
+        qp_type: u32,
+        sq_sig_all: c_int,
+    }
+    struct ibv_qp_attr {
+        qp_state: u32,
+        cur_qp_state: u32,
+        path_mtu: u32,
+        path_mig_state: u32,
+        qkey: u32,
+        rq_psn: u32,
+        sq_psn: u32,
+        dest_qp_num: u32,
+        qp_access_flags: u32,
+        cap: [u32; 5],
+        ah_attr: ibv_ah_attr,
+        alt_ah_attr: ibv_ah_attr,
+        pkey_index: u16,
+        alt_pkey_index: u16,
+        en_sqd_async_notify: u8,
+        sq_draining: u8,
+        max_rd_atomic: u8,
+        max_dest_rd_atomic: u8,
+        min_rnr_timer: u8,
+        port_num: u8,
+        timeout: u8,
+        retry_cnt: u8,
+        rnr_retry: u8,
+        alt_port_num: u8,
+        alt_timeout: u8,
+        rate_limit: u32,
+    }
+    struct ibv_qp "prefix" {
+        context: *mut ibv_context,
+        qp_context: *mut c_void,
+        pd: *mut ibv_pd,
+        send_cq: *mut ibv_cq,
+        recv_cq: *mut ibv_cq,
+        srq: *mut c_void,
+        handle: u32,
+        qp_num: u32,
+    }
     struct ibv_async_event {
         element: PortOrObject,
         event_type: u32,
@@ -197,6 +255,10 @@ pub(super) enum ibv_device {}
 #[derive(Debug)]
 pub(super) enum ibv_ah {}
 #[derive(Debug)]
+pub(super) enum ibv_cq {}
+#[derive(Debug)]
+pub(super) enum ibv_comp_channel {}
+#[derive(Debug)]
 pub(super) enum mlx5dv_devx_obj {}
 pub(super) type ObjectCommand =
     unsafe extern "C" fn(*mut mlx5dv_devx_obj, *const c_void, usize, *mut c_void, usize) -> c_int;
@@ -210,6 +272,12 @@ constants! {
     IBV_ACCESS_RELAXED_ORDERING: u32 = 1 << 20;
     IBV_LINK_LAYER_ETHERNET: u8 = 2;
     IBV_QPF_GRH_REQUIRED: u8 = 1;
+    IBV_QPT_RC: u32 = 2;
+    IBV_QPS_INIT: u32 = 1;
+    IBV_QP_STATE: c_int = 1;
+    IBV_QP_ACCESS_FLAGS: c_int = 1 << 3;
+    IBV_QP_PKEY_INDEX: c_int = 1 << 4;
+    IBV_QP_PORT: c_int = 1 << 5;
     IBV_GID_TYPE_ROCE_V1: u32 = 1;
     IBV_GID_TYPE_ROCE_V2: u32 = 2;
     IBV_EVENT_DEVICE_FATAL: u32 = 8;
@@ -244,6 +312,12 @@ functions! {
         fn ibv_dereg_mr(*mut ibv_mr) -> c_int;
         fn ibv_create_ah(*mut ibv_pd, *mut ibv_ah_attr) -> *mut ibv_ah;
         fn ibv_destroy_ah(*mut ibv_ah) -> c_int;
+        fn ibv_query_pkey(*mut ibv_context, u8, c_int, *mut u16) -> c_int;
+        fn ibv_create_cq(*mut ibv_context, c_int, *mut c_void, *mut ibv_comp_channel, c_int) -> *mut ibv_cq;
+        fn ibv_destroy_cq(*mut ibv_cq) -> c_int;
+        fn ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
+        fn ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
+        fn ibv_destroy_qp(*mut ibv_qp) -> c_int;
         fn ibv_get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
         fn ibv_ack_async_event(*mut ibv_async_event);
     }
@@ -255,6 +329,7 @@ functions! {
         fn mlx5dv_devx_obj_create(*mut ibv_context, *const c_void, usize, *mut c_void, usize) -> *mut mlx5dv_devx_obj;
         fn mlx5dv_devx_obj_modify(*mut mlx5dv_devx_obj, *const c_void, usize, *mut c_void, usize) -> c_int;
         fn mlx5dv_devx_obj_query(*mut mlx5dv_devx_obj, *const c_void, usize, *mut c_void, usize) -> c_int;
+        fn mlx5dv_devx_qp_query(*mut ibv_qp, *const c_void, usize, *mut c_void, usize) -> c_int;
         fn mlx5dv_devx_obj_destroy(*mut mlx5dv_devx_obj) -> c_int;
         fn mlx5dv_devx_umem_reg(*mut ibv_context, *mut c_void, usize, u32) -> *mut mlx5dv_devx_umem;
         fn mlx5dv_devx_umem_reg_ex(*mut ibv_context, *mut mlx5dv_devx_umem_in) -> *mut mlx5dv_devx_umem;

@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use crate::backend::{Signal, Span};
-use crate::values::Result;
+use crate::values::{Gid, Result};
 
 /// The place of the device ID in configuration space.
 pub(super) const PCI_DEVICE_ID: u64 = 2;
@@ -46,6 +46,11 @@ pub(crate) trait Bus: Debug + Send + Sync {
 
     /// Has MSI-X vector 0 raise `signal`.
     fn set_interrupt(&self, signal: &Arc<Signal>) -> Result<()>;
+
+    /// The MAC of the neighbour that has `gid`, on a platform that can find it out without us.
+    fn neighbour(&self, _gid: Gid) -> Option<[u8; 6]> {
+        None
+    }
 
     /// The I/O addresses that may be mapped.
     fn address_space(&self) -> Vec<Range<u64>>;

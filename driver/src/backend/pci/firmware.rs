@@ -5,12 +5,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use mlx5_prm::{CmdHcaCap, DisableHcaIn, EventType, TeardownHcaIn};
+use mlx5_prm::{CmdHcaCap, DisableHcaIn, TeardownHcaIn};
 
 use super::boot;
 use super::bus::Bus;
 use super::command::CommandQueue;
-use super::eq::EventQueue;
+use super::eq::EventQueues;
 use super::function::Function;
 use super::pages::FirmwarePages;
 use crate::backend::{Signal, wait_readable};
@@ -24,9 +24,7 @@ pub(super) struct Firmware {
     running: Running,
     pub(super) queue: CommandQueue,
     pub(super) caps: CmdHcaCap,
-    pub(super) eqn: u8,
-    /// Locked before `pages`.
-    eq: Mutex<EventQueue>,
+    pub(super) eqs: EventQueues,
     pages: Mutex<FirmwarePages>,
     interrupt: Arc<Signal>,
     stopping: AtomicBool,
@@ -63,11 +61,9 @@ impl Firmware {
         queue = CommandQueue::new(&function, timeout)?;
         pages = FirmwarePages::default();
         let caps = boot::start(&queue, &mut pages)?;
-        let eq = EventQueue::new(&queue, &caps)?;
-        eq.arm(&function);
-
-        let (eqn, eq, pages, stopping) = (eq.number(), eq.into(), pages.into(), false.into());
-        Ok(Self { running, queue, caps, eqn, eq, pages, interrupt, stopping })
+        let eqs = EventQueues::new(&queue, &caps)?;
+        let (pages, stopping) = (pages.into(), false.into());
+        Ok(Self { running, queue, caps, eqs, pages, interrupt, stopping })
     }
 
     pub(super) fn function(&self) -> &Function {
@@ -98,32 +94,33 @@ impl Firmware {
 
     /// Deals with every event that firmware has written so far.
     pub(super) fn dispatch_events(&self) {
-        let (function, mut eq) = (self.function(), lock(&self.eq));
-        let mut any = false;
-        while let Some(eqe) = eq.pop(function) {
-            any = true;
-            match eqe.event_type() {
-                EventType::COMPLETION => {
-                    function.hub.completed(eqe.event_data().completion().cqn().value());
-                }
-                EventType::PAGE_REQUEST => {
-                    let request = eqe.event_data().page_request();
-                    let (id, count) = (request.function_id(), request.num_pages());
-                    // Firmware is told of a refusal, and fails the command that needed the pages.
-                    let _ = lock(&self.pages).adjust(&self.queue, id, count);
-                }
-                _ => Event::from_eqe(&eqe).into_iter().for_each(|event| function.hub.push(event)),
-            }
-        }
-        // Only an entry disarms the queue.
-        if any {
-            eq.arm(function);
-        }
+        self.collect_events();
+        self.eqs.page_requests.drain(self.function(), |eqe| {
+            // Firmware has one request outstanding at a time, so none is ever lost.
+            let Some(eqe) = eqe else { return };
+            let request = eqe.event_data().page_request();
+            // Firmware is told of a refusal, and fails the command that needed the pages.
+            let _ =
+                lock(&self.pages).adjust(&self.queue, request.function_id(), request.num_pages());
+        });
+    }
+
+    /// Deals with those that are for the user. That takes no command.
+    pub(super) fn collect_events(&self) {
+        let function = self.function();
+        self.eqs.completions.drain(function, |eqe| match eqe {
+            Some(eqe) => function.hub.completed(eqe.event_data().completion().cqn().value()),
+            None => function.hub.wake_all(),
+        });
+        self.eqs.asynchronous.drain(function, |eqe| {
+            let event = eqe.map_or(Some(Event::Lost), |eqe| Event::from_eqe(&eqe));
+            event.into_iter().for_each(|event| function.hub.push(event));
+        });
     }
 
     /// Stops firmware in the order of Linux's `mlx5_function_teardown`.
     pub(super) fn stop(&self) -> Result<()> {
-        lock(&self.eq).destroy(&self.queue)?;
+        self.eqs.destroy(&self.queue)?;
         self.queue.run(&TeardownHcaIn::new())?;
         if lock(&self.pages).take_all(&self.queue)? {
             self.queue.run(&DisableHcaIn::new())?;

@@ -68,6 +68,7 @@ impl Pci {
 
 impl Drop for Pci {
     fn drop(&mut self) {
+        self.link.close(&self.firmware);
         self.firmware.stop_serving();
         self.server.join();
         // If firmware will not stop in good order, dropping it resets the function.
@@ -109,22 +110,36 @@ impl Backend for Pci {
     }
 
     fn completion_eqn(&self) -> Result<u32> {
-        Ok(self.firmware.eqn.into())
+        Ok(self.firmware.eqs.completions.number.into())
     }
 
     fn port(&self) -> Result<Port> {
         self.link.query(&self.firmware.queue)
     }
 
-    fn resolve_mac(&self, _: &LocalAddress, remote: Gid, claimed: [u8; 6]) -> Result<[u8; 6]> {
-        if claimed == [0; 6] {
-            return Err(Error::Address(format!("the endpoint at {remote} has no MAC address")));
-        }
-        Ok(claimed)
+    fn pkeys(&self) -> Result<Vec<u16>> {
+        port::pkeys(&self.firmware)
+    }
+
+    fn resolve_mac(&self, local: &LocalAddress, remote: Gid, claimed: [u8; 6]) -> Result<[u8; 6]> {
+        (Some(claimed).filter(|&mac| mac != [0; 6]))
+            .or_else(|| (remote == local.gid).then_some(local.mac))
+            .or_else(|| self.firmware.function().bus.neighbour(remote))
+            .or_else(|| remote.embedded_mac(local.gid))
+            .ok_or_else(|| {
+                Error::Address(format!(
+                    "the endpoint at {remote} has no MAC address, and without a kernel there is no \
+                     way to find it; set the endpoint's `mac` to the peer's or the router's"
+                ))
+            })
     }
 
     fn hub(&self) -> &EventHub {
         &self.firmware.function().hub
+    }
+
+    fn collect_events(&self) {
+        self.firmware.collect_events();
     }
 
     fn refresh(&self) {

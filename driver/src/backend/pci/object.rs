@@ -11,8 +11,9 @@ use mlx5_prm::{
 
 use super::firmware::Firmware;
 use super::function::poll_until;
+use crate::backend::hub::Ticket;
 use crate::backend::{RawObject, Resource, Signal, header, typed};
-use crate::values::{Error, Result};
+use crate::values::{Error, Result, Subject};
 
 /// Commands that make an object and answer with its number, each with the one that undoes it.
 const UNDO: &[(Opcode, Opcode)] = &[
@@ -40,6 +41,8 @@ pub(super) struct PciObject {
     firmware: Arc<Firmware>,
     undo: Opcode,
     number: u24,
+    /// If it has events.
+    ticket: Option<Ticket>,
 }
 
 impl PciObject {
@@ -73,7 +76,12 @@ impl PciObject {
         }
         firmware.queue.execute(input, output)?;
         let (answer, _) = CommandOut::ref_from_prefix(output).expect("the length was checked");
-        Ok(Self { firmware: firmware.clone(), undo, number: answer.object_id() })
+        let number = answer.object_id();
+        let ticket = Subject::made_by(opcode, number.value()).map(|subject| {
+            firmware.collect_events();
+            firmware.function().hub.enter(subject)
+        });
+        Ok(Self { firmware: firmware.clone(), undo, number, ticket })
     }
 
     pub(super) fn number(&self) -> u32 {
@@ -88,12 +96,13 @@ impl PciObject {
         let function = self.firmware.function();
         function.released(self.drain().and_then(|()| {
             let command = CommandIn::new().with_opcode(self.undo).with_object_id(self.number);
-            if self.undo == Opcode::DESTROY_CQ {
-                // Before the number is free for another CQ to subscribe under.
-                function.hub.unsubscribe(self.number());
-            }
             self.firmware.queue.execute(command.as_bytes(), CommandOut::new().as_mut_bytes())
-        }))
+        }))?;
+        if let Some(ticket) = self.ticket {
+            self.firmware.collect_events();
+            function.hub.leave(ticket);
+        }
+        Ok(())
     }
 
     /// A DC target must have finished with its initiators before it can go.
@@ -128,9 +137,7 @@ impl RawObject for PciObject {
     }
 
     fn subscribe(&self, signal: &Arc<Signal>) -> Result<()> {
-        // An earlier CQ of this number may have left an event in the queue.
-        self.firmware.dispatch_events();
-        self.firmware.function().hub.subscribe(self.number(), signal);
+        self.ticket.inspect(|&cq| self.firmware.function().hub.subscribe(cq, signal));
         self.firmware.function().check()
     }
 }

@@ -1,21 +1,25 @@
 //! The port, asked of firmware directly.
 
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::IpAddr;
 
 use mlx5_prm::zerocopy::{FromBytes, IntoBytes};
 use mlx5_prm::{
-    AccessRegisterOp, ModifyNicVportContextIn, PmtuReg, PortType, QueryHcaVportContextIn,
-    QueryHcaVportGidIn, QueryHcaVportGidOut, QueryNicVportContextIn, QueryVportStateIn, RegisterId,
-    RoceL3Type, RoceVersion, SetRoceAddressIn, u4,
+    AccessRegisterOp, DeleteL2TableEntryIn, MacAddressLayout, ModifyNicVportContextIn,
+    ModifyVportStateIn, PaosReg, PmtuReg, PortStatus, PortType, QueryHcaVportContextIn,
+    QueryHcaVportGidIn, QueryHcaVportGidOut, QueryHcaVportPkeyIn, QueryHcaVportPkeyOut,
+    QueryNicVportContextIn, QueryVportStateIn, RegisterId, RoceL3Type, RoceVersion,
+    SetL2TableEntryIn, SetRoceAddressIn, VportAdminState, VportListType, VportStateOp, u4, u24,
 };
 
 use super::boot::access_register;
 use super::command::CommandQueue;
 use super::firmware::Firmware;
-use crate::values::{Error, Gid, GidEntry, GidType, LinkLayer, Mtu, Port, PortState, Result};
+use crate::values::{Error, Gid, GidEntry, GidType, LinkLayer, Mtu, Port, PortState, Result, log};
 
 /// A function has one port.
 const PORT: u8 = 1;
+/// The function's L2 table is ours alone.
+const L2_INDEX: u24 = u24::new(0);
 /// What an Ethernet frame needs besides RoCE payload, as Linux reckons it: 22 bytes of Ethernet
 /// with a VLAN tag, and 96 of IP, UDP and transport headers.
 const ROCE_OVERHEAD: u16 = 22 + 96;
@@ -24,11 +28,12 @@ const ROCE_OVERHEAD: u16 = 22 + 96;
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Link {
     InfiniBand,
-    Roce { gid: Gid },
+    Roce { gid: Gid, has_l2_entry: bool },
 }
 
 impl Link {
-    /// On Ethernet, turns RoCE on and makes `address`, or else the link-local one, GID 0.
+    /// On Ethernet, turns RoCE on, makes `address`, or else the link-local one, GID 0, claims the
+    /// MAC and raises the port.
     pub(super) fn open(firmware: &Firmware, address: Option<IpAddr>) -> Result<Self> {
         let (queue, caps) = (&firmware.queue, &firmware.caps);
         if caps.port_type() != PortType::ETH {
@@ -43,12 +48,11 @@ impl Link {
 
         let vport = queue.run(&QueryNicVportContextIn::new())?;
         let mac = vport.nic_vport_context().permanent_address().mac_addr();
-        let gid = Gid(match address {
-            Some(IpAddr::V4(address)) => address.to_ipv6_mapped(),
-            Some(IpAddr::V6(address)) => address,
-            None => link_local(mac),
-        }
-        .octets());
+        let gid = match address {
+            Some(IpAddr::V4(address)) => Gid(address.to_ipv6_mapped().octets()),
+            Some(IpAddr::V6(address)) => Gid(address.octets()),
+            None => Gid::link_local(mac),
+        };
 
         let mut command = SetRoceAddressIn::new();
         if caps.num_vhca_ports() > 0 {
@@ -60,15 +64,76 @@ impl Link {
         entry.set_roce_version(RoceVersion::V2);
         entry.set_roce_l3_type(if gid.is_ipv4() { RoceL3Type::IPV4 } else { RoceL3Type::IPV6 });
         queue.run(&command)?;
-        Ok(Self::Roce { gid })
+        let has_l2_entry = claim(firmware, mac)?;
+        raise(firmware)?;
+        Ok(Self::Roce { gid, has_l2_entry })
+    }
+
+    /// Gives the MAC up. If firmware refuses, the next opening resets the function.
+    pub(super) fn close(self, firmware: &Firmware) {
+        if let Self::Roce { has_l2_entry: true, .. } = self {
+            let _ = firmware.queue.run(&DeleteL2TableEntryIn::new().with_table_index(L2_INDEX));
+        }
     }
 
     pub(super) fn query(self, queue: &CommandQueue) -> Result<Port> {
         match self {
             Self::InfiniBand => infiniband(queue),
-            Self::Roce { gid } => ethernet(queue, gid),
+            Self::Roce { gid, .. } => ethernet(queue, gid),
         }
     }
+}
+
+/// Has frames for `mac` passed to this function, as Linux's Ethernet driver does for its interface.
+/// Says whether that took an entry in the L2 table.
+fn claim(Firmware { queue, caps, .. }: &Firmware, mac: [u8; 6]) -> Result<bool> {
+    let address = MacAddressLayout::new().with_mac_addr(mac);
+    let mut list = ModifyNicVportContextIn::new();
+    list.field_select_mut().set_addresses_list(true);
+    list.nic_vport_context_mut().set_allowed_list_type(VportListType::UNICAST.raw());
+    list.nic_vport_context_mut().set_allowed_list_size(1);
+    queue.run_with(&list, address.as_bytes())?;
+
+    let has_table = caps.eswitch_manager() && caps.log_max_l2_table().count() > 1;
+    if has_table {
+        queue
+            .run(&SetL2TableEntryIn::new().with_table_index(L2_INDEX).with_mac_address(address))?;
+    }
+    Ok(has_table)
+}
+
+/// Undoes what Linux did when its interface went down. As `mlx5e_modify_admin_state` does, it goes
+/// on after a refusal: a virtual function has no say in this.
+fn raise(Firmware { queue, caps, .. }: &Firmware) -> Result<()> {
+    let tolerate = |result| match result {
+        Err(error @ Error::Command { .. }) => {
+            log!(info, "the port is left as it is: {error}");
+            Ok(())
+        }
+        result => result,
+    };
+    let up = PaosReg::new().with_local_port(PORT).with_ase(true).with_admin(PortStatus::UP);
+    tolerate(access_register(queue, AccessRegisterOp::WRITE, RegisterId::PAOS, up).map(drop))?;
+    if caps.uplink_follow() && caps.eswitch_manager() {
+        let follow = ModifyVportStateIn::new()
+            .with_op_mod(VportStateOp::UPLINK.raw())
+            .with_admin_state(VportAdminState::FOLLOW.raw());
+        tolerate(queue.run(&follow).map(drop))?;
+    }
+    Ok(())
+}
+
+pub(super) fn pkeys(Firmware { queue, caps, .. }: &Firmware) -> Result<Vec<u16>> {
+    /// As an index, asks for all entries.
+    const WHOLE_TABLE: u16 = 0xffff;
+    // Linux knows no longer table.
+    let len = caps.pkey_table_len().get().min(4096) as usize;
+    let mut answer = vec![0; QueryHcaVportPkeyOut::PKEY.element_offset(len)];
+    queue
+        .execute(QueryHcaVportPkeyIn::new().with_pkey_index(WHOLE_TABLE).as_bytes(), &mut answer)?;
+    let (head, rest) =
+        QueryHcaVportPkeyOut::ref_from_prefix(&answer).expect("there is room for it");
+    Ok(head.pkey(rest).iter().map(|entry| entry.pkey()).collect())
 }
 
 fn infiniband(queue: &CommandQueue) -> Result<Port> {
@@ -78,14 +143,12 @@ fn infiniband(queue: &CommandQueue) -> Result<Port> {
     let (head, rest) = QueryHcaVportGidOut::ref_from_prefix(&answer).expect("there is room for it");
     let gid = Gid(head.gid(rest)[0]);
     Ok(Port {
-        number: PORT,
         state: PortState::of(vport.vport_state()),
-        link_layer: LinkLayer::InfiniBand,
         active_mtu: at_most(port_mtu(queue)?),
         lid: vport.lid(),
-        mac: [0; 6],
         gids: vec![GidEntry { index: 0, gid, gid_type: GidType::InfiniBand }],
         grh_required: vport.grh_required(),
+        ..Port::new(PORT, LinkLayer::InfiniBand)
     })
 }
 
@@ -95,14 +158,11 @@ fn ethernet(queue: &CommandQueue, gid: Gid) -> Result<Port> {
     // As in Linux's `mlx5e_query_mtu`, the port's MTU stands in for a vport that has none.
     let frame = if vport.mtu() == 0 { port_mtu(queue)? } else { vport.mtu() };
     Ok(Port {
-        number: PORT,
         state: if up { PortState::Active } else { PortState::Down },
-        link_layer: LinkLayer::Ethernet,
         active_mtu: at_most(frame.saturating_sub(ROCE_OVERHEAD)),
-        lid: 0,
         mac: vport.permanent_address().mac_addr(),
         gids: vec![GidEntry { index: 0, gid, gid_type: GidType::RoceV2 }],
-        grh_required: true,
+        ..Port::new(PORT, LinkLayer::Ethernet)
     })
 }
 
@@ -113,9 +173,4 @@ fn port_mtu(queue: &CommandQueue) -> Result<u16> {
 
 fn at_most(bytes: u16) -> Mtu {
     Mtu::at_most(bytes.into()).unwrap_or(Mtu::Bytes256)
-}
-
-/// The address that RFC 4291 derives from a MAC.
-fn link_local([a, b, c, d, e, f]: [u8; 6]) -> Ipv6Addr {
-    Ipv6Addr::from([0xfe, 0x80, 0, 0, 0, 0, 0, 0, a ^ 2, b, c, 0xff, 0xfe, d, e, f])
 }

@@ -21,8 +21,9 @@ pub enum Wake {
 #[derive(Debug)]
 pub(super) struct Alarm {
     signal: Arc<Signal>,
-    /// How many events have been seen. The device ignores an arming that repeats the count with
-    /// which it last fired; that event is then still on its way to `signal`.
+    /// How many armings have found `signal` raised. The device ignores an arming that repeats the
+    /// count with which it last fired; that event is then still on its way to `signal`. Raisings
+    /// are not counted singly, as those that stand for no event could bring the count round.
     events: u64,
 }
 
@@ -59,7 +60,7 @@ impl Cq {
             return Ok(false);
         }
         let alarm = self.alarm()?;
-        alarm.events = alarm.events.wrapping_add(alarm.signal.clear());
+        alarm.events = alarm.events.wrapping_add(alarm.signal.clear().min(1));
         let events = alarm.events;
         // After the clearing, which may have taken the one signal that a failure gives.
         self.handle.device().check()?;

@@ -8,7 +8,7 @@ use super::{Cq, CqHandle, Shared};
 use crate::device::{Device, DmaBuffer, Record, Register, Uses};
 use crate::ring::{CqRing, CqView};
 use crate::tracking::Poller;
-use crate::values::{Feature, Result, at_most, log2};
+use crate::values::{Feature, Result, Subject, at_most, log2};
 
 /// The size of a completion queue's entries.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -37,6 +37,7 @@ pub struct CqBuilder {
     capacity: u32,
     entry_size: EntrySize,
     compressed: bool,
+    context: u64,
 }
 
 impl CqBuilder {
@@ -47,6 +48,7 @@ impl CqBuilder {
             capacity,
             entry_size: EntrySize::default(),
             compressed: false,
+            context: 0,
         }
     }
 
@@ -61,9 +63,15 @@ impl CqBuilder {
         Self { compressed, ..self }
     }
 
+    /// A value of the caller's that comes back with the queue's events, in a
+    /// [`Notice`](crate::Notice). The default is 0.
+    pub fn context(self, context: u64) -> Self {
+        Self { context, ..self }
+    }
+
     /// Creates the queue.
     pub fn create(&self) -> Result<Cq> {
-        let Self { ref device, capacity, entry_size, compressed } = *self;
+        let Self { ref device, capacity, entry_size, compressed, .. } = *self;
         self.check()?;
         let entries = (capacity + CqRing::SPARE + 1).next_power_of_two();
         let entry_bytes = entry_size as usize;
@@ -91,6 +99,7 @@ impl CqBuilder {
         let (object, output) = uses.create(&command, &[])?;
 
         let number = output.cqn().value();
+        device.set_context(Subject::Cq(number), self.context);
         let poller = Poller::new(view, number, register);
         let shared = Shared { object, number, entry_size, compressed, roster: poller.roster() };
         Ok(Cq { poller, handle: CqHandle(Arc::new(shared)), alarm: None })

@@ -27,10 +27,10 @@ use crate::values::{Dc, Mtu, PlacementPolicy, Rc, Result, Transport, Ud};
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct QpBuilder<T = Rc, R = NoReplay> {
-    pub(super) pd: Pd,
-    pub(super) cq: CqHandle,
+    pd: Pd,
+    cq: CqHandle,
     recv_cq: CqHandle,
-    pub(super) options: Options,
+    options: Options,
     kind: PhantomData<(T, R)>,
 }
 
@@ -48,6 +48,10 @@ impl<T: Transport, R: Tracking> QpBuilder<T, R> {
     fn new(pd: &Pd, cq: &CqHandle) -> Self {
         let (pd, options) = (pd.clone(), Options::DEFAULT);
         Self { pd, cq: cq.clone(), recv_cq: cq.clone(), options, kind: PhantomData }
+    }
+
+    fn build(&self, receives: Receives<'_>) -> Result<(Qp<T, R>, Option<RecvQueue>)> {
+        create(&self.pd, &self.cq, &self.options, receives)
     }
 
     setters! {
@@ -71,10 +75,16 @@ impl<T: Transport, R: Tracking> QpBuilder<T, R> {
         /// [`Port::default_gid`](crate::Port::default_gid). On InfiniBand, naming one also asks for
         /// global route headers.
         gid_index: u8,
-        /// The service level, 0 to 15; on RoCE, the priority. The default is 0.
+        /// The service level, 0 to 15; on RoCE, the priority. The default is 0, or the first
+        /// level that suits a [policy](PlacementPolicy::adaptive_routing) of `Yes` or `No`.
         service_level: u8,
-        /// The traffic class; on RoCE v2, DSCP × 4. The default is 0.
+        /// The traffic class; on RoCE v2, DSCP × 4 plus the bits of ECN. The default there is the
+        /// one that the administrator set for the device, or else 106, and elsewhere it is 0.
         traffic_class: u8,
+        /// The partition, by its P_Key with or without the membership bit. The default is the first
+        /// in [`Port::pkeys`](crate::Port::pkeys) of which the port is a full member, or else the
+        /// first of all.
+        pkey: u16,
         /// The hop limit. The default is 64.
         hop_limit: u8,
         /// The 20-bit flow label. The default is derived from the two queues' numbers.
@@ -148,7 +158,9 @@ impl<R: Tracking> QpBuilder<Rc, R> {
     receive_options!();
     reliable_options!();
     setters! {
-        /// The 24-bit sequence number of its first packet. The default is random.
+        /// The 24-bit sequence number of its first packet. The default is random, which keeps the
+        /// late packets of a dropped QP from passing for those of the heir of its number; one
+        /// value for both gives that up. After a [reset](Qp::reset) it always starts elsewhere.
         psn: u32,
         /// How many parts a request may [map](crate::IndirectRegion::map); binding a
         /// [`Window`](crate::Window) takes 1. The default is 0.
@@ -157,18 +169,18 @@ impl<R: Tracking> QpBuilder<Rc, R> {
 
     /// Creates a queue pair with a receive queue of its own, which can be filled at once.
     pub fn create(&self) -> Result<(Unconnected<R>, RecvQueue)> {
-        let (qp, receives) = create(self, Receives::Own(&self.recv_cq))?;
-        Ok((Unconnected(qp), receives.expect("it has its own")))
+        let (qp, receives) = self.build(Receives::Own(&self.recv_cq))?;
+        Ok((Unconnected::new(qp), receives.expect("it has its own")))
     }
 
     /// Creates a queue pair that receives through a shared queue.
     pub fn create_on(&self, srq: &impl AsRef<SrqHandle>) -> Result<Unconnected<R>> {
-        Ok(Unconnected(create(self, Receives::Shared(srq.as_ref()))?.0))
+        Ok(Unconnected::new(self.build(Receives::Shared(srq.as_ref()))?.0))
     }
 
     /// Creates a queue pair with no receive queue. It still serves writes, reads and atomics.
     pub fn create_send_only(&self) -> Result<Unconnected<R>> {
-        Ok(Unconnected(create(self, Receives::None)?.0))
+        Ok(Unconnected::new(self.build(Receives::None)?.0))
     }
 }
 
@@ -181,6 +193,8 @@ impl QpBuilder<Ud> {
     receive_options!();
 
     /// The Q_Key that a datagram must carry to be received. The default is `0x11111111`.
+    ///
+    /// Only a key of its own keeps out datagrams for a dropped queue that had the same number.
     pub fn qkey(mut self, qkey: u32) -> Self {
         self.options.key = Some(qkey.into());
         self
@@ -189,13 +203,13 @@ impl QpBuilder<Ud> {
     /// Creates a queue pair with a receive queue of its own. Each buffer's first
     /// [`Grh::BYTES`](crate::Grh::BYTES) are for the header.
     pub fn create(&self) -> Result<(Qp<Ud>, RecvQueue)> {
-        let (qp, receives) = create(self, Receives::Own(&self.recv_cq))?;
+        let (qp, receives) = self.build(Receives::Own(&self.recv_cq))?;
         Ok((qp.started()?, receives.expect("it has its own")))
     }
 
     /// Creates a queue pair that receives through a shared queue.
     pub fn create_on(&self, srq: &impl AsRef<SrqHandle>) -> Result<Qp<Ud>> {
-        create(self, Receives::Shared(srq.as_ref()))?.0.started()
+        self.build(Receives::Shared(srq.as_ref()))?.0.started()
     }
 }
 
@@ -207,7 +221,9 @@ impl QpBuilder<Dc> {
 
     reliable_options!();
 
-    /// The key that a target demands of initiators. The default is random.
+    /// The key that a target demands of initiators. The default is random, so that a
+    /// [`Destination`](crate::Destination) for a dropped target does not reach the heir of its
+    /// number; one key for both gives that up.
     pub fn access_key(mut self, key: u64) -> Self {
         self.options.key = Some(key);
         self
@@ -215,7 +231,7 @@ impl QpBuilder<Dc> {
 
     /// Creates an initiator.
     pub fn create_initiator(&self) -> Result<Qp<Dc>> {
-        create(self, Receives::None)?.0.started()
+        self.build(Receives::None)?.0.started()
     }
 
     /// Creates a target, whose receives complete on the CQ of `srq`.

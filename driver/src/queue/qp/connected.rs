@@ -11,18 +11,72 @@ use crate::values::{Endpoint, Error, PostError, Rc, Result, Work};
 
 /// An RC queue pair that waits for its peer's [`Endpoint`]. It cannot post.
 #[derive(Debug)]
-pub struct Unconnected<R = NoReplay>(pub(super) Qp<Rc, R>);
+pub struct Unconnected<R = NoReplay>(Qp<Rc, R>, Stage);
+
+/// How far the calls of `connect` that the device refused have got.
+#[derive(Debug)]
+enum Stage {
+    /// In INIT.
+    Fresh,
+    /// In RTR. It stays there, as it may have taken packets that this peer will not send again.
+    Receiving(Box<Endpoint>),
+    /// Somewhere on the way from RTR back to INIT.
+    Undoing,
+}
 
 impl<R: Tracking> Unconnected<R> {
+    pub(super) fn new(qp: Qp<Rc, R>) -> Self {
+        Self(qp, Stage::Fresh)
+    }
+
     /// What the peer needs to connect to it.
     pub fn endpoint(&self) -> Endpoint {
         self.0.setup.endpoint
     }
 
+    /// The peer that it already receives from, if the device refused the second half of a
+    /// [`connect`](Self::connect).
+    pub fn half_connected_to(&self) -> Option<Endpoint> {
+        match &self.1 {
+            Stage::Receiving(peer) => Some(**peer),
+            Stage::Fresh | Stage::Undoing => None,
+        }
+    }
+
+    fn try_connect(&mut self, peer: &Endpoint) -> Result<()> {
+        let Qp { core, setup, .. } = &self.0;
+        let earlier = self.half_connected_to();
+        if earlier != Some(*peer) {
+            let path = setup.path_to(core.device(), peer)?;
+            if let Some(earlier) = earlier.filter(|_| setup.has_recv_queue) {
+                return Err(Error::invalid(format!(
+                    "QP {:#x} is half connected to QP {:#x}, which may have used its receives; \
+                     connect it to that endpoint again, or drop it",
+                    setup.endpoint.number, earlier.number
+                )));
+            }
+            if !matches!(self.1, Stage::Fresh) {
+                self.1 = Stage::Undoing;
+                core.reset()?;
+                core.initialize(setup)?;
+                self.1 = Stage::Fresh;
+            }
+            core.start_receiving(setup, Some((peer, &path)))?;
+            self.1 = Stage::Receiving(Box::new(*peer));
+        }
+        core.start_sending(setup, Some(peer))
+    }
+
     /// Connects it. Post only once the peer has connected too, or the first packets wait out the
     /// [timeout](crate::QpBuilder::ack_timeout).
-    pub fn connect(self, peer: &Endpoint) -> Result<Qp<Rc, R>, Refused<Self>> {
-        if let Err(error) = self.0.core.start(&self.0.setup, Some(peer)) {
+    ///
+    /// # Errors
+    ///
+    /// If the endpoint is invalid or out of reach, or the device refuses. The queue pair comes back
+    /// in the error, and can try again. If it is [half connected](Self::half_connected_to) and has
+    /// a receive queue of its own, it can try only the same peer.
+    pub fn connect(mut self, peer: &Endpoint) -> Result<Qp<Rc, R>, Refused<Self>> {
+        if let Err(error) = self.try_connect(peer) {
             return Err(Refused(Box::new((error, self))));
         }
         let mut qp = self.0;
@@ -95,12 +149,18 @@ impl<R: Tracking> Qp<Rc, R> {
     ///
     /// It must be [drained](Qp::drain). If it has its own receive queue, pass that in with nothing
     /// outstanding: [`Qp::fail`] and polling empty it.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Busy`](crate::ErrorKind::Busy) if work is outstanding, or the device's refusal
+    /// of a step. The queue pair comes back in the error, and can try again. If the device had begun
+    /// to disconnect it, a request is meanwhile either flushed or refused with [`PostError::Failed`].
     pub fn reset(
         mut self,
         receives: Option<&mut RecvQueue>,
     ) -> Result<Unconnected<R>, Refused<Self>> {
         match self.try_reset(receives) {
-            Ok(()) => Ok(Unconnected(self)),
+            Ok(()) => Ok(Unconnected::new(self)),
             Err(error) => Err(Refused(Box::new((error, self)))),
         }
     }
@@ -122,7 +182,7 @@ impl<R: Tracking> Qp<Rc, R> {
         self.sender.restart();
         receives.into_iter().for_each(RecvQueue::restart);
         self.setup.renew_psn();
-        self.core.initialize(&self.setup)
+        self.core.initialize(&self.setup).inspect_err(|_| self.sender.close())
     }
 }
 

@@ -12,8 +12,8 @@ use mlx5_prm::{
 };
 
 use super::sender::Sender;
-use super::{Core, Options, Qp, QpBuilder, Setup};
-use crate::device::{DmaBuffer, FirmwareObject, Record, Register, Uses};
+use super::{Core, Options, Qp, Setup};
+use crate::device::{DmaBuffer, FirmwareObject, Pd, Record, Register, Uses};
 use crate::queue::cq::{Claim, CqHandle, EntrySize};
 use crate::queue::recv::{RecvQueue, SrqHandle, placeholder};
 use crate::ring::{
@@ -101,10 +101,11 @@ impl Rings {
 
 /// Creates a queue pair and takes it to the INIT state.
 pub(super) fn create<T: Transport, R: Tracking>(
-    builder: &QpBuilder<T, R>,
+    pd: &Pd,
+    cq: &CqHandle,
+    options: &Options,
     receives: Receives<'_>,
 ) -> Result<(Qp<T, R>, Option<RecvQueue>)> {
-    let QpBuilder { pd, cq, options, .. } = builder;
     let (device, caps) = (pd.device(), pd.device().caps());
     let properties = T::KIND.properties();
     let mut setup = Setup::new(pd, options, T::KIND)?;
@@ -203,8 +204,8 @@ pub(super) fn create<T: Transport, R: Tracking>(
         unsafe { (SendRing::new(memory), tracker.is_some().then(|| RecvRing::new(recv_memory))) };
     let on_srq = srq.is_some();
 
-    let core = Arc::new(Core::new(object, number, on_srq));
     setup.endpoint.number = number;
+    let core = Arc::new(Core::new(object, &context, &setup, on_srq));
     setup.has_recv_queue = tracker.is_some();
     core.initialize(&setup)?;
     let receives = recv_ring

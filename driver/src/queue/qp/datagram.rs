@@ -68,7 +68,7 @@ impl Qp<Ud> {
     /// [`QpState::SendError`](crate::QpState::SendError).
     pub fn recover(&mut self) -> Result<()> {
         self.check_drained()?;
-        self.core.resume()
+        self.core.resume(&self.setup)
     }
 
     #[inline(always)]
@@ -129,12 +129,15 @@ impl Qp<Dc> {
 
     /// Lets it work again after one target has failed it. It must be [drained](Qp::drain); the
     /// requests that were flushed, to whichever target, are the caller's to post again.
+    ///
+    /// If the device refuses a step, call it again. Until it has succeeded, a request is either
+    /// flushed or refused with [`PostError::Failed`].
     pub fn recover(&mut self) -> Result<()> {
         self.check_drained()?;
         self.core.reset()?;
         self.sender.restart();
-        self.core.initialize(&self.setup)?;
-        self.core.start(&self.setup, None)
+        let started = self.core.initialize(&self.setup).and_then(|()| self.core.start(&self.setup));
+        started.inspect_err(|_| self.sender.close())
     }
 
     #[inline(always)]

@@ -6,8 +6,8 @@ mod create;
 mod datagram;
 mod list;
 mod options;
-mod path;
 mod sender;
+mod setup;
 mod states;
 mod target;
 mod thread;
@@ -27,7 +27,7 @@ pub use thread::ThreadQp;
 
 use self::options::Options;
 use self::sender::Sender;
-use self::states::Setup;
+use self::setup::Setup;
 use crate::ring::op::Operation;
 use crate::ring::{Payload, Request, Ring, SendMemory};
 use crate::tracking::{Flags, NoReplay, Tracking};
@@ -191,7 +191,7 @@ impl<T: Transport, R: Tracking> Qp<T, R> {
 
     /// Takes a queue that needs no peer from INIT to RTS.
     fn started(self) -> Result<Self> {
-        self.core.start(&self.setup, None).map(|()| self)
+        self.core.start(&self.setup).map(|()| self)
     }
 }
 

@@ -297,7 +297,6 @@ impl Sender {
     }
 
     /// Refuses every request until [`Sender::restart`]. The queue must be drained.
-    #[allow(dead_code)]
     pub(super) fn close(&mut self) {
         (self.open_depth, self.limit) = (0, Serial::NONE);
     }

@@ -1,85 +1,23 @@
 //! A queue pair in firmware, and the commands that take it from state to state.
 
-use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use mlx5_prm::{
     Ads, AtomicMode, Init2rtrQpIn, Log2, PmState, Qp2errIn, Qp2rstIn, QpOptParams, Qpc, QueryQpIn,
     Rst2initQpIn, Rtr2rtsQpIn, Sqerr2rtsQpIn, u3, u4, u24,
 };
 
-use super::Options;
-use crate::device::{Device, FirmwareObject, Pd};
+use super::setup::Setup;
+use crate::device::{Device, FirmwareObject};
 use crate::values::{
-    Endpoint, GidType, LocalAddress, MAX_MESSAGE, Mtu, Path, PeerKey, Placement, Resolved, Result,
-    TransportKind, log2, priority,
+    Addressing, Endpoint, Error, GidType, MAX_MESSAGE, Mtu, Path, PeerKey, Result, Subject, log,
+    log2, priority,
 };
 
-const DEFAULT_QKEY: u64 = 0x1111_1111;
 /// The requester asks for an acknowledgement at least this often, in packets.
 const ACK_INTERVAL: u32 = 256;
 /// In `rnr_retry`: for ever.
 const ENDLESS: u8 = 7;
-
-/// What a queue pair or DC target was created with.
-#[derive(Debug)]
-pub(super) struct Setup {
-    pub(super) options: Options,
-    pub(super) local: LocalAddress,
-    pub(super) placement: Resolved,
-    pub(super) endpoint: Endpoint,
-    pub(super) has_recv_queue: bool,
-}
-
-impl Setup {
-    /// Checks the options. The endpoint lacks only its number.
-    pub(super) fn new(pd: &Pd, options: &Options, transport: TransportKind) -> Result<Self> {
-        let caps = pd.device().caps();
-        options.check(caps, transport)?;
-        let placement = Resolved::new(caps, transport, options.placement)?;
-        let local = pd.device().local_address(options.gid_index)?;
-        let endpoint = Endpoint {
-            mtu: options.mtu.map_or(local.mtu, |mtu| mtu.min(local.mtu)),
-            key: match transport.properties().key {
-                PeerKey::Unused => 0,
-                PeerKey::Queue => options.key.unwrap_or(DEFAULT_QKEY),
-                PeerKey::Access => options.key.unwrap_or_else(random),
-            },
-            read_depth: options.responder_depth(caps),
-            placement: match placement.may_reorder {
-                true => placement.level.max(Placement::ReadsAndWrites),
-                false => Placement::InOrder,
-            },
-            relaxed_only: transport.properties().reliable.is_some()
-                && caps.general().mkc_order_write_after_write_ro_only(),
-            ..Endpoint::at(&local, transport, 0)
-        };
-        let mut setup =
-            Self { options: *options, local, placement, endpoint, has_recv_queue: false };
-        setup.renew_psn();
-        Ok(setup)
-    }
-
-    /// A fresh number keeps the packets of an earlier connection from passing for this one's.
-    pub(super) fn renew_psn(&mut self) {
-        if self.endpoint.transport == TransportKind::Rc {
-            let fresh = || u24::extract_u64(random(), 0).value();
-            self.endpoint.psn = self.options.psn.unwrap_or_else(fresh);
-        }
-    }
-
-    pub(super) fn path_to(&self, device: &Device, peer: &Endpoint) -> Result<Path> {
-        peer.check_for(self.endpoint.transport)?;
-        super::path::path_to(device, &self.local, self.endpoint.number, &self.options, peer)
-    }
-
-    fn port(&self) -> Ads {
-        Ads::new().with_vhca_port_num(self.local.port)
-    }
-}
-
-fn random() -> u64 {
-    RandomState::new().hash_one(())
-}
 
 pub(super) fn mtu_field(mtu: Mtu) -> mlx5_prm::Mtu {
     mlx5_prm::Mtu::from_raw(u3::new(mtu as u8))
@@ -90,98 +28,144 @@ pub(super) fn mtu_field(mtu: Mtu) -> mlx5_prm::Mtu {
 pub(crate) struct Core {
     pub(crate) object: FirmwareObject,
     number: u24,
+    /// The domain, the send CQ and the receive CQ that it was created with.
+    parents: [u24; 3],
     on_srq: bool,
+    /// Whether it may have taken a message since it was created or reset.
+    has_listened: AtomicBool,
 }
 
 impl Drop for Core {
     fn drop(&mut self) {
-        // Only a flush gives the SRQ back a buffer that a message is halfway through. If the
-        // device refuses, destroying the QP is all that is left to do.
-        if self.on_srq {
-            _ = self.fail();
+        // Nobody is left to try again, so a device that was only busy gets a second chance here.
+        let left = self.leave_srq().or_else(|_| self.leave_srq());
+        if let Err(error @ Error::Command { .. }) = left {
+            log!(warn, "QP {:#x} may take a buffer of its SRQ with it: {error}", self.number);
         }
     }
 }
 
 impl Core {
-    pub(super) fn new(object: FirmwareObject, number: u32, on_srq: bool) -> Self {
-        Self { object, number: u24::new(number), on_srq }
+    /// For a QP that was just `created` with this context.
+    pub(super) fn new(object: FirmwareObject, created: &Qpc, setup: &Setup, on_srq: bool) -> Self {
+        let number = setup.endpoint.number;
+        object.device().set_context(Subject::Qp(number), setup.options.context);
+        let parents = [created.pd(), created.cqn_snd(), created.cqn_rcv()];
+        Self { object, number: u24::new(number), parents, on_srq, has_listened: false.into() }
     }
 
     pub(super) fn device(&self) -> &Device {
         self.object.device()
     }
 
+    /// What every transition's context starts from.
+    fn context(&self, setup: &Setup) -> Qpc {
+        let properties = setup.endpoint.transport.properties();
+        if properties.reliable.is_some() {
+            return Qpc::new();
+        }
+        // Only Linux is known to start such a QP, and it says all this each time, whatever the
+        // port's MTU.
+        let [pd, send_cq, receive_cq] = self.parents;
+        Qpc::new()
+            .with_st(properties.service_type)
+            .with_pm_state(PmState::MIGRATED)
+            .with_pd(pd)
+            .with_cqn_snd(send_cq)
+            .with_cqn_rcv(receive_cq)
+            .with_mtu(mtu_field(Mtu::Bytes4096))
+            .with_log_msg_max(log2(Mtu::Bytes4096.bytes()))
+    }
+
     /// From RST to INIT.
     pub(super) fn initialize(&self, setup: &Setup) -> Result<()> {
-        let context =
-            Qpc::new().with_pm_state(PmState::MIGRATED).with_primary_address_path(setup.port());
-        let context = match setup.endpoint.transport {
-            TransportKind::Rc => context.with_rwe(true),
-            TransportKind::Ud => context.with_q_key(setup.endpoint.key as u32),
-            TransportKind::Dc => context,
-        };
+        let properties = setup.endpoint.transport.properties();
+        let affinity = self.device().next_port(setup.affinity_ports);
+        let context = (self.context(setup))
+            .with_pm_state(PmState::MIGRATED)
+            .with_primary_address_path(port(setup))
+            .with_lag_tx_port_affinity(affinity.unwrap_or_default())
+            .with_counter_set_id(setup.counter_set)
+            .with_rwe(match properties.addressing {
+                Addressing::Connected => true,
+                Addressing::PerRequest => false,
+            })
+            .with_q_key(match properties.key {
+                PeerKey::Queue => setup.endpoint.key as u32,
+                PeerKey::Access | PeerKey::Unused => 0,
+            });
         self.object.modify(&Rst2initQpIn::new().with_qpn(self.number).with_qpc(context)).map(drop)
     }
 
-    /// From INIT to RTS. Only RC has a `peer`.
-    pub(super) fn start(&self, setup: &Setup, peer: Option<&Endpoint>) -> Result<()> {
-        let (context, optional) = self.receiving(setup, peer)?;
-        let command = Init2rtrQpIn::new().with_optional(optional).with_qpc(context);
-        self.object.modify(&command.with_qpn(self.number))?;
-        let command = Rtr2rtsQpIn::new().with_qpc(self.sending(setup, peer));
-        self.object.modify(&command.with_qpn(self.number)).map(drop)
+    /// From INIT to RTS, for a queue that has no peer of its own.
+    pub(super) fn start(&self, setup: &Setup) -> Result<()> {
+        self.start_receiving(setup, None)?;
+        self.start_sending(setup, None)
     }
 
-    fn receiving(&self, setup: &Setup, peer: Option<&Endpoint>) -> Result<(Qpc, QpOptParams)> {
+    /// From INIT to RTR.
+    pub(super) fn start_receiving(
+        &self,
+        setup: &Setup,
+        peer: Option<(&Endpoint, &Path)>,
+    ) -> Result<()> {
+        let (context, optional) = self.receiving(setup, peer);
+        let command = Init2rtrQpIn::new().with_optional(optional).with_qpc(context);
+        self.object.modify(&command.with_qpn(self.number))?;
+        self.has_listened.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    fn receiving(&self, setup: &Setup, peer: Option<(&Endpoint, &Path)>) -> (Qpc, QpOptParams) {
         let Setup { options, endpoint, placement, .. } = setup;
-        if endpoint.transport == TransportKind::Ud {
-            // As Linux sets them, whatever the port's MTU.
-            let context =
-                Qpc::new().with_mtu(mtu_field(Mtu::Bytes4096)).with_log_msg_max(log2(4096));
-            return Ok((context, QpOptParams::new()));
+        if endpoint.transport.properties().reliable.is_none() {
+            return (self.context(setup), QpOptParams::new());
         }
         let atomic_mode = options.atomic_mode(self.device().caps());
-        let context = Qpc::new()
-            .with_mtu(mtu_field(peer.map_or(endpoint.mtu, |peer| peer.mtu.min(endpoint.mtu))))
+        let context = (self.context(setup))
+            .with_mtu(mtu_field(peer.map_or(endpoint.mtu, |(peer, _)| peer.mtu.min(endpoint.mtu))))
             .with_log_msg_max(log2(MAX_MESSAGE as u32))
             .with_atomic_mode(atomic_mode)
             .with_rae(atomic_mode != AtomicMode::NONE)
             .with_dp_ordering(placement.dp_ordering())
             .with_dp_ordering_force(placement.forced);
         let optional = QpOptParams::new().with_rae(true);
-        let Some(peer) = peer else {
+        let Some((peer, path)) = peer else {
             let path = match setup.local.gid_type {
-                GidType::InfiniBand => Ads::new().with_sl(u4::new(options.service_level)),
-                _ => Ads::new().with_eth_prio(priority(options.service_level)),
+                GidType::InfiniBand => Ads::new().with_sl(u4::new(setup.service_level)),
+                GidType::RoceV1 | GidType::RoceV2 => {
+                    Ads::new().with_eth_prio(priority(setup.service_level))
+                }
             };
             let context = context.with_pm_state(PmState::MIGRATED).with_primary_address_path(path);
-            return Ok((context, optional));
+            return (context, optional);
         };
         let context = context
-            .with_primary_address_path(setup.path_to(self.device(), peer)?.describe(setup.port()))
+            .with_primary_address_path(path.describe(port(setup)))
             .with_remote_qpn(u24::new(peer.number))
             .with_next_rcv_psn(u24::new(peer.psn))
             .with_log_rra_max(log2(endpoint.read_depth.into()))
             .with_min_rnr_nak(options.rnr_delay_code())
             .with_rre(true)
             .with_rwe(true);
-        Ok((context, optional.with_rre(true).with_rwe(true)))
+        (context, optional.with_rre(true).with_rwe(true))
+    }
+
+    /// From RTR to RTS.
+    pub(super) fn start_sending(&self, setup: &Setup, peer: Option<&Endpoint>) -> Result<()> {
+        let command = Rtr2rtsQpIn::new().with_qpc(self.sending(setup, peer));
+        self.object.modify(&command.with_qpn(self.number)).map(drop)
     }
 
     fn sending(&self, setup: &Setup, peer: Option<&Endpoint>) -> Qpc {
-        let Setup { options, endpoint, .. } = setup;
-        if endpoint.transport == TransportKind::Ud {
-            return Qpc::new();
-        }
-        let caps = self.device().caps().general();
-        let (most, served, context) = match peer {
-            Some(peer) => (caps.log_max_ra_req_qp(), peer.read_depth, Qpc::new()),
-            None => {
-                (caps.log_max_ra_req_dc(), u8::MAX, Qpc::new().with_pm_state(PmState::MIGRATED))
-            }
+        let (Setup { options, endpoint, .. }, context) = (setup, self.context(setup));
+        let Some(reliable) = endpoint.transport.properties().reliable else { return context };
+        let (served, context) = match peer {
+            Some(peer) => (peer.read_depth, context),
+            None => (u8::MAX, context.with_pm_state(PmState::MIGRATED)),
         };
-        let reads = most.count().min(served.min(endpoint.read_depth).into());
+        let most = (reliable.max_reads)(self.device().caps().general());
+        let reads = most.min(served.min(endpoint.read_depth).into());
         context
             .with_next_send_psn(u24::new(endpoint.psn))
             .with_log_sra_max(Log2::new(u3::new(reads.ilog2() as u8)))
@@ -192,24 +176,45 @@ impl Core {
     }
 
     /// From any state to ERR.
-    pub(super) fn fail(&self) -> Result<()> {
+    pub(crate) fn fail(&self) -> Result<()> {
         self.object.modify(&Qp2errIn::new().with_qpn(self.number)).map(drop)
     }
 
-    /// From any state to RST, by way of a flush.
-    pub(super) fn reset(&self) -> Result<()> {
-        if self.on_srq {
-            self.fail()?;
+    /// Only a flush gives an SRQ back a buffer that a message is halfway through, and the flush may
+    /// outlast the command that starts it.
+    fn leave_srq(&self) -> Result<()> {
+        if !self.on_srq {
+            return Ok(());
         }
-        self.object.modify(&Qp2rstIn::new().with_qpn(self.number)).map(drop)
+        self.fail()?;
+        match self.has_listened.load(Ordering::Relaxed) {
+            true => {
+                self.device().await_last_receive(self.number.value(), || self.query().map(drop))
+            }
+            false => Ok(()),
+        }
+    }
+
+    /// From any state to RST. If it fails, the QP is as it was or in ERR.
+    pub(super) fn reset(&self) -> Result<()> {
+        self.leave_srq()?;
+        self.object.modify(&Qp2rstIn::new().with_qpn(self.number))?;
+        self.has_listened.store(false, Ordering::Relaxed);
+        self.device().outdate_events(Subject::Qp(self.number.value()));
+        Ok(())
     }
 
     /// From SQERR to RTS.
-    pub(super) fn resume(&self) -> Result<()> {
-        self.object.modify(&Sqerr2rtsQpIn::new().with_qpn(self.number)).map(drop)
+    pub(super) fn resume(&self, setup: &Setup) -> Result<()> {
+        let command = Sqerr2rtsQpIn::new().with_qpc(self.context(setup));
+        self.object.modify(&command.with_qpn(self.number)).map(drop)
     }
 
-    pub(super) fn query(&self) -> Result<Qpc> {
+    pub(crate) fn query(&self) -> Result<Qpc> {
         Ok(*self.object.query(&QueryQpIn::new().with_qpn(self.number))?.qpc())
     }
+}
+
+fn port(setup: &Setup) -> Ads {
+    Ads::new().with_vhca_port_num(setup.local.port).with_pkey_index(setup.pkey_index)
 }

@@ -33,7 +33,10 @@ pub struct DcTarget {
 
 impl DcTarget {
     pub(super) fn new(pd: &Pd, options: &Options, srq: &SrqHandle) -> Result<Self> {
-        let Setup { local, placement, endpoint, .. } = Setup::new(pd, options, TransportKind::Dc)?;
+        let setup = Setup::new(pd, options, TransportKind::Dc)?;
+        let Setup { local, placement, endpoint, .. } = setup;
+        // On a bond, Linux spreads targets by naming the bond's own ports here.
+        let port = pd.device().next_port(setup.bond_ports).map_or(local.port, |port| port.value());
         let user_index =
             srq.claim(pd.device(), TransportKind::Dc, placement)?.attach(options.context)?;
         let atomic_mode = options.atomic_mode(pd.device().caps());
@@ -52,16 +55,18 @@ impl DcTarget {
             .with_dp_ordering(placement.dp_ordering())
             .with_dp_ordering_force(placement.forced)
             .with_min_rnr_nak(options.rnr_delay_code())
-            .with_port(local.port)
+            .with_port(port)
+            .with_pkey_index(setup.pkey_index)
+            .with_counter_set_id(setup.counter_set)
             .with_mtu(mtu_field(endpoint.mtu))
             .with_my_addr_index(local.gid_index)
             .with_hop_limit(options.hop_limit)
             .with_flow_label(u20::new(options.flow_label.unwrap_or(0)))
-            .with_tclass(options.traffic_class)
-            .with_dscp(dscp(local.gid_type, options.traffic_class));
+            .with_tclass(setup.traffic_class)
+            .with_dscp(dscp(local.gid_type, setup.traffic_class));
         if local.gid_type != GidType::InfiniBand {
             // Of its acknowledgements and read responses.
-            context.set_eth_prio(priority(options.service_level));
+            context.set_eth_prio(priority(setup.service_level));
         }
         if let Some(limit) = srq.message_limit() {
             context.set_receive_send_cqe_granularity(CqeGranularity::PER_MESSAGE);

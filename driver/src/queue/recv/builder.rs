@@ -15,7 +15,7 @@ use crate::queue::memory::Region;
 use crate::ring::{RecvMemory, RecvRing, address_in};
 use crate::tracking::{Geometry, Lender, Receiver, Seat, Shelf, Tracker};
 use crate::values::{
-    Access, Error, Feature, MAX_MESSAGE, PlacementPolicy, Resolved, Result, Topology,
+    Access, Error, Feature, MAX_MESSAGE, PlacementPolicy, Resolved, Result, Subject, Topology,
     TransportKind, at_most, log2,
 };
 
@@ -47,6 +47,7 @@ pub struct SrqBuilder {
     transport: TransportKind,
     placement: Option<PlacementPolicy>,
     cookie: u64,
+    context: u64,
     data_in_completions: bool,
 }
 
@@ -64,6 +65,7 @@ impl SrqBuilder {
             transport: TransportKind::Rc,
             placement: None,
             cookie: 0,
+            context: 0,
             data_in_completions: true,
         }
     }
@@ -98,6 +100,13 @@ impl SrqBuilder {
     /// it to its buffer. That saves the device a write, and is the default.
     pub fn data_in_completions(self, data_in_completions: bool) -> Self {
         Self { data_in_completions, ..self }
+    }
+
+    /// A value of the caller's that comes back with the queue's events, in a
+    /// [`Notice`](crate::Notice). Its receives complete with the context of the queue pair or DC
+    /// target that took them. The default is 0.
+    pub fn context(self, context: u64) -> Self {
+        Self { context, ..self }
     }
 
     /// Creates a queue that takes its buffers from the user. It cannot be striding.
@@ -186,6 +195,7 @@ impl SrqBuilder {
         let mut uses = Uses::new(pd.device());
         uses.hold(seat);
         let (object, number) = create_rmp(uses, pd, topology, wqes, &buffer, &record)?;
+        pd.device().set_context(Subject::Srq(number.value()), self.context);
         let cq = cq.clone();
         let shared = Shared {
             object,

@@ -78,6 +78,9 @@ impl SrqHandle {
     }
 
     /// Asks for one [event](crate::Event) when fewer than `buffers` are left with the device.
+    ///
+    /// Use it as a hint only. Linux before 6.17, 6.12.50 and 6.1.155 takes the subscription through
+    /// DEVX and never delivers the event.
     pub fn arm_low_water(&self, buffers: u32) -> Result<()> {
         let level = u16::try_from(buffers).ok().filter(|_| (1..=self.0.depth).contains(&buffers));
         let Some(level) = level else {

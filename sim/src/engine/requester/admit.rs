@@ -178,7 +178,8 @@ impl Requester {
             }
             _ => return true,
         };
-        let (route, qpn) = (core.port.route(&vector), vector.dqp_dct().value());
+        let (route, qpn) =
+            (core.port.route(&vector, self.config.pkey_index), vector.dqp_dct().value());
         let service = match self.config.transport.delivery {
             Delivery::Dynamic => {
                 let access_key = vector.dc_key();

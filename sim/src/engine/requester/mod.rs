@@ -44,6 +44,7 @@ struct Config {
     /// The longest reply that goes in its CQE.
     scatter: u32,
     qkey: u32,
+    pkey_index: u16,
     source_qp: u32,
     writes: bool,
 }
@@ -73,6 +74,7 @@ impl Config {
                 _ => 0,
             },
             qkey: context.q_key(),
+            pkey_index: context.primary_address_path().pkey_index(),
             source_qp: match (transport.role, context.deth_sqpn().value()) {
                 (Role::GeneralServices, _) => super::MANAGEMENT_QP,
                 (Role::Ordinary, named @ 1..) if transport.sends_datagrams() => named,

@@ -114,7 +114,7 @@ impl Requester {
         let word;
         let (mut bytes, order) = match (request.kind, packet.body) {
             (Kind::Read, Body::ReadResponse(part)) if packet.payload.len() == len as usize => {
-                let level = packet.disorder.min(core.disorder(self.config.ordering));
+                let level = packet.disorder.min(core.disorder(self.config.ordering, &packet.route));
                 (
                     &packet.payload[..],
                     core.order(self.stream(), self.config.ordering, level > Disorder::None, part),

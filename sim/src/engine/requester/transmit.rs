@@ -125,7 +125,7 @@ impl Requester {
                 destination_qp: self.destination.qpn,
                 psn: psn(self.sending),
                 solicited,
-                disorder: core.disorder(self.config.ordering),
+                disorder: core.disorder(self.config.ordering, &self.destination.route),
                 body,
                 payload,
             });

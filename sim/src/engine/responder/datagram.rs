@@ -7,7 +7,7 @@ use crate::engine::Core;
 use crate::memory::Order;
 use crate::wire::ip::GRH_LEN;
 use crate::wire::packet::{Body, Disorder, Extra, Packet};
-use crate::wire::roce::{self, DEFAULT_PKEY};
+use crate::wire::roce;
 
 impl Target {
     /// Returns whether the QP is still sound. A datagram that finds no WQE is dropped.
@@ -44,7 +44,7 @@ impl Target {
                 } else {
                     CqeOpcode::RESP_SEND
                 })
-                .with_imm_inval_pkey(if management { DEFAULT_PKEY.into() } else { 0 })
+                .with_imm_inval_pkey(if management { packet.route.pkey.into() } else { 0 })
                 .with_grh(u2::new(global.is_some().into()));
         self.deliver(core, packet, extra, cqe.into());
         true

@@ -29,7 +29,7 @@ fn placement(
     part: Part,
     from: Disorder,
 ) -> (Stream, Order) {
-    let level = packet.disorder.min(core.disorder(target.ordering));
+    let level = packet.disorder.min(core.disorder(target.ordering, &packet.route));
     (target.stream(), core.order(target.stream(), target.ordering, level >= from, part))
 }
 

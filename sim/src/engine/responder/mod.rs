@@ -235,7 +235,7 @@ impl Responder {
             disorder: if payload.is_empty() {
                 Disorder::None
             } else {
-                core.disorder(target.ordering)
+                core.disorder(target.ordering, &self.peer.route)
             },
             body,
             payload,
@@ -247,6 +247,14 @@ impl Responder {
         matches!(self.inbound, Some(Inbound::Send { slot: Some(_), .. }))
     }
 
+    /// Gives up half a message, and leaves its room in the receive queue to the caller.
+    pub(super) fn take_buffer(&mut self) -> Option<Slot> {
+        match self.inbound.take()? {
+            Inbound::Send { slot, .. } => slot,
+            Inbound::Write { .. } => None,
+        }
+    }
+
     /// Ends the connection. What was accepted lands and, if no reply stands in the way, is
     /// acknowledged. With a `failure`, a half-filled receive WQE completes with it.
     pub(super) fn close(&mut self, target: &mut Target, core: &mut Core, failure: Option<Failure>) {
@@ -255,9 +263,7 @@ impl Responder {
             self.acknowledge(target, core);
         }
         (self.replies, self.due) = Default::default();
-        if let (Some(Inbound::Send { slot: Some(slot), .. }), Some(failure)) =
-            (self.inbound.take(), failure)
-        {
+        if let Some((slot, failure)) = self.take_buffer().zip(failure) {
             target.fail(core, slot, failure);
         }
     }

@@ -41,6 +41,7 @@ pub(in crate::engine) struct Target {
     pub(super) user: User,
     user_index: u24,
     cqn: u32,
+    counter_set: u8,
     pub(super) mtu: u32,
     pub(super) readable: bool,
     pub(super) writable: bool,
@@ -64,6 +65,7 @@ macro_rules! target {
     ($number:expr, $context:expr, $granularity:expr, { $($others:tt)* }) => {
         Target {
             user: User { pd: $context.pd(), qpn: $number },
+            counter_set: $context.counter_set_id(),
             user_index: $context.user_index(),
             mtu: mtu_bytes($context.mtu()),
             readable: $context.rre(),
@@ -159,21 +161,25 @@ impl Target {
             core.complete(self.cqn, cqe.into());
         }
         self.check_limit(core);
-        slot.ok_or(Refusal::NotReady)
+        slot.ok_or_else(|| {
+            let count = core.out_of_buffer.entry(self.counter_set).or_default();
+            *count = count.wrapping_add(1);
+            Refusal::NotReady
+        })
     }
 
     #[cold]
     fn report(&self, core: &mut Core, broken: Broken) {
-        let (name, kind, number) = match self.source {
-            Source::Shared(rmpn) => ("RMP", EventType::SRQ_CATAS_ERROR, rmpn),
-            _ => ("QP", EventType::WQ_CATAS_ERROR, self.user.qpn),
+        let (name, kind, queue_type, number) = match self.source {
+            Source::Shared(rmpn) => ("RMP", EventType::SRQ_CATAS_ERROR, EventQueueType::RQ, rmpn),
+            _ => ("QP", EventType::WQ_CATAS_ERROR, EventQueueType::QP, self.user.qpn),
         };
         if let (Source::Shared(_), Some(rmp)) = (&self.source, core.rmps.get_mut(number.value())) {
             rmp.context.set_state(RmpState::ERR);
         }
         core.log
             .violation(format_args!("the receive queue of {name} {number:#x} stopped: {broken}"));
-        core.raise_about(kind, EventQueueType::QP, number);
+        core.raise_about(kind, queue_type, number);
     }
 
     /// Raises the low-water event, once for each time that it is armed.
@@ -185,7 +191,7 @@ impl Target {
         {
             rmp.context.wq_mut().set_lwm(0);
             if !core.has(Quirk::NoSrqEvents) {
-                core.raise_about(EventType::SRQ_RQ_LIMIT, EventQueueType::QP, rmpn);
+                core.raise_about(EventType::SRQ_RQ_LIMIT, EventQueueType::RQ, rmpn);
             }
         }
     }
@@ -277,7 +283,7 @@ impl Target {
         core.complete(self.cqn, completion);
     }
 
-    pub(super) fn fail(&self, core: &mut Core, slot: Slot, failure: Failure) {
+    pub(in crate::engine) fn fail(&self, core: &mut Core, slot: Slot, failure: Failure) {
         core.memory.settle(self.stream());
         let cqe = self.cqe(core, slot, 0, CqeStridingCount::new());
         core.complete(self.cqn, failure.mark(cqe).into());

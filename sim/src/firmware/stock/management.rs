@@ -1,22 +1,17 @@
-//! Management datagrams, bonding and counters. The counters stay at zero.
+//! Management datagrams and counters. All counters but `out_of_buffer` stay at zero.
 
 use mlx5_prm::{
     AllocQCounterIn, AllocQCounterOut, DeallocQCounterIn, DeallocQCounterOut, MadAttribute,
     MadClass, MadIfcIn, MadIfcOut, MadMethod, MadStatus, NodeDescReg, PpcntReg, PvlcReg,
-    QueryLagIn, QueryLagOut, QueryQCounterIn, QueryQCounterOut, QueryVportCounterIn,
-    QueryVportCounterOut, u4,
+    QueryQCounterIn, QueryQCounterOut, QueryVportCounterIn, QueryVportCounterOut, u4,
 };
 
+use crate::engine::Engine;
 use crate::firmware::Firmware;
 use crate::firmware::call::Call;
 use crate::firmware::objects::{Kind, Uses};
 use crate::firmware::port::check_port_number;
 use crate::refusal::{Result, require};
-
-/// The port is in no bond.
-pub(super) fn query_lag(_: Call<'_, QueryLagIn>) -> Result<QueryLagOut> {
-    Ok(QueryLagOut::new())
-}
 
 pub(super) fn query_vport_counter(
     call: Call<'_, QueryVportCounterIn>,
@@ -71,9 +66,11 @@ impl Firmware {
 
     pub(super) fn alloc_q_counter(
         &mut self,
+        engine: &mut Engine,
         call: Call<'_, AllocQCounterIn>,
     ) -> Result<AllocQCounterOut> {
         let number = self.create(Kind::QCounter, Uses::new(call.uid))?;
+        *engine.out_of_buffer(number as u8) = 0;
         Ok(AllocQCounterOut::new().with_counter_set_id(number as u8))
     }
 
@@ -87,9 +84,12 @@ impl Firmware {
 
     pub(super) fn query_q_counter(
         &self,
+        engine: &mut Engine,
         call: Call<'_, QueryQCounterIn>,
     ) -> Result<QueryQCounterOut> {
         self.objects.visible(call.uid, Kind::QCounter, call.counter_set_id())?;
-        Ok(QueryQCounterOut::new())
+        let count = engine.out_of_buffer(call.counter_set_id());
+        let count = if call.clear() { std::mem::take(count) } else { *count };
+        Ok(QueryQCounterOut::new().with_out_of_buffer(count))
     }
 }

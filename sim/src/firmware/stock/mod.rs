@@ -59,10 +59,9 @@ impl Firmware {
             Op::DESTROY_XRC_SRQ => request.run(|call| self.destroy_xrc_srq(call)),
 
             Op::MAD_IFC => request.run(|call| self.mad_ifc(call)),
-            Op::QUERY_LAG => request.run(management::query_lag),
-            Op::ALLOC_Q_COUNTER => request.run(|call| self.alloc_q_counter(call)),
+            Op::ALLOC_Q_COUNTER => request.run(|call| self.alloc_q_counter(engine, call)),
             Op::DEALLOC_Q_COUNTER => request.run(|call| self.dealloc_q_counter(call)),
-            Op::QUERY_Q_COUNTER => request.run(|call| self.query_q_counter(call)),
+            Op::QUERY_Q_COUNTER => request.run(|call| self.query_q_counter(engine, call)),
             Op::QUERY_VPORT_COUNTER => request.run(management::query_vport_counter),
 
             Op::ALLOC_TRANSPORT_DOMAIN => request.run(|call| self.alloc_transport_domain(call)),

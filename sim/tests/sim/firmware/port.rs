@@ -119,5 +119,7 @@ fn registers_set_the_mtu_and_take_the_port_down() {
     scene.function.reset();
     scene.give_queue();
     scene.host.start();
+    assert_eq!(state(&scene), 0, "a reset leaves it down");
+    access(&scene, Op::WRITE, RegisterId::PAOS, down.with_admin_status(u4::new(1))).unwrap();
     assert_eq!(state(&scene), 1);
 }

@@ -1,0 +1,146 @@
+//! What a queue pair's options come to on its device, at its site.
+
+use std::hash::{BuildHasher, RandomState};
+
+use mlx5_prm::{u4, u20, u24};
+
+use super::options::Options;
+use crate::device::{Device, Pd};
+use crate::values::{
+    Addressing, Endpoint, Error, Gid, GidType, LocalAddress, Path, PeerKey, Placement, Resolved,
+    Result, TransportKind, pkey_index,
+};
+
+const DEFAULT_QKEY: u64 = 0x1111_1111;
+/// UCX's default on RoCE v2: DSCP 26, which sites usually make lossless, and able to carry ECN.
+const DEFAULT_TRAFFIC_CLASS: u8 = 26 << 2 | ECN_CAPABLE;
+/// In a traffic class: switches may mark the packet instead of dropping it.
+const ECN_CAPABLE: u8 = 0b10;
+/// The golden section of the PSNs. Stepping by it stays far from all recent starts.
+const PSN_STEP: u24 = u24::new(0x9e_3779);
+
+/// What a queue pair or DC target was created with.
+#[derive(Debug)]
+pub(super) struct Setup {
+    pub(super) options: Options,
+    pub(super) local: LocalAddress,
+    pub(super) placement: Resolved,
+    pub(super) endpoint: Endpoint,
+    pub(super) has_recv_queue: bool,
+    pub(super) service_level: u8,
+    pub(super) traffic_class: u8,
+    pub(super) pkey_index: u16,
+    pub(super) counter_set: u8,
+    /// How many ports the bond has, and over how many QPs are spread; either may be 0.
+    pub(super) bond_ports: u8,
+    pub(super) affinity_ports: u8,
+}
+
+impl Setup {
+    /// Checks the options. The endpoint lacks only its number.
+    pub(super) fn new(pd: &Pd, options: &Options, transport: TransportKind) -> Result<Self> {
+        let (device, caps, properties) = (pd.device(), pd.device().caps(), transport.properties());
+        options.check(caps, transport)?;
+        let mut placement = Resolved::new(caps, transport, options.placement)?;
+        let (local, site) = device.local_address(options.gid_index)?;
+        let mut service_level = options.service_level.unwrap_or(0);
+        if let Some(reliable) = properties.reliable {
+            if site.bond_ports > 0 {
+                caps.require(reliable.on_bonds)?;
+            }
+            if let Some(adaptive) = site.adaptive_levels {
+                let policy = options.placement.unwrap_or_default();
+                service_level = policy.service_level(options.service_level, adaptive)?;
+                // That forcing keeps the order on such a level has never been shown.
+                placement.may_reorder |= adaptive >> service_level & 1 == 1;
+            }
+        }
+        let endpoint = Endpoint {
+            mtu: options.mtu.map_or(local.mtu, |mtu| mtu.min(local.mtu)),
+            psn: match properties.addressing {
+                Addressing::Connected => {
+                    options.psn.unwrap_or_else(|| u24::extract_u64(random(), 0).value())
+                }
+                Addressing::PerRequest => 0,
+            },
+            key: match properties.key {
+                PeerKey::Unused => 0,
+                PeerKey::Queue => options.key.unwrap_or(DEFAULT_QKEY),
+                PeerKey::Access => options.key.unwrap_or_else(random),
+            },
+            read_depth: options.responder_depth(caps),
+            placement: match placement.may_reorder {
+                true => placement.level.max(Placement::ReadsAndWrites),
+                false => Placement::InOrder,
+            },
+            relaxed_only: properties.reliable.is_some()
+                && caps.general().mkc_order_write_after_write_ro_only(),
+            ..Endpoint::at(&local, transport, 0)
+        };
+        Ok(Self {
+            options: *options,
+            local,
+            placement,
+            endpoint,
+            has_recv_queue: false,
+            service_level,
+            traffic_class: options.traffic_class.unwrap_or(match local.gid_type {
+                GidType::RoceV2 => site.traffic_class.unwrap_or(DEFAULT_TRAFFIC_CLASS),
+                GidType::RoceV1 | GidType::InfiniBand => 0,
+            }),
+            pkey_index: pkey_index(&site.pkeys, options.pkey)?,
+            counter_set: device.counter_set()?,
+            bond_ports: site.bond_ports,
+            affinity_ports: site.affinity_ports,
+        })
+    }
+
+    /// Keeps the packets of earlier connections from passing for the next one's.
+    pub(super) fn renew_psn(&mut self) {
+        self.endpoint.psn = u24::new(self.endpoint.psn).wrapping_add(PSN_STEP).value();
+    }
+
+    /// Checks `peer`, and finds the way to it.
+    pub(super) fn path_to(&self, device: &Device, peer: &Endpoint) -> Result<Path> {
+        let Self { options, local, endpoint, .. } = self;
+        peer.check_for(endpoint.transport)?;
+        let has_gid = peer.gid != Gid::default();
+        let global = match local.gid_type {
+            GidType::InfiniBand if peer.lid == 0 => {
+                Err("the port is InfiniBand, and the peer has no LID")
+            }
+            GidType::InfiniBand => {
+                let other_subnet = peer.gid.0[..8] != local.gid.0[..8];
+                Ok(has_gid && (other_subnet || local.grh_required || options.gid_index.is_some()))
+            }
+            GidType::RoceV1 | GidType::RoceV2 if has_gid => Ok(true),
+            GidType::RoceV1 | GidType::RoceV2 => {
+                Err("the port is Ethernet, and the peer has no GID")
+            }
+        }
+        .map_err(|why| Error::Address(why.into()))?;
+        // Linux's `create_ib_ah` sets the bit in every address vector, and in no connection's path.
+        let ecn = match endpoint.transport.properties().addressing {
+            Addressing::PerRequest if local.gid_type == GidType::RoceV2 => ECN_CAPABLE,
+            Addressing::PerRequest | Addressing::Connected => 0,
+        };
+        // Spreads connections over the network's paths, and gives both ends the same label.
+        let spread = u64::from(endpoint.number) * u64::from(peer.number);
+        let spread = u20::extract_u64(spread ^ spread >> 20 ^ spread >> 40, 0);
+        Ok(Path {
+            lid: peer.lid,
+            mac: device.resolve_mac(local, peer.gid, peer.mac)?,
+            service_level: u4::new(self.service_level),
+            gid: global.then_some(peer.gid),
+            gid_index: local.gid_index,
+            traffic_class: self.traffic_class | ecn,
+            hop_limit: options.hop_limit,
+            flow_label: options.flow_label.map_or(spread, u20::new),
+            ..Path::new(local.gid_type)
+        })
+    }
+}
+
+fn random() -> u64 {
+    RandomState::new().hash_one(())
+}
