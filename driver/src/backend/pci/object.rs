@@ -2,11 +2,13 @@
 
 use std::borrow::Cow;
 use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
 
 use mlx5_prm::zerocopy::{FromBytes, IntoBytes};
 use mlx5_prm::{
-    AccessMode, Command, CommandIn, CommandOpcode as Opcode, CommandOut, CreateCqIn, CreateMkeyIn,
-    CreateQpIn, CreateRmpIn, DctState, DrainDctIn, Layout, QueryDctIn, u24,
+    AccessMode, Command, CommandIn, CommandOpcode as Opcode, CommandOut, CommandStatus, CreateCqIn,
+    CreateMkeyIn, CreateQpIn, CreateRmpIn, DctState, DrainDctIn, Layout, QueryDctIn, u24,
 };
 
 use super::firmware::Firmware;
@@ -96,7 +98,8 @@ impl PciObject {
         let function = self.firmware.function();
         function.released(self.drain().and_then(|()| {
             let command = CommandIn::new().with_opcode(self.undo).with_object_id(self.number);
-            self.firmware.queue.execute(command.as_bytes(), CommandOut::new().as_mut_bytes())
+            let mut answer = CommandOut::new();
+            patiently(|| self.firmware.queue.execute(command.as_bytes(), answer.as_mut_bytes()))
         }))?;
         if let Some(ticket) = self.ticket {
             self.firmware.collect_events();
@@ -111,14 +114,33 @@ impl PciObject {
             return Ok(());
         }
         let queue = &self.firmware.queue;
-        queue.run(&DrainDctIn::new().with_dctn(self.number))?;
+        // Until this has worked, the target goes on taking messages. So any refusal is tried again.
+        let drain = || queue.run(&DrainDctIn::new().with_dctn(self.number));
+        drain().or_else(|error| {
+            if matches!(error, Error::Command { .. }) { patiently(drain) } else { Err(error) }
+        })?;
         let query = QueryDctIn::new().with_dctn(self.number);
-        let drained = || Ok(queue.run(&query)?.dct_context_entry().state() == DctState::DRAINED);
+        let drained = || {
+            Ok(patiently(|| queue.run(&query))?.dct_context_entry().state() == DctState::DRAINED)
+        };
         if poll_until(queue.timeout(), drained)? {
             return Ok(());
         }
         Err(Error::Timeout { operation: "draining a DC target".into(), after: queue.timeout() })
     }
+}
+
+/// Runs a step of a destroy, and again if firmware is busy: the handle's owner cannot try again.
+fn patiently<T>(mut step: impl FnMut() -> Result<T>) -> Result<T> {
+    for pause in [1, 10].map(Duration::from_millis) {
+        match step() {
+            Err(Error::Command { status: CommandStatus::RESOURCE_BUSY, .. }) => {
+                thread::sleep(pause)
+            }
+            result => return result,
+        }
+    }
+    step()
 }
 
 impl Resource for PciObject {

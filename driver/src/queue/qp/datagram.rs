@@ -37,7 +37,8 @@ impl<T: super::Transport> Qp<T> {
         Ok(Destination {
             address: path.address_vector(u24::new(peer.number), key),
             mtu: peer.mtu.min(self.setup.endpoint.mtu).bytes(),
-            disorder: Fences::of(peer),
+            // The service level goes with the address, to whichever queue uses it.
+            disorder: Fences::of(peer) | Fences::of(&self.setup.endpoint),
             transport: PhantomData,
         })
     }
