@@ -157,7 +157,7 @@ fn a_cq_has_a_context_of_its_own() {
     let inbox = inbox.unwrap();
     let peer = b.rc().create_on(&inbox).unwrap();
     let (mut qp, _peer) = connect(a.rc().create_send_only().unwrap(), peer);
-    for _ in 0..2 * cq.capacity() {
+    for _ in 0..4 * cq.capacity() {
         qp.post(Request::send(()).signalled()).unwrap();
         run_out(&fabric);
         a.outcomes();

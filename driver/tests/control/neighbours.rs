@@ -82,3 +82,12 @@ fn a_mac_that_nothing_tells_is_an_error_at_once() {
         assert!(error.to_string().contains("set the endpoint's `mac`"), "{error}");
     }
 }
+
+#[test]
+fn a_port_takes_only_a_unicast_address() {
+    for address in ["0.0.0.0", "::", "ff02::1"] {
+        let options = OpenOptions::new().ip_address(address.parse().unwrap());
+        let error = options.on_sim(&Fabric::stepped(1).add(roce())).unwrap_err();
+        assert!(error.to_string().contains("cannot be the address"), "{error}");
+    }
+}

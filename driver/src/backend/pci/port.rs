@@ -4,17 +4,21 @@ use std::net::IpAddr;
 
 use mlx5_prm::zerocopy::{FromBytes, IntoBytes};
 use mlx5_prm::{
-    AccessRegisterOp, DeleteL2TableEntryIn, MacAddressLayout, ModifyNicVportContextIn,
-    ModifyVportStateIn, PaosReg, PmtuReg, PortStatus, PortType, QueryHcaVportContextIn,
-    QueryHcaVportGidIn, QueryHcaVportGidOut, QueryHcaVportPkeyIn, QueryHcaVportPkeyOut,
-    QueryNicVportContextIn, QueryVportStateIn, RegisterId, RoceL3Type, RoceVersion,
-    SetL2TableEntryIn, SetRoceAddressIn, VportAdminState, VportListType, VportStateOp, u4, u24,
+    AccessRegisterOp, CapType, DeleteL2TableEntryIn, HcaCapUnion, MacAddressLayout,
+    ModifyNicVportContextIn, ModifyVportStateIn, PaosReg, PmtuReg, PortStatus, PortType,
+    QueryHcaVportContextIn, QueryHcaVportGidIn, QueryHcaVportGidOut, QueryHcaVportPkeyIn,
+    QueryHcaVportPkeyOut, QueryNicVportContextIn, QueryVportStateIn, RegisterId, RoceL3Type,
+    RoceVersion, SetL2TableEntryIn, SetRoceAddressIn, VportAdminState, VportListType, VportStateOp,
+    u4, u24,
 };
 
 use super::boot::access_register;
 use super::command::CommandQueue;
 use super::firmware::Firmware;
-use crate::values::{Error, Gid, GidEntry, GidType, LinkLayer, Mtu, Port, PortState, Result, log};
+use crate::values::{
+    Capabilities, Error, Feature, Gid, GidEntry, GidType, LinkLayer, Mtu, Port, PortState, Result,
+    log,
+};
 
 /// A function has one port.
 const PORT: u8 = 1;
@@ -38,8 +42,12 @@ impl Link {
         let (queue, caps) = (&firmware.queue, &firmware.caps);
         if caps.port_type() != PortType::ETH {
             return Ok(Self::InfiniBand);
-        } else if !caps.roce() {
-            return Err(Error::Unsupported { feature: "RDMA over Ethernet", capability: "roce" });
+        }
+        let general = HcaCapUnion::new().with_cmd_hca_cap(*caps);
+        Capabilities::from_pages(|which| (which == CapType::GENERAL).then_some(general))
+            .require(Feature::Roce)?;
+        if let Some(address) = address.filter(|it| it.is_unspecified() || it.is_multicast()) {
+            return Err(Error::Address(format!("{address} cannot be the address of a port")));
         }
         let mut enable = ModifyNicVportContextIn::new();
         enable.field_select_mut().set_roce_en(true);
