@@ -41,13 +41,35 @@ pub(super) fn run(args: &Args, out: &mut Output) -> Result<Verdict> {
         (names.is_empty() || names.contains(&change.layout()))
             && (!args.common || is_shared(change))
     });
+    changes.sort_by_key(|change| (!is_conflict(change), !is_shared(change)));
 
     if out.wants_json() {
         out.json(&json!({"changes": changes.iter().map(change_json).collect::<Value>()}))?;
         return Ok(Verdict::fine_if(changes.is_empty()));
     }
     let (shared, lone): (Vec<Change<'_>>, Vec<_>) = changes.iter().copied().partition(is_shared);
-    for group in shared.chunk_by(|a, b| a.layout() == b.layout()) {
+    let (conflicts, others) = shared.split_at(shared.partition_point(is_conflict));
+    print_groups(conflicts, out)?;
+    if !conflicts.is_empty() && conflicts.len() < changes.len() {
+        writeln!(out, "\nOther differences:")?;
+    }
+    print_groups(others, out)?;
+    for change in lone {
+        writeln!(out, "{}: layout {}", printable(change.layout()), change.kind)?;
+    }
+    if changes.is_empty() {
+        writeln!(out, "no differences")?;
+    }
+    Ok(Verdict::fine_if(changes.is_empty()))
+}
+
+/// Whether both sides have the field and put it differently, so that one of them is likely wrong.
+fn is_conflict(change: &Change<'_>) -> bool {
+    matches!(change.kind, ChangeKind::Moved | ChangeKind::Resized) && change.field().is_some()
+}
+
+fn print_groups(changes: &[Change<'_>], out: &mut Output) -> Result<()> {
+    for group in changes.chunk_by(|a, b| a.layout() == b.layout()) {
         writeln!(out, "{}", printable(group[0].layout()))?;
         let rows = group.iter().map(|change| {
             [
@@ -58,13 +80,7 @@ pub(super) fn run(args: &Args, out: &mut Output) -> Result<Verdict> {
         });
         out.table("  ", rows)?;
     }
-    for change in lone {
-        writeln!(out, "{}: layout {}", printable(change.layout()), change.kind)?;
-    }
-    if changes.is_empty() {
-        writeln!(out, "no differences")?;
-    }
-    Ok(Verdict::fine_if(changes.is_empty()))
+    Ok(())
 }
 
 fn detail(change: &Change<'_>) -> String {
@@ -75,6 +91,9 @@ fn detail(change: &Change<'_>) -> String {
         }
         (ChangeKind::Renamed, [Some(old), Some(new)]) => {
             format!("was {}; {}", old.name, place(new))
+        }
+        (_, [Some(old), Some(new)]) if old.type_text() == new.type_text() && old.bits() == 0 => {
+            format!("from {} to {} bits in each element", old.width, new.width)
         }
         (_, [Some(old), Some(new)]) if old.bits() == new.bits() => {
             format!("from {} to {}", old.type_text(), new.type_text())

@@ -27,14 +27,12 @@ pub(super) fn run(args: &Args, out: &mut Output) -> Result<Verdict> {
             writeln!(out, "{indent}{}", printable(&finding.to_string()))?;
         }
         let following = findings.iter().filter(|finding| finding.follows.is_some()).count();
-        match (findings.len(), following) {
-            (0, _) => writeln!(out, "no findings")?,
-            (1, _) => writeln!(out, "1 finding")?,
-            (all, 0) => writeln!(out, "{all} findings")?,
-            (all, _) => writeln!(
-                out,
-                "{all} findings, {following} of them (indented) caused by an earlier slip"
-            )?,
+        let note =
+            if following > 0 { "; the indented lines only follow from an earlier one" } else { "" };
+        match findings.len() - following {
+            0 => writeln!(out, "no findings")?,
+            1 => writeln!(out, "1 finding{note}")?,
+            causes => writeln!(out, "{causes} findings{note}")?,
         }
     }
     Ok(Verdict::fine_if(findings.is_empty()))

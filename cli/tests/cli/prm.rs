@@ -132,6 +132,20 @@ fn an_import_diffs_clean_and_an_edit_does_not() {
 }
 
 #[test]
+fn a_diff_starts_with_the_fields_that_the_sides_put_differently() {
+    let old = file(
+        "order-old.prm",
+        "layout gone: 32 { 0 x: u32; } layout a: 32 { 0 x: u32; } layout b: 32 { 0 w: u8; 8 y: u24; }",
+    );
+    let new =
+        file("order-new.prm", "layout a: 32 { 0 _: u32; } layout b: 32 { 0 y: u24; 24 _: u8; }");
+    let text = mlx5(&["prm", "diff", &old, &new]).stdout;
+    let starts: Vec<_> = text.lines().filter_map(|line| line.split_whitespace().next()).collect();
+    assert_eq!(starts, ["b", "moved", "Other", "a", "removed", "b", "removed", "gone:"]);
+    assert_eq!(mlx5(&["prm", "diff", "--json", &old, &new]).json()["changes"][0]["kind"], "moved");
+}
+
+#[test]
 fn control_characters_in_a_file_never_reach_the_terminal() {
     let prm = file("escape.prm", "/// \x1b[2J\nlayout a: 32 { 0 x: u32; }");
     let broken = file("escape-broken.prm", "layout a: 32 { 0 x: u31; } // \x1b[2J");

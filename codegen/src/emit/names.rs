@@ -30,7 +30,13 @@ pub(crate) fn type_name(name: &str) -> String {
 
 /// The constant for an enum's variant.
 pub(crate) fn constant(name: &str) -> String {
-    name.to_ascii_uppercase()
+    identifier(name).to_ascii_uppercase()
+}
+
+/// `name` in lower case, after a `_` if it starts with a digit.
+fn identifier(name: &str) -> String {
+    let prefix = if name.starts_with(|c: char| c.is_ascii_digit()) { "_" } else { "" };
+    prefix.to_owned() + &name.to_ascii_lowercase()
 }
 
 /// The constant that gives a field's place. Without a letter, it would be the getter's name too.
@@ -40,7 +46,7 @@ pub(super) fn place(name: &str) -> String {
 }
 
 fn stem(name: &str) -> String {
-    let lower = name.to_ascii_lowercase();
+    let lower = identifier(name);
     if TAKEN.contains(&&*lower) { lower + "_" } else { lower }
 }
 
@@ -53,7 +59,7 @@ pub(crate) fn accessors(name: &str) -> [String; 3] {
 
 /// The method that lends a field's bytes, with `suffix` either `ref` or `mut`.
 pub(super) fn lender(name: &str, suffix: &str) -> String {
-    format!("{}_{suffix}", name.to_ascii_lowercase())
+    format!("{}_{suffix}", identifier(name))
 }
 
 /// Every name that a field adds to its layout.

@@ -111,8 +111,8 @@ impl Reader<'_> {
         let inner = match item.kind() {
             "preproc_include" => return self.include(item, depth),
             "struct_specifier" | "union_specifier" => return self.definition(item),
-            "preproc_def" | "preproc_function_def" | "enum_specifier" => {
-                self.constants.define(item);
+            "preproc_def" | "preproc_function_def" | "preproc_call" | "enum_specifier" => {
+                self.define(item);
                 return Ok(());
             }
             // The grammar takes all that follows `#ifdef __cplusplus` and `extern "C" {` for their content.
@@ -121,7 +121,7 @@ impl Reader<'_> {
             {
                 item.children()
             }
-            "preproc_if" | "preproc_ifdef" => self.constants.active_branch(item),
+            "preproc_if" | "preproc_ifdef" => self.active_branch(item),
             "declaration" | "type_definition" | "function_definition" => {
                 item.child("type").into_iter().collect()
             }

@@ -160,12 +160,12 @@ impl Reader<'_> {
     ) -> Result<(), Failure> {
         for item in items {
             if item.kind().starts_with("preproc_if") {
-                let branch = self.constants.active_branch(item);
+                let branch = self.active_branch(item);
                 self.add_members(layout, branch, is_union, all, item.descend(depth)?)?;
                 continue;
             }
             if item.kind().starts_with("preproc") {
-                self.constants.define(item);
+                self.define(item);
                 continue;
             }
             let members = match self.declaration(layout, item, depth) {
@@ -251,9 +251,8 @@ impl Reader<'_> {
         let name = name.text();
         let mut lengths = Vec::new();
         for size in sizes {
-            let Some(length) = size
-                .map_or(Some(0), |size| self.constants.value(size))
-                .filter(|&length| length >= 0)
+            let Some(length) =
+                size.map_or(Some(0), |size| self.value(size.text())).filter(|&length| length >= 0)
             else {
                 return Err(unreadable(
                     layout,

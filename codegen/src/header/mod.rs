@@ -1,7 +1,10 @@
 //! Reads the layouts of an `mlx5_ifc.h`, in which each `u8` stands for one bit.
 
 mod constants;
+mod expression;
 mod file;
+mod integer;
+mod macros;
 mod members;
 
 use std::collections::{HashMap, HashSet};
@@ -9,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 use crate::{Error, Finding, Schema, Source, check};
 
-/// The layouts of a C header in the style of Linux's, rdma-core's or UCX's `mlx5_ifc.h`.
+/// The layouts of a C header in the style of Linux's `mlx5_ifc.h`.
 ///
 /// They are taken as they are, mistakes included: see [`lint`](Self::lint).
 ///
@@ -39,11 +42,19 @@ impl Header {
             directory,
             included: Path::new(source.name()).canonicalize().into_iter().collect(),
             bytes_read: 0,
-            constants: constants::Constants::default(),
+            macros: macros::Macros::new(),
+            enumerators: HashMap::new(),
             tags: HashMap::new(),
         };
         reader.file(source, 0)?;
-        let Reader { mut header, constants, .. } = reader;
+        reader.add_commands();
+        if reader.macros.is_exhausted() {
+            return Err(Error::in_file(
+                source.name(),
+                "its macros expand past the limit of 4 million tokens",
+            ));
+        }
+        let header = reader.header;
         if header.schema.layouts().is_empty() && header.unread.is_empty() {
             return Err(Error::in_file(
                 source.name(),
@@ -51,7 +62,6 @@ impl Header {
             ));
         }
         Error::unless_empty(check::nesting::check(&header.schema).into_iter().collect())?;
-        constants.add_commands(&mut header.schema);
         Ok(header)
     }
 
@@ -72,7 +82,9 @@ struct Reader<'a> {
     directory: Option<&'a Path>,
     included: HashSet<PathBuf>,
     bytes_read: usize,
-    constants: constants::Constants,
+    macros: macros::Macros,
+    /// Those whose values could be worked out.
+    enumerators: HashMap<String, i64>,
     /// The layout that each C tag became.
     tags: HashMap<String, String>,
 }

@@ -41,7 +41,11 @@ impl<'a> Lexer<'a> {
                 Some('0'..='9') => {
                     let digits = self.take_while(is_word_char);
                     let problem = "this is not a decimal or hexadecimal number of at most 64 bits";
-                    Token::Number(number(digits).ok_or_else(|| self.error(start, problem))?)
+                    match number(digits) {
+                        Some(number) => Token::Number(number),
+                        None if is_name(digits) => Token::Word(digits),
+                        None => return Err(self.error(start, problem)),
+                    }
                 }
                 Some(c) if is_word_char(c) => Token::Word(self.take_while(is_word_char)),
                 Some('-') if rest.starts_with("->") => Token::Symbol(self.take(2)),
@@ -71,8 +75,16 @@ impl<'a> Lexer<'a> {
 }
 
 /// Names are limited to these characters, which is what lets them be pasted into Rust.
-pub(super) fn is_word_char(c: char) -> bool {
+fn is_word_char(c: char) -> bool {
     c.is_ascii_alphanumeric() || c == '_'
+}
+
+/// Whether `text` can be written as a name. It may start with a digit, as `2rst_qp_in` does.
+pub(crate) fn is_name(text: &str) -> bool {
+    let plain = text.replace('_', "").to_ascii_lowercase();
+    let is_numeric = plain.starts_with("0x") || plain.bytes().all(|byte| byte.is_ascii_digit());
+    let starts_well = text.starts_with(|c: char| !c.is_ascii_digit()) || !is_numeric;
+    text != "_" && starts_well && text.chars().all(is_word_char)
 }
 
 fn number(digits: &str) -> Option<u64> {

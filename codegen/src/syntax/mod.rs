@@ -3,6 +3,8 @@
 mod lexer;
 mod parser;
 
+#[cfg(feature = "headers")]
+pub(crate) use lexer::is_name;
 pub(crate) use parser::parse;
 
 use crate::{Count, Enum, Kind, Location, Role, Source, TailCount};
@@ -56,14 +58,6 @@ pub(crate) struct CommandDecl {
     pub(crate) input: String,
     pub(crate) output: String,
     pub(crate) location: Location,
-}
-
-/// Whether `text` can be written as a name.
-#[cfg(feature = "headers")]
-pub(crate) fn is_name(text: &str) -> bool {
-    text != "_"
-        && text.starts_with(|c: char| !c.is_ascii_digit())
-        && text.chars().all(lexer::is_word_char)
 }
 
 /// Whether `source` opens as a `.prm` file does, with two words and a `:` or `=`. No C does.

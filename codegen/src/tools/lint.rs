@@ -1,14 +1,18 @@
 //! Finds the mistakes that a C compiler lets through.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 
-use super::Finding;
-use crate::check::bits::{DWORD, bits, misplacement};
-use crate::{Diagnostic, Error, Field, Header, Kind, Layout, Schema, Source};
+use super::gaps::{self, Anchor};
+use super::{Finding, is_filler};
+use crate::check::bits::{DWORD, bits, is_proper_size, misplacement};
+use crate::{Diagnostic, Error, Header, Kind, Layout, Role, Schema, Source};
 
 impl Header {
     /// Misnamed `reserved_at_` fields, odd sizes, misplaced fields and whatever could not be read,
     /// in order of line. Included files are not judged.
+    ///
+    /// One mistake has one finding whose [`follows`](Finding::follows) is `None`.
     pub fn lint(&self) -> Vec<Finding> {
         let layouts = self.schema().layouts();
         // A type declared in place may count its `reserved_at_` names from the start of its parent.
@@ -24,123 +28,161 @@ impl Header {
             }
         }
 
-        let mut findings = self.unread().to_vec();
-        for layout in layouts.iter().filter(|layout| layout.location.file() == self.name) {
-            let slip =
-                slips(layout, origins.get(&layout.name).copied().unwrap_or(0), &mut findings);
-            let follows = |location: &crate::Location| {
-                slip.as_ref()
-                    .filter(|lines| lines.contains(&location.line()))
-                    .map(|lines| lines.start)
-            };
-            if !layout.bits.is_multiple_of(DWORD) {
-                let problem =
-                    format!("is {:#x} bits long, which is no multiple of 32", layout.bits);
-                let follows =
-                    slip.as_ref().filter(|lines| lines.end == usize::MAX).map(|lines| lines.start);
-                findings.push(Finding {
-                    follows,
-                    ..Finding::new(&layout.name, None, &layout.location, problem)
-                });
-            }
-            for field in layout.named_fields() {
-                if let Some(problem) = misplacement(field) {
-                    let finding =
-                        Finding::new(&layout.name, Some(&field.name), &field.location, problem);
-                    findings.push(Finding { follows: follows(&field.location), ..finding });
-                }
-            }
+        let own = layouts.iter().filter(|layout| layout.location.file() == self.name);
+        let allows_decimal = gaps::allows_decimal(own.clone());
+        let nested = layouts.iter().flat_map(|layout| &layout.fields).map(|field| &field.kind);
+        let mut lint = Lint {
+            findings: self.unread().to_vec(),
+            odd: HashMap::new(),
+            nested: nested.collect(),
+        };
+        // C defines a type before its use, so a layout's parts are judged before it.
+        for layout in own {
+            let origin = origins.get(&layout.name).copied().unwrap_or(0);
+            lint.layout(layout, &gaps::anchors(layout, origin, allows_decimal));
         }
-        findings.sort_by_key(|finding| {
+        lint.findings.sort_by_key(|finding| {
             (finding.follows.unwrap_or(finding.location.line()), finding.follows.is_some())
         });
-        findings
+        lint.findings
     }
 }
 
-/// A `reserved_at_` field, and how many bits after the place in its name it lies.
-struct Anchor<'a> {
-    field: &'a Field,
-    drift: i64,
+struct Lint<'a> {
+    findings: Vec<Finding>,
+    /// For each layout of an odd size, the line of the finding that explains that.
+    odd: HashMap<&'a str, usize>,
+    /// The types of all fields.
+    nested: HashSet<&'a Kind>,
 }
 
-fn anchors(layout: &Layout, origin: u32) -> Vec<Anchor<'_>> {
-    let anchor = |field| {
-        let Field { name, offset, .. } = field as &Field;
-        let claimed = u32::from_str_radix(name.strip_prefix("reserved_at_")?, 16).ok()?;
-        let drift =
-            if claimed == origin + offset { 0 } else { i64::from(*offset) - i64::from(claimed) };
-        Some(Anchor { field, drift })
-    };
-    layout.fields.iter().filter_map(anchor).collect()
+/// Fields that one mistake has moved.
+struct Slip {
+    /// The line of its finding.
+    cause: usize,
+    /// Their offsets. The end is `u32::MAX` if the layout's own end has moved too.
+    offsets: Range<u32>,
 }
 
-/// Reports misnamed anchors. Returns the lines that the first lasting slip affects.
-fn slips(
-    layout: &Layout,
-    origin: u32,
-    findings: &mut Vec<Finding>,
-) -> Option<std::ops::Range<usize>> {
-    let anchors = anchors(layout, origin);
-    let (mut first_slip, mut position) = (None, 0_usize);
-    for run in anchors.chunk_by(|a, b| a.drift == b.drift) {
-        let (before, after) = (
-            position.checked_sub(1).map(|index| &anchors[index]),
-            anchors.get(position + run.len()),
-        );
-        position += run.len();
-        let (first, line) = (&run[0], run[0].field.location.line());
-        if first.drift == 0 {
-            continue;
+impl<'a> Lint<'a> {
+    fn layout(&mut self, layout: &'a Layout, anchors: &[Anchor<'_>]) {
+        let inherited = self.inherited(layout);
+        let mut slips = self.slips(layout, anchors, inherited.as_ref());
+        slips.extend(inherited);
+        let cause =
+            |offset| slips.iter().find(|it| it.offsets.contains(&offset)).map(|it| it.cause);
+
+        if !is_proper_size(layout.bits) && !self.is_packet_header(layout) {
+            let problem = format!("is {:#x} bits long, which is no multiple of 32", layout.bits);
+            let follows = cause(u32::MAX - 1);
+            self.odd.insert(&layout.name, follows.unwrap_or(layout.location.line()));
+            let finding = Finding::new(&layout.name, None, &layout.location, problem);
+            self.findings.push(Finding { follows, ..finding });
         }
-        let place = |anchor: &Anchor<'_>| {
-            let side = if anchor.drift < 0 { "before" } else { "after" };
-            format!(
-                "is at {:#x}, {} {side} its name says",
-                anchor.field.offset,
-                bits(anchor.drift.unsigned_abs() as u32)
-            )
-        };
-        let finding = |anchor: &Anchor<'_>, problem| {
-            Finding::new(&layout.name, Some(&anchor.field.name), &anchor.field.location, problem)
-        };
+        for field in layout.named_fields().filter(|field| !is_filler(field)) {
+            if let Some(problem) = misplacement(field) {
+                let finding =
+                    Finding::new(&layout.name, Some(&field.name), &field.location, problem);
+                self.findings.push(Finding { follows: cause(field.offset), ..finding });
+            }
+        }
+    }
 
-        // One wrong name among right ones is stale, as is a last one in a layout of a proper size.
-        let previous_drift = before.map_or(0, |anchor| anchor.drift);
-        let recovers = after
-            .map_or(layout.bits.is_multiple_of(DWORD), |anchor| anchor.drift == previous_drift);
-        if run.len() == 1 && recovers {
-            let verdict = if after.is_some() {
-                "later offsets agree, so the name may just be stale"
+    /// Bytes for the wire, such as an Ethernet header's 18, have no gap and stand alone.
+    fn is_packet_header(&self, layout: &Layout) -> bool {
+        layout.bits.is_multiple_of(16)
+            && layout.fields.iter().all(|field| field.role == Role::Named)
+            && !["_in", "_out"].iter().any(|end| layout.name.ends_with(end))
+            && !self.nested.contains(&Kind::Layout(layout.name.clone()))
+    }
+
+    /// What the first nested layout of an odd size moves.
+    fn inherited(&self, layout: &Layout) -> Option<Slip> {
+        layout.fields.iter().find_map(|field| {
+            let Kind::Layout(inner) = &field.kind else { return None };
+            Some(Slip { cause: *self.odd.get(&**inner)?, offsets: field.offset + 1..u32::MAX })
+        })
+    }
+
+    /// Reports misnamed anchors, and returns the slips among them.
+    fn slips(
+        &mut self,
+        layout: &Layout,
+        anchors: &[Anchor<'_>],
+        inherited: Option<&Slip>,
+    ) -> Vec<Slip> {
+        let mut slips: Vec<Slip> = Vec::new();
+        // The last anchor whose name is to be believed.
+        let mut trusted: Option<&Anchor<'_>> = None;
+        for (index, anchor) in anchors.iter().enumerate() {
+            let Anchor { field, drift } = *anchor;
+            let (settled, later) = (trusted.map_or(0, |it| it.drift), &anchors[index + 1..]);
+            let is_slip = drift != settled && drift != 0 && lasts(layout, drift, settled, later);
+            if let Some(open) = slips.last_mut().filter(|_| settled != 0 && (drift == 0 || is_slip))
+            {
+                open.offsets.end = field.offset;
+            }
+            let (verdict, follows) = if drift == 0 {
+                trusted = Some(anchor);
+                continue;
+            } else if let Some(slip) = slips.last().filter(|_| drift == settled) {
+                (format!(", after the slip on line {}", slip.cause), Some(slip.cause))
+            } else if is_slip {
+                let start = trusted.map_or(0, |it| it.field.offset);
+                let within =
+                    inherited.filter(|it| (start..=field.offset).contains(&it.offsets.start));
+                let follows = within.map(|slip| slip.cause);
+                let cause = follows.unwrap_or(field.location.line());
+                slips.push(Slip { cause, offsets: start..u32::MAX });
+                (slip_verdict(drift, trusted, later), follows)
+            } else if later.first().is_some_and(|next| next.drift == settled) {
+                ("; later offsets agree, so the name may just be stale".to_owned(), None)
             } else {
-                "the name is stale or an earlier width is wrong"
+                ("; the name is stale or an earlier width is wrong".to_owned(), None)
             };
-            findings.push(finding(first, format!("{}; {verdict}", place(first))));
-            continue;
+            let side = if drift < 0 { "before" } else { "after" };
+            let distance = bits(drift.unsigned_abs() as u32);
+            let problem =
+                format!("is at {:#x}, {distance} {side} its name says{verdict}", field.offset);
+            let finding = Finding::new(&layout.name, Some(&field.name), &field.location, problem);
+            self.findings.push(Finding { follows, ..finding });
+            if is_slip || drift == settled {
+                trusted = Some(anchor);
+            }
         }
-        let since = before.map_or("the start of the layout".to_owned(), |anchor| {
-            format!("`{}` on line {}", anchor.field.name, anchor.field.location.line())
-        });
-        let change = first.drift - previous_drift;
-        let (amount, fault) =
-            (bits(change.unsigned_abs() as u32), if change < 0 { "missing" } else { "too many" });
-        findings.push(finding(
-            first,
-            format!("{}; offsets slip here, with {amount} {fault} since {since}", place(first)),
-        ));
-        for anchor in &run[1..] {
-            let problem = format!("{}, after the slip on line {line}", place(anchor));
-            findings.push(Finding { follows: Some(line), ..finding(anchor, problem) });
-        }
-        let recovery = anchors[position..]
-            .iter()
-            .find(|anchor| anchor.drift == 0)
-            .filter(|_| first_slip.is_none());
-        first_slip.get_or_insert(
-            line..recovery.map_or(usize::MAX, |anchor| anchor.field.location.line()),
-        );
+        slips
     }
-    first_slip
+}
+
+/// Whether a new `drift` is borne out, by a later name or by the layout's size. One stale name may
+/// lie between.
+fn lasts(layout: &Layout, drift: i64, settled: i64, later: &[Anchor<'_>]) -> bool {
+    let is_off = |bits: i64| bits % i64::from(DWORD) != 0;
+    let size_agrees =
+        is_off(drift - settled) && is_off(drift) && !is_off(i64::from(layout.bits) - drift);
+    match later {
+        [] => size_agrees,
+        [next, ..] if next.drift == drift => true,
+        [next, ..] if next.drift == settled || next.drift == 0 => false,
+        [_] => size_agrees,
+        [_, after, ..] => after.drift == drift,
+    }
+}
+
+fn slip_verdict(drift: i64, trusted: Option<&Anchor<'_>>, later: &[Anchor<'_>]) -> String {
+    let named =
+        |it: &Anchor<'_>| format!("`{}` on line {}", it.field.name, it.field.location.line());
+    let since = trusted.map_or("the start of the layout".to_owned(), named);
+    let change = drift - trusted.map_or(0, |it| it.drift);
+    let fault = if change < 0 { "missing" } else { "too many" };
+    let mut verdict = format!(
+        "; offsets slip here, with {} {fault} since {since}",
+        bits(change.unsigned_abs() as u32)
+    );
+    if let Some(right) = later.iter().find(|it| it.drift != drift).filter(|it| it.drift == 0) {
+        verdict += &format!(", unless the names are stale: {} is right again", named(right));
+    }
+    verdict
 }
 
 impl Schema {

@@ -1,6 +1,7 @@
 //! What can be done with layouts besides compiling them.
 
 mod diff;
+mod gaps;
 mod import;
 mod lint;
 

@@ -5,6 +5,7 @@ mod header;
 mod import;
 mod lint;
 mod mistakes;
+mod sizes;
 mod values;
 
 use mlx5_codegen::{Header, Schema, Source};

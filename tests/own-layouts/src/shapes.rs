@@ -88,3 +88,9 @@ fn a_tail_without_a_count_leaves_its_name_free() {
     }
     assert_eq!(Either::new().list(), 32);
 }
+
+#[test]
+fn a_name_may_start_with_a_digit() {
+    let colour = crate::Prm2color::new().with_1st(crate::Prm2way::_1ST).with_2nd([2, 3, 4]);
+    assert_eq!((colour.to_array(), colour._2nd_ref()), ([1, 2, 3, 4], &[2, 3, 4]));
+}
