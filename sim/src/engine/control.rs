@@ -150,7 +150,7 @@ impl Engine {
         context: &Cqc,
         ring: Ring,
     ) -> Result<(), TooSmall> {
-        self.core.cqs.insert(cqn, Cq::new(&self.core.memory.dma, cqn, context, &ring)?);
+        self.core.cqs.insert(cqn, Cq::new(&self.core, cqn, context, &ring)?);
         if let Some(uar) = self.uars.allocated.get_mut(context.uar_page().value()) {
             uar.cqs.add(cqn);
         }
@@ -216,7 +216,7 @@ impl Engine {
 
     /// The context, with the present state, PSNs and counters.
     pub(crate) fn query_qp(&self, qpn: u32) -> Option<Qpc> {
-        self.qps.get(qpn).map(Qp::query)
+        self.qps.get(qpn).map(|qp| qp.query(&self.core))
     }
 
     /// Takes on `context`, which is that of `query_qp` with the transition's fields and new

@@ -3,7 +3,7 @@
 use mlx5_prm::{
     ArmState, CompressedCqe, CqArm, CqConsumerIndex, CqDoorbellRecord, CqErrorSyndrome, CqStatus,
     Cqc, Cqe64, Cqe128, CqeCompressionLayout, CqeFormat, CqeOpcode, CqeSize, Eqe, EqeCompletion,
-    EqeCqError, EventData, EventType, MiniCqe8, u2, u4, u24,
+    EqeCqError, ErrCqe, EventData, EventType, MiniCqe8, u2, u4, u24,
 };
 use zerocopy::{IntoBytes, transmute};
 
@@ -12,6 +12,7 @@ use crate::log::Log;
 use crate::log::Record;
 use crate::memory::dma::{Dma, Word};
 use crate::memory::pages::Pages;
+use crate::profile::Quirk;
 
 /// A completion on its way to a CQ.
 #[derive(Clone, Copy)]
@@ -35,7 +36,10 @@ pub(super) struct Cq {
     number: u24,
     pages: Pages,
     size: u64,
+    /// How many of its entries may be unread.
+    capacity: u64,
     entry_bytes: usize,
+    signs: bool,
     /// Completions so far, `minis` included.
     produced: u64,
     /// `produced` after the last solicited or failed completion.
@@ -57,7 +61,7 @@ pub(super) struct Cq {
 
 impl Cq {
     pub(super) fn new(
-        dma: &Dma,
+        core: &Core,
         number: u32,
         context: &Cqc,
         ring: &Ring,
@@ -65,6 +69,7 @@ impl Cq {
         let entry_bytes =
             if context.cqe_sz() == CqeSize::BYTES_64 { Cqe64::BYTES } else { Cqe128::BYTES };
         let size = context.log_cq_size().count();
+        let capacity = size - u64::from(core.has(Quirk::CqKeepsSpare));
         let mut arm_word = Word::at(ring.record, CqDoorbellRecord::ARM);
         Ok(Self {
             context: context.with_status(CqStatus::OK).with_st(ArmState::FIRED),
@@ -74,9 +79,11 @@ impl Cq {
             entry_bytes,
             produced: 0,
             solicited: 0,
-            room: size,
+            capacity,
+            signs: !core.has(Quirk::NoCqeSignature),
+            room: capacity,
             consumer_word: Word::at(ring.record, CqDoorbellRecord::CONSUMER),
-            arm: dma.load(&mut arm_word).map_or(CqArm::new(), |word| transmute!(word)),
+            arm: core.memory.dma.load(&mut arm_word).map_or(CqArm::new(), |word| transmute!(word)),
             arm_word,
             spent: None,
             compresses: context.cqe_comp_en()
@@ -89,7 +96,7 @@ impl Cq {
 
     pub(super) fn query(&self) -> Cqc {
         (self.context.with_producer_counter(wrapped(self.produced)))
-            .with_consumer_counter(wrapped(self.room - self.size))
+            .with_consumer_counter(wrapped(self.room - self.capacity))
     }
 
     /// How many completions have come since a consumer index.
@@ -105,10 +112,10 @@ impl Cq {
             dma.load(&mut self.consumer_word).map_err(|_| CqErrorSyndrome::ACCESS_VIOLATION)?;
         let consumer: CqConsumerIndex = transmute!(word);
         let unread = self.since(consumer.consumer_index());
-        if unread >= self.size {
+        if unread >= self.capacity {
             return Err(CqErrorSyndrome::OVERRUN);
         }
-        self.room = self.produced + self.size - unread;
+        self.room = self.produced + self.capacity - unread;
         Ok(())
     }
 
@@ -182,7 +189,7 @@ impl Cq {
         cqe.set_owner(lap % 2 == 1);
         if self.compresses {
             cqe.set_validity_iteration_count(lap as u8);
-        } else {
+        } else if self.signs {
             // Inferred from two entries of a real card.
             cqe.set_signature(cqe.as_bytes().iter().fold(!(index as u8), |sum, byte| sum ^ byte));
         }
@@ -242,6 +249,9 @@ impl Core {
     pub(super) fn complete(&mut self, cqn: u32, mut completion: Completion<'_>) {
         if !is_error(&completion.cqe) {
             completion.cqe.set_timestamp(self.ticks);
+        } else if self.has(Quirk::NoVendorSyndromes) {
+            let error: ErrCqe = transmute!(completion.cqe);
+            completion.cqe = transmute!(error.with_vendor_err_synd(0));
         }
         let Some(cq) = self.cqs.get_mut(cqn).filter(|cq| cq.context.status() == CqStatus::OK)
         else {

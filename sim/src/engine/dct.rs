@@ -9,6 +9,7 @@ use super::Core;
 use super::failure::Failure;
 use super::responder::{Peer, Progress, Responder, Target};
 use super::ticket::{Scheduled, Ticket};
+use crate::profile::Quirk;
 use crate::wire::packet::{Address, Body, Disorder, Packet, Route, Service, Session, Verdict};
 
 /// A packet that is fewer connections behind than this is a late one, and not a new function's.
@@ -86,6 +87,7 @@ impl Dct {
             }
         }
         match packet.body {
+            Body::Disconnect if core.has(Quirk::DcKeepsBuffers) => {}
             Body::Disconnect => {
                 connection.responder.close(&mut self.target, core, Some(Failure::ABORTED))
             }
@@ -107,6 +109,9 @@ impl Dct {
         }
         let count = self.context.dc_access_key_violation_count();
         self.context.set_dc_access_key_violation_count(count.saturating_add(1));
+        if core.has(Quirk::DcIgnoresWrongKeys) {
+            return;
+        }
         core.outbox.push(Packet {
             route: self.way_back(core, packet),
             source_qp: packet.destination_qp,
@@ -130,7 +135,8 @@ impl Dct {
             if let Progress::Failed(_) = progress {
                 responder.close(&mut self.target, core, Some(Failure::ABORTED));
             }
-            let deadline = responder.holds_buffer().then(|| core.after(PATIENCE)).flatten();
+            let timed = responder.holds_buffer() && !core.has(Quirk::DcKeepsBuffers);
+            let deadline = timed.then(|| core.after(PATIENCE)).flatten();
             if deadline != connection.deadline {
                 if let Some(old) = connection.deadline {
                     self.deadlines.remove(&(old, initiator));

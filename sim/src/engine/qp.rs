@@ -76,16 +76,19 @@ impl Qp {
         })
     }
 
-    pub(super) fn query(&self) -> Qpc {
+    pub(super) fn query(&self, core: &Core) -> Qpc {
         let mut context = self.context;
         if let Some(responder) = &self.responder {
             context.set_next_rcv_psn(u24::new(responder.expected.value()));
+        }
+        if context.state() == QpState::ERR && core.has(Quirk::FailedQpForgetsPsn) {
+            context.set_next_rcv_psn(u24::new(0));
         }
         if let Source::Own(receives) = &self.target.source {
             context.set_hw_rq_counter(receives.taken.into());
         }
         if let Some(requester) = &self.requester {
-            requester.describe(&mut context);
+            requester.describe(core, &mut context);
         }
         context
     }

@@ -226,6 +226,17 @@ impl Receives {
         }
     }
 
+    /// Gives a message of `len` bytes the strides that it lacks, as far as those behind it are free.
+    pub(super) fn grow(&mut self, slot: &mut Slot, len: u32) {
+        if let Some(Striding { stride_bytes, tail, .. }) = &mut self.striding
+            && (tail.serial, tail.first) == (slot.serial, slot.first + slot.strides)
+        {
+            let more = len.div_ceil(*stride_bytes).saturating_sub(slot.strides).min(tail.strides);
+            slot.strides += more;
+            (tail.first, tail.strides) = (tail.first + more, tail.strides - more);
+        }
+    }
+
     /// Writes `bytes` at `offset` into a slot's buffers. Without `placement` it only checks their length.
     pub(super) fn scatter(
         &self,

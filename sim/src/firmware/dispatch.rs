@@ -14,7 +14,8 @@ use super::transition::Transition;
 use crate::engine::Engine;
 use crate::log::Record;
 use crate::log::header;
-use crate::refusal::{Result, require, require_or};
+use crate::profile::Quirk;
+use crate::refusal::{Refusal, Result, require, require_or};
 
 /// The commands that a user context may not send.
 const PRIVILEGED: &[Op] = &[
@@ -79,10 +80,12 @@ impl Firmware {
         engine.age_flushes();
         let head: CommandIn = header(input);
         let request = Request { uid: Uid(head.uid()), input, output };
+        let plain = verdict.is_ok() && self.profile.has(Quirk::PlainStatuses);
         let refusal = verdict
             .and_then(|()| self.check_header(&head))
             .and_then(|()| self.dispatch(engine, head.opcode(), request))
-            .err();
+            .err()
+            .map(|refusal| if plain { Refusal::bad(refusal.reason()) } else { refusal });
         if let Some(refusal) = refusal {
             let answer =
                 CommandOut::new().with_status(refusal.status()).with_syndrome(refusal.syndrome());

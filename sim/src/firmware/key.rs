@@ -19,6 +19,8 @@ use crate::refusal::{Refusal, Result, require};
 type Octword = [u8; 16];
 /// The largest `log_page_size`, as Linux has it without `umr_log_entity_size_5`.
 const LOG_LARGEST_PAGE: u8 = 31;
+/// The most that a process has, with five levels of page tables.
+const CPU_ADDRESSES: u64 = 1 << 57;
 
 impl Firmware {
     pub(super) fn create_mkey(
@@ -33,6 +35,10 @@ impl Firmware {
         require(
             mkc.start_addr().checked_add(mkc.len().saturating_sub(1)).is_some(),
             "the key's range wraps",
+        )?;
+        require(
+            mkc.start_addr() < CPU_ADDRESSES || !self.profile.has(Quirk::LowKeysOnly),
+            "`start_addr` is no address of a CPU",
         )?;
         let physical = mkc.access_mode() == AccessMode::PA;
         require(physical || !mkc.length64(), "`length64` is for physical keys")?;
@@ -54,7 +60,13 @@ impl Firmware {
         };
 
         let index = self.create(Kind::Mkey, uses)?;
-        engine.create_key(index, mkc, translation);
+        let mut context = *mkc;
+        if let (Translation::Entries(entries), AccessMode::MTT) = (&translation, mkc.access_mode())
+            && self.profile.has(Quirk::SmallKeyPages)
+        {
+            context.set_len(mkc.len().min((entries.len() / Mtt::BYTES) as u64 * PAGE));
+        }
+        engine.create_key(index, &context, translation);
         Ok(CreateMkeyOut::new().with_mkey_index(u24::new(index)))
     }
 
@@ -73,6 +85,16 @@ impl Firmware {
         require(
             mkc.relaxed_ordering_write() || !caps.mkc_order_write_after_write_ro_only(),
             "with `mkc_order_write_after_write_ro_only`, every key needs `relaxed_ordering_write`",
+        )?;
+        let (reads, needed) =
+            (mkc.order_read_after_write().value(), self.profile.has(Quirk::NeedsRelaxedReads));
+        require(
+            reads == 0 || reads == 1 && caps.mkc_order_read_after_write(),
+            "`order_read_after_write` is not 1, or needs `mkc_order_read_after_write`",
+        )?;
+        require(
+            reads != 0 || !(needed && mkc.relaxed_ordering_write()),
+            "a relaxed key needs `order_read_after_write`",
         )?;
         require(
             !mkc.relaxed_ordering_read()

@@ -70,7 +70,7 @@ impl Firmware {
             port.pkeys = vec![0x7fff, 0x8001];
         }
         port.adaptive_levels = profile.has(Quirk::AdaptiveLevels).then_some(port::ADAPTIVE_LEVELS);
-        if profile.has(Quirk::PortLeftDown) {
+        if profile.has(Quirk::PortLeftDown) || port.ethernet && profile.has(Quirk::PortStaysDown) {
             firmware.set_admin(engine, site::Admin { port_up: false, uplink_up: false });
         }
         firmware

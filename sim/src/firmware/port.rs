@@ -15,6 +15,7 @@ use mlx5_prm::{
 use super::Firmware;
 use super::call::{Call, list};
 use crate::engine::{Engine, Port};
+use crate::profile::Quirk;
 use crate::refusal::{Refusal, Result, require, require_or};
 
 /// A function has one port.
@@ -151,7 +152,11 @@ impl Firmware {
         const SUBNET_MANAGER: u16 = 0xbfff;
         check_vport(call.other_vport(), call.port_num())?;
         let (up, address) = (engine.port().up, engine.port().address);
-        let state = if up { PortState::ACTIVE } else { PortState::DOWN };
+        let state = match (up, self.profile.has(Quirk::NoSubnetManager)) {
+            (false, _) => PortState::DOWN,
+            (true, true) => PortState::INIT,
+            (true, false) => PortState::ACTIVE,
+        };
         let mut answer = QueryHcaVportContextOut::new();
         let context = answer.hca_vport_context_mut();
         *context = context

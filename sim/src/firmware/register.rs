@@ -12,6 +12,7 @@ use super::call::Call;
 use super::port::check_port_number;
 use super::site::Admin;
 use crate::engine::Engine;
+use crate::profile::Quirk;
 use crate::refusal::{Refusal, Result, require, require_or};
 
 /// An access to a register whose layout is not known yet.
@@ -83,6 +84,7 @@ impl Firmware {
                 [PortStatus::UP, PortStatus::DOWN].contains(&given.admin()),
                 "`admin_status` is neither up nor down",
             )?;
+            require(!self.profile.has(Quirk::PortStaysDown), "the port cannot be switched")?;
             self.set_admin(
                 engine,
                 Admin { port_up: given.admin() == PortStatus::UP, ..self.admin },

@@ -116,20 +116,27 @@ impl Change<'_> {
             Transition::RtrToRts => self.ready_to_send(transport)?,
             _ => {}
         }
+        if self.firmware.profile.has(Quirk::BondIgnoresAffinity) {
+            self.qpc.set_lag_tx_port_affinity(Default::default());
+        }
         Ok(self.qpc.with_state(to))
     }
 
     fn check_repeats(&self) -> Result {
         let (given, held, transport) = (self.given, &self.qpc, Transport::accepted(self.qpc.st()));
-        let exempt = !self.firmware.profile.has(Quirk::UdRepeatsFields)
-            || !(transport.sends_datagrams() && transport.role == Role::Ordinary);
         let parents = |qpc: &Qpc| (qpc.st(), qpc.pd(), qpc.cqn_snd(), qpc.cqn_rcv());
+        let ordinary = transport.sends_datagrams() && transport.role == Role::Ordinary;
+        require(
+            given.pd().value() == 0
+                || !(ordinary && self.firmware.profile.has(Quirk::UdRefusesRepeats)),
+            "a UD transition names a `pd`",
+        )?;
         let repeats = parents(given) == parents(held)
             && given.pm_state() == PmState::MIGRATED
             && check_mtu(given.mtu()).is_ok()
             && given.log_msg_max().count() > 1;
         require(
-            exempt || repeats,
+            repeats || !(ordinary && self.firmware.profile.has(Quirk::UdRepeatsFields)),
             "a UD transition lacks `st`, `pm_state`, `pd`, a CQ, `mtu` or `log_msg_max`",
         )
     }

@@ -187,6 +187,7 @@ pub(super) fn announce(pages: &mut CapPages, quirk: Quirk) {
             general.set_mkc_order_write_after_write_ro_only(true);
             general.set_relaxed_ordering_write(true);
         }
+        Quirk::NeedsRelaxedReads => general.set_mkc_order_read_after_write(true),
         Quirk::NoUmrAtomic => general.set_umr_modify_atomic_disabled(true),
         _ => {}
     }

@@ -47,6 +47,14 @@ quirks! {
     /// A UMR fails if its mask names the atomic right. It sets the capability
     /// `umr_modify_atomic_disabled`.
     NoUmrAtomic = "no-umr-atomic",
+    /// As `NoUmrAtomic`, without the capability that says so.
+    UnannouncedNoUmrAtomic = "unannounced-no-umr-atomic",
+    /// Firmware refuses a memory key that starts above the CPU's addresses.
+    LowKeysOnly = "low-keys-only",
+    /// A key reaches only 4 KiB for each entry in its list of pages, whatever its `log_page_size`.
+    SmallKeyPages = "small-key-pages",
+    /// Firmware refuses a relaxed key unless it also relaxes `order_read_after_write`.
+    NeedsRelaxedReads = "needs-relaxed-reads",
 
     // Ports, QPs and their transitions.
     /// Each transition of a UD QP must repeat the fields that Linux repeats.
@@ -78,6 +86,20 @@ quirks! {
     HashingBond = "hashing-bond",
     /// Firmware refuses a QP or DC target whose `counter_set_id` is 0.
     RefusesCounterSet0 = "refuses-counter-set-0",
+    /// On a bond, a QP loses its `lag_tx_port_affinity`.
+    BondIgnoresAffinity = "bond-ignores-affinity",
+    /// An Ethernet port starts down, and firmware refuses to raise it.
+    PortStaysDown = "port-stays-down",
+    /// An InfiniBand port has a link, but no subnet manager gets it to be active.
+    NoSubnetManager = "no-subnet-manager",
+    /// Firmware refuses a UD QP's transition that names its PD again.
+    UdRefusesRepeats = "ud-refuses-repeats",
+    /// A QP in the error state gives 0 as its `next_rcv_psn`.
+    FailedQpForgetsPsn = "failed-qp-forgets-psn",
+    /// A QP's `hw_sq_wqebb_counter` moves only with its completions.
+    LazySendCounter = "lazy-send-counter",
+    /// Whatever is wrong with a command, firmware answers `BAD_PARAM`.
+    PlainStatuses = "plain-statuses",
 
     // Receive queues.
     /// A QP that is halfway through a buffer of its SRQ has flushed it when 2ERR returns.
@@ -86,8 +108,36 @@ quirks! {
     NoLastWqeEvent = "no-last-wqe-event",
     /// A shared receive queue raises no event at its low-water mark.
     NoSrqEvents = "no-srq-events",
+    /// On a message-based queue, an empty message takes a stride.
+    EmptyMessageTakesStride = "empty-message-takes-stride",
+    /// A message-based queue puts a message of one packet into a buffer's tail if it fits.
+    LateFillers = "late-fillers",
+    /// A message-based queue takes a message beyond its longest if its buffer has room.
+    LongMessagesFit = "long-messages-fit",
+    /// A send to a QP with no receive queue is told to wait, as if the queue were empty.
+    RnrWithoutQueue = "rnr-without-queue",
+    /// A DC target keeps half a message until its initiator connects again.
+    DcKeepsBuffers = "dc-keeps-buffers",
 
     // Requests and completions.
+    /// A DC target does not answer an initiator that has the wrong access key.
+    DcIgnoresWrongKeys = "dc-ignores-wrong-keys",
+    /// A NOP on a UD QP fails as a malformed WQE.
+    NoUdNop = "no-ud-nop",
+    /// A NOP on an RC QP travels as an empty write.
+    NopTakesPsn = "nop-takes-psn",
+    /// A WQE with strong ordering waits for earlier sends and writes only.
+    StrongOrderPassesReads = "strong-order-passes-reads",
+    /// An unsignalled WQE is flushed without a completion.
+    FlushesOnlySignalled = "flushes-only-signalled",
+    /// An 8-byte atomic's result in a CQE is in the host's byte order.
+    HostOrderReplies = "host-order-replies",
+    /// A CQE's signature is 0.
+    NoCqeSignature = "no-cqe-signature",
+    /// An error completion's vendor syndrome is 0.
+    NoVendorSyndromes = "no-vendor-syndromes",
+    /// A CQ overruns with one entry still free.
+    CqKeepsSpare = "cq-keeps-spare",
 }
 
 impl Quirk {

@@ -6,7 +6,7 @@ use mlx5_prm::{CapType, HcaCapUnion, u15};
 use serde_json::{Value, json};
 use zerocopy::IntoBytes;
 
-use super::Profile;
+use super::{Profile, Quirk};
 
 const FORMAT: &str = "mlx5-capabilities";
 const VERSION: u64 = 1;
@@ -18,7 +18,7 @@ const LONGEST_FILE: usize = 4 << 20;
 const MOST_PAGES: usize = 256;
 
 impl Profile {
-    /// Reads what [`write`](Self::write) or `mlx5 caps --save` wrote.
+    /// Reads what [`write`](Self::write), `mlx5 caps --save` or `mlx5 probe --save` wrote.
     ///
     /// ```
     /// use mlx5_sim::Profile;
@@ -37,14 +37,14 @@ impl Profile {
         parse(&bytes).map_err(|why| io::Error::new(ErrorKind::InvalidData, why))
     }
 
-    /// Writes the identity and the raw pages, in a format that later versions will read.
+    /// Writes the identity, the raw pages and any quirks, in a format that later versions will read.
     pub fn write(&self, mut writer: impl Write) -> io::Result<()> {
         let pages = self.page_types().filter_map(|which| {
             let (current, maximum) = self.page(which)?;
             let number = which.raw().value();
             Some(json!({"type": number, "current": rows(current), "maximum": rows(maximum)}))
         });
-        let document = json!({
+        let mut document = json!({
             "format": FORMAT,
             "version": VERSION,
             "device": self.name,
@@ -52,6 +52,12 @@ impl Profile {
             "firmware": self.firmware,
             "pages": pages.collect::<Value>(),
         });
+        let quirks = Vec::from_iter(
+            Quirk::ALL.iter().filter(|&&quirk| self.has(quirk)).map(|quirk| quirk.name()),
+        );
+        if !quirks.is_empty() {
+            document["quirks"] = quirks.into();
+        }
         writer.write_all(format!("{document:#}\n").as_bytes())
     }
 }
@@ -83,6 +89,10 @@ fn parse(bytes: &[u8]) -> Result<Profile, String> {
     let mut profile = Profile::empty(member(&document, "device", Value::as_str)?)
         .with_device_id(member(&document, "pci_device_id", number)?)
         .with_firmware(member(&document, "firmware", firmware)?);
+
+    // The pages stay as they were saved, and a later release's quirks are passed over.
+    let names = document["quirks"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    names.filter_map(Quirk::from_name).for_each(|quirk| profile.quirks.add(quirk));
 
     let pages = member(&document, "pages", Value::as_array)?;
     if pages.len() > MOST_PAGES {

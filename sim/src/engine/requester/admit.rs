@@ -12,6 +12,7 @@ use crate::engine::Core;
 use crate::engine::failure::Failure;
 use crate::engine::umr::Umr;
 use crate::log::Record;
+use crate::profile::Quirk;
 use crate::transport::{Delivery, Role};
 use crate::wire::packet::{Route, Service, Session};
 
@@ -47,11 +48,11 @@ impl Requester {
             Ok(wqe) => wqe,
             Err(error) => return self.reject(core, control, error),
         };
-        let kind = match self.classify(&wqe) {
+        let kind = match self.classify(core, &wqe) {
             Ok(kind) => kind,
             Err(reason) => return self.reject(core, control, format_args!("{reason}: {wqe}")),
         };
-        if self.must_wait(&wqe, kind) || !self.aim(core, &wqe) {
+        if self.must_wait(core, &wqe, kind) || !self.aim(core, &wqe) {
             return false;
         }
         trace(core);
@@ -61,6 +62,14 @@ impl Requester {
             .min(self.config.max_message);
         let len = wqe.payload_len();
         let outcome = match wqe.operation() {
+            Operation::Umr { control, .. }
+                if control.mkey_mask().a() && core.has(Quirk::UnannouncedNoUmrAtomic) =>
+            {
+                Err(Failure::UMR_REFUSED)
+            }
+            Operation::Nop if transport.sends_datagrams() && core.has(Quirk::NoUdNop) => {
+                Err(Failure::BAD_WQE)
+            }
             Operation::Umr { mkey, control, context, translations } => {
                 let privileged = transport.role == Role::Registration;
                 Umr { mkey, control, context, translations }.execute(
@@ -117,13 +126,18 @@ impl Requester {
         true
     }
 
-    fn classify(&self, wqe: &SendWqe<'_>) -> Result<Kind, &'static str> {
+    fn classify(&self, core: &Core, wqe: &SendWqe<'_>) -> Result<Kind, &'static str> {
         let transport = self.config.transport;
         let reliable = transport.reliable().is_some();
         if wqe.control().fm().raw() > FenceMode::SMALL_AND_FENCE.raw() {
             return Err("its fence mode is undefined");
         }
         match wqe.operation() {
+            Operation::Nop
+                if transport.delivery == Delivery::Connected && core.has(Quirk::NopTakesPsn) =>
+            {
+                Ok(Kind::Message)
+            }
             Operation::Nop | Operation::Umr { .. } => Ok(Kind::Local),
             Operation::Send { .. } if reliable || transport.sends_datagrams() => Ok(Kind::Message),
             Operation::SendInvalidate { .. } if reliable => Ok(Kind::Message),
@@ -134,11 +148,14 @@ impl Requester {
         }
     }
 
-    fn must_wait(&self, wqe: &SendWqe<'_>, kind: Kind) -> bool {
+    fn must_wait(&self, core: &Core, wqe: &SendWqe<'_>, kind: Kind) -> bool {
         // An earlier request may yet have to read through the key that a UMR changes.
         let needs_all = matches!(wqe.operation(), Operation::Umr { .. });
         match wqe.control().fm() {
             _ if needs_all => !self.requests.is_empty(),
+            FenceMode::STRONG_ORDERING if core.has(Quirk::StrongOrderPassesReads) => {
+                self.requests.len() > self.replies
+            }
             FenceMode::STRONG_ORDERING => !self.requests.is_empty(),
             FenceMode::FENCE | FenceMode::SMALL_AND_FENCE => self.replies > 0,
             _ => {

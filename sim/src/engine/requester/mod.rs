@@ -25,6 +25,7 @@ use super::failure::Failure;
 use super::{BURST, Core, MAX_MESSAGE, Ordering, mtu_bytes};
 use crate::memory::Stream;
 use crate::memory::keys::User;
+use crate::profile::Quirk;
 use crate::transport::{Role, Transport};
 use crate::wire::packet::{Address, Psn, Route, Service};
 
@@ -130,7 +131,7 @@ impl Request {
     }
 
     fn is_signalled(&self) -> bool {
-        matches!(self.control.ce(), CompletionMode::ALWAYS | CompletionMode::ALWAYS_WITH_EVENT)
+        is_signalled(&self.control)
     }
 }
 
@@ -148,6 +149,8 @@ pub(super) struct Requester {
     replies: usize,
     /// Keys that UMRs have changed since the last fence, each with the producer index at the time.
     unfenced: Vec<(u24, u16)>,
+    /// The block after the last WQE that has had a completion.
+    reported: u16,
     /// The first packet that is not acknowledged.
     acknowledged: u64,
     /// The next packet to send.
@@ -183,6 +186,7 @@ impl Requester {
             cursor: 0,
             replies: 0,
             unfenced: Vec::new(),
+            reported: 0,
             acknowledged: 0,
             sending: 0,
             sent: 0,
@@ -212,10 +216,11 @@ impl Requester {
     }
 
     /// Sets the fields of the context that sending changes.
-    pub(super) fn describe(&self, context: &mut Qpc) {
+    pub(super) fn describe(&self, core: &Core, context: &mut Qpc) {
         context.set_next_send_psn(u24::new(psn(self.assigned).value()));
         context.set_last_acked_psn(u24::new(psn(self.acknowledged).previous().value()));
-        context.set_hw_sq_wqebb_counter(self.oldest());
+        let lazy = core.has(Quirk::LazySendCounter);
+        context.set_hw_sq_wqebb_counter(if lazy { self.reported } else { self.oldest() });
         context.set_sw_sq_wqebb_counter(self.ring.producer);
     }
 
@@ -306,6 +311,7 @@ impl Requester {
                 return Err(Failed);
             }
             if request.is_signalled() {
+                self.reported = self.oldest();
                 // A card counts the bytes that arrived, and so none for a send or write.
                 let arrived = Bytes::new(if request.has_reply() { request.len } else { 0 });
                 let cqe = self.cqe(&request.control, request.index).with_byte_cnt(arrived);
@@ -343,6 +349,12 @@ impl Requester {
     }
 
     fn fail(&self, core: &mut Core, control: &WqeCtrlSeg, index: u16, failure: Failure) {
+        if failure == Failure::FLUSHED
+            && !is_signalled(control)
+            && core.has(Quirk::FlushesOnlySignalled)
+        {
+            return;
+        }
         core.complete(self.config.cqn, failure.mark(self.cqe(control, index)).into());
     }
 
@@ -373,6 +385,10 @@ impl Requester {
             self.fail(core, &control, index, Failure::FLUSHED);
         }
     }
+}
+
+fn is_signalled(control: &WqeCtrlSeg) -> bool {
+    matches!(control.ce(), CompletionMode::ALWAYS | CompletionMode::ALWAYS_WITH_EVENT)
 }
 
 fn psn(packet: u64) -> Psn {

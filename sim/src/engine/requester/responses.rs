@@ -11,6 +11,7 @@ use crate::engine::Core;
 use crate::engine::failure::Failure;
 use crate::memory::Order;
 use crate::memory::keys::{Access, Buffer};
+use crate::profile::Quirk;
 use crate::wire::packet::{Body, Disorder, Packet, Verdict};
 
 /// The `rnr_retry` that never runs out.
@@ -121,8 +122,12 @@ impl Requester {
                 )
             }
             (Kind::Atomic, Body::AtomicResponse(value)) => {
-                let host_order =
-                    core.settings.host_order_atomics && len as usize == size_of::<u64>() && !in_cqe;
+                let host_order = len as usize == size_of::<u64>()
+                    && if in_cqe {
+                        core.has(Quirk::HostOrderReplies)
+                    } else {
+                        core.settings.host_order_atomics
+                    };
                 word = if host_order { value.to_ne_bytes() } else { value.to_be_bytes() };
                 (&word[word.len() - len as usize..], Order::ByKey)
             }

@@ -152,6 +152,7 @@ fn body(operation: Operation<'_>, part: Part, len: u32, (offset, most): (u32, u3
         Operation::Send { immediate } => {
             Body::Send { part, extra: at_end(immediate.map(Extra::Immediate)) }
         }
+        Operation::Nop => Body::Write { part, remote: Buffer::default(), extra: Extra::None },
         _ => unreachable!("other operations have no packets"),
     }
 }

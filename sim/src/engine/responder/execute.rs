@@ -160,6 +160,7 @@ impl Responder {
         let placement = (format == CqeFormat::PLAIN)
             .then(|| placement(target, core, packet, part, Disorder::All));
         let received = offset + len;
+        target.grow(core, &mut slot, received);
         let mut outcome = target.scatter(core, (slot, offset), &packet.payload, placement);
         if received > MAX_MESSAGE {
             outcome = Err(Failure::RECEIVE_LENGTH);

@@ -143,13 +143,15 @@ impl Target {
             return Err(BROKEN);
         }
         let dice = (disorder.min(self.ordering.level) == Disorder::All).then(|| core.rng.usize(..));
-        let receives = self.source.receives(&mut core.rmps).ok_or(Refusal::Invalid)?;
+        let absent =
+            if core.has(Quirk::RnrWithoutQueue) { Refusal::NotReady } else { Refusal::Invalid };
+        // A first packet does not say how long its message is, unless it is short of the MTU.
+        let longest =
+            self.message_strides.filter(|_| len >= self.mtu || !core.has(Quirk::LateFillers));
+        let receives = self.source.receives(&mut core.rmps).ok_or(absent)?;
         let claim = match receives.stride_bytes() {
-            // A first packet does not say how long its message is.
-            Some(stride) => receives.claim_strides(
-                &core.memory.dma,
-                self.message_strides.unwrap_or(len.div_ceil(stride).max(1)),
-            ),
+            Some(stride) => receives
+                .claim_strides(&core.memory.dma, longest.unwrap_or(len.div_ceil(stride).max(1))),
             None => receives.claim(&core.memory.dma, dice),
         };
         let Claim { filler, slot } = claim.map_err(|broken| {
@@ -199,10 +201,20 @@ impl Target {
     /// With a CQE per packet, even an empty one keeps its stride: UCX counts a WQE done after as
     /// many CQEs as it has strides.
     pub(super) fn shrink(&mut self, core: &mut Core, slot: &mut Slot, len: u32) {
+        let len = len.max(core.has(Quirk::EmptyMessageTakesStride).into());
         if self.message_strides.is_some()
             && let Some(receives) = self.source.receives(&mut core.rmps)
         {
             receives.shrink(slot, len);
+        }
+    }
+
+    /// Lets a message that has come to `len` bytes outgrow its strides, if the card is that kind.
+    pub(super) fn grow(&mut self, core: &mut Core, slot: &mut Slot, len: u32) {
+        if core.has(Quirk::LongMessagesFit)
+            && let Some(receives) = self.source.receives(&mut core.rmps)
+        {
+            receives.grow(slot, len);
         }
     }
 
