@@ -5,8 +5,8 @@ use std::io::Write;
 use mlx5::{Device, DeviceInfo, GidType, LinkLayer, Port};
 use serde_json::{Value, json};
 
-use crate::Verdict;
 use crate::output::{Output, printable};
+use crate::{Verdict, product};
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
@@ -19,6 +19,7 @@ pub(crate) struct Args {
 struct Entry {
     name: String,
     info: Option<DeviceInfo>,
+    pci_device_id: u16,
     firmware: [u16; 3],
     /// Or why the device cannot be used.
     port: mlx5::Result<Port>,
@@ -29,6 +30,7 @@ pub(crate) fn run(args: Args, out: &mut Output) -> anyhow::Result<Verdict> {
     listed.retain(|info| args.device.as_ref().is_none_or(|name| *name == info.name));
     let mut entries = Vec::from_iter(listed.into_iter().map(|info| Entry {
         name: info.name.clone(),
+        pci_device_id: info.pci_device_id,
         firmware: info.firmware_version,
         port: Device::open(&info.name).and_then(|device| device.port()),
         info: Some(info),
@@ -38,6 +40,7 @@ pub(crate) fn run(args: Args, out: &mut Output) -> anyhow::Result<Verdict> {
         entries.push(Entry {
             name,
             info: None,
+            pci_device_id: device.pci_device_id(),
             firmware: device.firmware_version(),
             port: device.port(),
         });
@@ -76,6 +79,8 @@ impl Entry {
         });
         json!({
             "name": self.name,
+            "product": product::name(self.pci_device_id),
+            "pci_device_id": self.pci_device_id,
             "pci_address": self.info.as_ref().map(|info| &info.pci_address),
             "numa_node": self.info.as_ref().and_then(|info| info.numa_node),
             "firmware": self.firmware(),
@@ -87,6 +92,8 @@ impl Entry {
     fn print(&self, out: &mut Output) -> std::io::Result<()> {
         let mut rows = Vec::new();
         let mut row = |label: &str, value: String| rows.push([label.into(), value]);
+        let id = self.pci_device_id;
+        row("product", format!("{} ({id:#06x})", product::shown(id)));
         if let Some(info) = &self.info {
             row("PCI address", info.pci_address.clone());
             row("NUMA node", info.numa_node.map_or("none".into(), |node| node.to_string()));

@@ -11,6 +11,8 @@ mod layouts;
 mod output;
 mod perf;
 mod prm;
+mod probe;
+mod product;
 mod selftest;
 mod sim;
 
@@ -43,6 +45,8 @@ enum Command {
     Perf(perf::Args),
     /// Move data through every kind of queue, and check every byte
     Selftest(selftest::Args),
+    /// Find out what a card does where the driver only infers it, and save its whole report
+    Probe(probe::Args),
     /// Show, save and compare what a device says it can do
     Caps(caps::Args),
     /// Show, import, lint and compare hardware layouts
@@ -72,6 +76,7 @@ fn run(command: Command, out: &mut Output) -> anyhow::Result<Verdict> {
     match command {
         Command::Devices(args) => devices::run(args, out),
         Command::Selftest(args) => selftest::run(args, out),
+        Command::Probe(args) => probe::run(&args, out),
         Command::Caps(args) => caps::run(&args, out),
         Command::Perf(args) => perf::run(args, out),
         Command::Prm(args) => prm::run(args, out),

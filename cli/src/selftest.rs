@@ -37,11 +37,7 @@ pub(crate) fn run(args: Args, out: &mut Output) -> anyhow::Result<Verdict> {
     let chosen = |name: &str| args.only.is_empty() || args.only.iter().any(|only| only == name);
     for check in Check::all().filter(|check| chosen(check.name())) {
         let name = check.name();
-        let (result, detail) = match test.run(check) {
-            Outcome::Passed(detail) => ("passed", detail),
-            Outcome::Skipped(detail) => ("skipped", detail),
-            Outcome::Failed(detail) => ("failed", detail),
-        };
+        let (result, detail) = words(test.run(check));
         if !out.wants_json() {
             writeln!(out, "{name:<18} {result:<8} {}", printable(&detail))?;
             out.flush()?;
@@ -58,4 +54,13 @@ pub(crate) fn run(args: Args, out: &mut Output) -> anyhow::Result<Verdict> {
         writeln!(out, "{name}: {passed} passed, {failed} failed, {skipped} skipped")?;
     }
     Ok(Verdict::fine_if(failed == 0))
+}
+
+/// The `result` and the `detail` of a check.
+pub(crate) fn words(outcome: Outcome) -> (&'static str, String) {
+    match outcome {
+        Outcome::Passed(detail) => ("passed", detail),
+        Outcome::Skipped(detail) => ("skipped", detail),
+        Outcome::Failed(detail) => ("failed", detail),
+    }
 }

@@ -2,7 +2,8 @@
 //!
 //! The checks make queues and memory of their own, so a program can run them on a device that it is
 //! using. They wait in real time, so a model must be on a threaded fabric, as one that is opened by
-//! name is.
+//! name is. The module [`probe`] has the experiments that find out what a card does where the driver
+//! only infers it.
 //!
 //! ```
 //! use mlx5::Device;
@@ -18,11 +19,10 @@
 //! # Ok::<(), mlx5::Error>(())
 //! ```
 
-#![forbid(unsafe_code)]
-
 mod datagram;
 mod memory;
 mod ordering;
+pub mod probe;
 mod rc;
 mod receive;
 mod rig;

@@ -10,24 +10,32 @@ use mlx5_prm::{CapType, u15};
 use serde_json::{Value, json};
 
 use crate::device::is_model;
-use crate::input;
 use crate::output::printable;
+use crate::{input, product};
 
 /// How many pages are asked for. Linux 7.2 knows none past 0x28; a new generation adds a few.
 const PAGES: u16 = 0x80;
 
 /// Every page that firmware gives, but for those that have neither a name nor a set bit.
-pub(super) fn query(device: &Device) -> Result<Profile> {
+/// `refused` is told of each that it does not give.
+pub(crate) fn query(device: &Device, mut refused: impl FnMut(&str, &Error)) -> Result<Profile> {
     let mut card = Profile::empty(device.name())
         .with_device_id(device.pci_device_id())
         .with_firmware(device.firmware_version());
     for which in (0..PAGES).map(|number| CapType::from_raw(u15::new(number))) {
+        let number = which.raw();
         let current = match device.capability_page(which, Current) {
-            Err(Error::Command { .. }) => continue,
+            Err(error @ Error::Command { .. }) => {
+                refused(&format!("{number:#x}"), &error);
+                continue;
+            }
             current => current?,
         };
         let maximum = match device.capability_page(which, Maximum) {
-            Err(Error::Command { .. }) => current.clone(),
+            Err(error @ Error::Command { .. }) => {
+                refused(&format!("{number:#x} (its maximum)"), &error);
+                current.clone()
+            }
             maximum => maximum?,
         };
         if which.name().is_some() || current.iter().chain(&maximum).any(|&byte| byte != 0) {
@@ -48,27 +56,28 @@ pub(super) fn find(name: &str) -> Result<Profile> {
     if is_file && !is_model(name) && !name.starts_with("vfio:") {
         load(Path::new(name))
     } else {
-        query(&Device::open(name)?)
+        query(&Device::open(name)?, |_, _| ())
     }
 }
 
 /// One line that says which card this is.
 pub(super) fn title(card: &Profile) -> String {
     format!(
-        "{}: PCI device {:#06x}, firmware {}, {:?}{}",
+        "{}: PCI device {:#06x}, firmware {}, {:?}, {}{}",
         printable(card.name()).replace('\n', " "),
         card.device_id(),
         firmware(card),
         card.link_layer(),
+        product::shown(card.device_id()),
         if is_model(card.name()) { " (the software model)" } else { "" },
     )
 }
 
 pub(super) fn identity(card: &Profile) -> Value {
-    json!({"device": card.name(), "pci_device_id": card.device_id(), "firmware": firmware(card)})
+    json!({"device": card.name(), "pci_device_id": card.device_id(), "product": product::name(card.device_id()), "firmware": firmware(card)})
 }
 
-fn firmware(card: &Profile) -> String {
+pub(crate) fn firmware(card: &Profile) -> String {
     let [major, minor, sub_minor] = card.firmware();
     format!("{major}.{minor}.{sub_minor:04}")
 }

@@ -18,6 +18,7 @@ use mlx5::sim::Profile;
 use crate::device::DeviceArg;
 use crate::output::Output;
 use crate::{Verdict, layouts};
+pub(crate) use card::{firmware, query};
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
@@ -26,7 +27,7 @@ pub(crate) struct Args {
     filters: Vec<String>,
     #[command(flatten)]
     device: DeviceArg,
-    /// Read a file of --save, or `-` for standard input, in place of a device
+    /// Read a file of --save or of `mlx5 probe --save`, or `-` for standard input, in place of a device
     #[arg(long, value_name = "FILE", conflicts_with = "device")]
     load: Option<PathBuf>,
     /// Also write the raw pages to a file
@@ -46,7 +47,7 @@ impl Args {
     fn card(&self, out: &mut Output) -> Result<Profile> {
         match &self.load {
             Some(path) => card::load(path),
-            None => card::query(&self.device.open(out)?),
+            None => card::query(&self.device.open(out)?, |_, _| ()),
         }
     }
 }

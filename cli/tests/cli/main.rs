@@ -6,6 +6,7 @@ mod decode;
 mod devices;
 mod perf;
 mod prm;
+mod probe;
 mod selftest;
 mod serve;
 mod wire;
