@@ -3,6 +3,7 @@
 //! Usage: embedder CASE DEVICE PEER
 #![allow(unsafe_code)]
 
+mod keys;
 mod lifetime;
 mod memory;
 mod verbs;
@@ -24,6 +25,8 @@ fn main() -> Result<()> {
         "dma_buf" => memory::dma_buf,
         "huge_pages" => memory::huge_pages,
         "own_memory" => memory::own_memory,
+        "read_only" => memory::read_only,
+        "stale_keys" => keys::stale_keys,
         "events" => lifetime::events,
         "fork" => lifetime::fork,
         "killed" => lifetime::killed,
@@ -44,7 +47,7 @@ struct Link {
 impl Link {
     fn new(near: &Pd, far: &Pd) -> Result<Self> {
         let (cq, far_cq) = (Cq::new(near.device(), 256)?, Cq::new(far.device(), 256)?);
-        let a = QpBuilder::rc(near, &cq).create_send_only()?;
+        let a = QpBuilder::rc(near, &cq).max_key_parts(1).create_send_only()?;
         let b = QpBuilder::rc(far, &far_cq).create_send_only()?;
         let (to_a, to_b) = (a.endpoint(), b.endpoint());
         Ok(Self { pd: near.clone(), cq, qp: a.connect(&to_b)?, far: b.connect(&to_a)? })

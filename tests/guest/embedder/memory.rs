@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use mlx5::{Access, ExternalRegion, HugePage, Pd, Region};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
-use crate::Link;
+use crate::{Link, random_bytes};
 
 /// The memory around a registration, which begins and ends in the middle of a page.
 const WHOLE: usize = 64 << 10;
@@ -66,6 +66,24 @@ pub(crate) fn own_memory(pd: &Pd, peer: &Pd) -> Result<()> {
     let written = Link::new(peer, pd)?.fill(region.remote())?;
     drop(region);
     holds_only(&memory, &written)
+}
+
+/// The device reads constants, which cannot be pinned for writing, and a region that is first
+/// written after it was pinned.
+pub(crate) fn read_only(pd: &Pd, peer: &Pd) -> Result<()> {
+    static CONSTANT: [u8; LEN] = [0x5a; LEN];
+    let start = NonNull::from(&CONSTANT).cast();
+    // SAFETY: a static stays mapped, and the device may only read it.
+    let constant = unsafe { ExternalRegion::from_raw_parts(pd, start, LEN, Access::empty(), ()) }?;
+    let (late, bytes) = (Region::new(pd, LEN, Access::empty())?, random_bytes(LEN));
+    late.write(0, &bytes)?;
+
+    let (mut link, copy) = (Link::new(pd, peer)?, Region::new(peer, LEN, Access::REMOTE_WRITE)?);
+    for (source, expected) in [(constant.local(), &CONSTANT[..]), (late.local(), &bytes)] {
+        link.write(source, copy.remote())?;
+        ensure!(copy.to_vec(0, LEN)? == expected, "the device read other bytes");
+    }
+    Ok(())
 }
 
 /// The peer writes across the border of two huge pages.

@@ -68,6 +68,7 @@ build_programs() {
         strip -o "$bin/$example" "$built/examples/$example"
     done
     cc -O1 -Wall -Werror -o "$bin/verify" "$here/inside/verify.c" -libverbs -lmlx5
+    cc -O1 -Wall -Werror -shared -fPIC -o "$bin/old_kernel.so" "$here/inside/old_kernel.c"
     cp "${added[@]}" "$here"/inside/{init,helpers.sh} "$bin"
     cp -r "$here/scenarios" "$scratch/ours"
 }

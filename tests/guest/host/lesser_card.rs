@@ -1,4 +1,5 @@
-//! Prints the profile of a built-in card that lacks some general capabilities.
+//! Prints the profile of a built-in card that lacks some general capabilities, and that makes no
+//! key over a umem.
 //!
 //! Usage: lesser_card CARD [CAPABILITY]...
 
@@ -6,7 +7,7 @@ use std::{env, io};
 
 use anyhow::{Context, Result};
 use mlx5_prm::{CapType, CmdHcaCap, Layout};
-use mlx5_sim::Profile;
+use mlx5_sim::{Profile, Quirk};
 
 fn main() -> Result<()> {
     let mut args = env::args().skip(1);
@@ -20,5 +21,6 @@ fn main() -> Result<()> {
             field.write(page, 0).context("not a number")?;
         }
     }
+    let profile = profile.with_quirk(Quirk::NoUmemKeys);
     Ok(profile.with_page(CapType::GENERAL, &pages[0], &pages[1]).write(io::stdout())?)
 }

@@ -16,7 +16,7 @@ check opened_twice refuses 'already open' mlx5 selftest --device "$second" --pee
 
 check devices prints 'active' limited mlx5 devices --device "$second"
 check selftest selftest "$second" "$first"
-for case in own_memory huge_pages events fork killed; do
+for case in own_memory read_only huge_pages events fork killed; do
     check $case limited embedder $case "$second" "$first"
 done
 check dma_buf refuses 'no dma-buf in system memory' embedder dma_buf "$second" "$first"
