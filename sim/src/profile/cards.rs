@@ -50,6 +50,10 @@ impl Card {
         if self.generation >= 8 {
             maximum.set(CapType::ADV_RDMA, advanced_rdma().as_bytes());
         }
+        // Linux registers a dma-buf only on a card with on-demand paging. The model has no page
+        // faults, so the page offers paging for no operation of any transport.
+        maximum.page_mut(CapType::GENERAL).cmd_hca_cap_mut().set_pg(true);
+        maximum.set(CapType::ODP, &[]);
         set_link_layer(&mut maximum, LinkLayer::InfiniBand);
 
         // Assumed, from what Linux takes the trouble to set: a driver must ask for these.

@@ -60,7 +60,8 @@ impl DevxDomain {
                 let region =
                     unsafe { (api.ibv_reg_dmabuf_mr)(pd, offset, len, address, fd, access) };
                 Handle::new(region).map_err(kernel.refused(
-                    "register a dma-buf (it needs Linux 5.12 or later, built with on-demand paging)",
+                    "register a dma-buf (it needs Linux 5.12 or later, and on-demand paging in both the \
+                     kernel and the card, capability `pg`)",
                 ))
             }
         }?;

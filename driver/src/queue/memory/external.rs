@@ -65,7 +65,7 @@ impl ExternalRegion {
     /// Registers `len` bytes at `offset` in a dma-buf, such as GPU memory that CUDA or ROCm has
     /// exported. The descriptor may be closed afterwards.
     ///
-    /// Through the kernel this needs Linux 5.12, built with on-demand paging.
+    /// Through the kernel this needs Linux 5.12, and on-demand paging in both kernel and card.
     /// The model takes any descriptor that can be mapped, a memfd too. So does VFIO, except that
     /// Linux refuses it a dma-buf in system memory, such as udmabuf's. If such a file is
     /// shortened, requests for the part that it has lost may fail.
