@@ -2,14 +2,14 @@
 
 use std::any::Any;
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::{fmt, mem};
 
 use mlx5_prm::Command;
 
 use super::Device;
 use crate::backend::{RawObject, Resource, Signal, UarPage, typed};
-use crate::values::{Result, log};
+use crate::values::{Result, lock, log};
 
 /// What must outlive a resource.
 pub(super) type Kept = Vec<Box<dyn Any + Send + Sync>>;
@@ -18,13 +18,17 @@ pub(super) type Kept = Vec<Box<dyn Any + Send + Sync>>;
 pub(super) struct Held<R: Resource + ?Sized = dyn Resource> {
     /// `None` only while dropping.
     resource: Option<Box<R>>,
-    kept: Kept,
+    kept: Mutex<Kept>,
     device: Device,
 }
 
 impl<R: Resource + ?Sized> Held<R> {
     pub(super) fn new(device: &Device, resource: Box<R>, kept: Kept) -> Self {
-        Self { resource: Some(resource), kept, device: device.clone() }
+        Self { resource: Some(resource), kept: kept.into(), device: device.clone() }
+    }
+
+    pub(super) fn keep(&self, dependency: impl Any + Send + Sync) {
+        lock(&self.kept).push(Box::new(dependency));
     }
 
     pub(super) fn device(&self) -> &Device {
@@ -76,7 +80,7 @@ impl FirmwareObject {
     /// For [`raw`](crate::raw), whose caller writes the command and so knows what it uses. The
     /// driver's own objects get all they use from [`Uses`](super::Uses).
     pub(crate) fn keep_for_raw(&mut self, dependency: impl Any + Send + Sync) {
-        self.0.kept.push(Box::new(dependency));
+        self.0.keep(dependency);
     }
 
     pub(crate) fn device(&self) -> &Device {

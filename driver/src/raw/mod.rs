@@ -32,6 +32,7 @@ pub use command::{
     AsObject, Object, Uar, Umem, completion_eqn, execute, execute_bytes, modify, query,
 };
 
+use crate::ring::Grant;
 use crate::ring::Request;
 use crate::ring::op::{Bind, Invalidate};
 pub use crate::ring::{CqMemory, CqRing, RecvMemory, RecvRing, SendMemory, SendRing};
@@ -55,7 +56,7 @@ pub unsafe fn local_slice(address: u64, len: u64, key: u32) -> LocalSlice {
 ///
 /// Nothing may rely on the key staying valid, nor on its not being free for another mapping.
 pub unsafe fn invalidate(key: u32) -> Request<Invalidate, ()> {
-    Request::new(Invalidate { key }, ())
+    Request::new(Invalidate { key, lease: None }, ())
 }
 
 /// The request that binds the type 2 window whose key is now `key` to `memory`, so that the peer
@@ -71,5 +72,6 @@ pub unsafe fn bind(
     access: Access,
 ) -> Request<Bind, ()> {
     let window = LocalSlice { address: window.address, len: window.len, key: window.key };
-    Request::new(Bind { old_key: key, window, memory, access }, ())
+    let grant = Grant { access, names_atomic: true };
+    Request::new(Bind { old_key: key, window, memory, grant, lease: None }, ())
 }

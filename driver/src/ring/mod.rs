@@ -19,7 +19,7 @@ pub use cq::{CqMemory, CqRing};
 pub(crate) use gate::{Busy, Gated, Pass};
 pub(crate) use recv::RecvWriter;
 pub use recv::{RecvMemory, RecvRing};
-pub(crate) use request::{ANY_QP, translation, translation_slots};
+pub(crate) use request::{ANY_QP, Grant, translation, translation_slots};
 pub use request::{Buffers, Inline, InlineList, Masked, Payload, Request, op};
 pub(crate) use send::{Place, Ring};
 pub use send::{SendMemory, SendRing};

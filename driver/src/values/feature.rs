@@ -192,6 +192,9 @@ features! {
     /// Mapping an indirect region, or binding a [`Window`](crate::Window), by a request.
     KeyRequests = "changing an indirect key"
         [general(CmdHcaCap::UMR_INDIRECT_MKEY_DISABLED).such_that(|disabled| disabled == 0)],
+    /// [`Access::REMOTE_ATOMIC`](crate::Access::REMOTE_ATOMIC) in a bind or a map.
+    AtomicKeyRequests = "granting atomics by a bind or map"
+        [ATOMIC, general(CmdHcaCap::UMR_MODIFY_ATOMIC_DISABLED).such_that(|disabled| disabled == 0)],
 }
 
 impl fmt::Display for Feature {

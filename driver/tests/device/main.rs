@@ -5,6 +5,7 @@
 mod costs;
 mod events;
 mod faults;
+mod key_requests;
 mod keys;
 mod memory;
 mod memory_faults;

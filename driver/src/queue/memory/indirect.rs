@@ -3,11 +3,11 @@
 use mlx5_prm::{AccessMode, CreateMkeyIn, Klm, Mkc, Mkey};
 use zerocopy::IntoBytes;
 
-use super::key::{Key, MAX_TRANSLATION, fresh_address};
+use super::key::{self, MAX_TRANSLATION, fresh_address};
 use crate::backend::ADAPTER_PAGE;
-use crate::device::Pd;
+use crate::device::{FirmwareObject, Pd, Tenancy};
 use crate::ring::op::{Bind, Invalidate, Map};
-use crate::ring::{Request, translation, translation_slots};
+use crate::ring::{Grant, Request, translation, translation_slots};
 use crate::values::{Access, Error, Feature, LocalSlice, OutOfBounds, RemoteSlice, Result};
 
 /// The start of an indirect key's creation, with room for `entries`.
@@ -21,10 +21,23 @@ fn indirect(pd: &Pd, entries: usize) -> Result<Mkc> {
 }
 
 /// A key that stands for nothing until a request maps it.
-fn unmapped(pd: &Pd, context: Mkc) -> Result<Key> {
+fn unmapped(pd: &Pd, context: Mkc) -> Result<(u32, Tenancy)> {
     pd.device().caps().require(Feature::KeyRequests)?;
     let context = context.with_free(true).with_umr_en(true);
-    Key::new(pd, CreateMkeyIn::new().with_memory_key_mkey_entry(context), &[])
+    let (value, key) =
+        key::create(pd, CreateMkeyIn::new().with_memory_key_mkey_entry(context), &[])?;
+    Ok((value, Tenancy::new(key)))
+}
+
+/// Checks the rights that a request is to give `key`.
+fn grant(key: &Tenancy, access: Access) -> Result<Grant> {
+    check_access(access)?;
+    let caps = key.device().caps();
+    if access.contains(Access::REMOTE_ATOMIC) {
+        caps.require(Feature::AtomicKeyRequests)?;
+    }
+    // A key starts without the right, so it never has one that cannot be taken away.
+    Ok(Grant { access, names_atomic: !caps.general().umr_modify_atomic_disabled() })
 }
 
 /// Refuses what one entry of a UMR cannot hold.
@@ -55,6 +68,9 @@ fn lay_out(parts: &[LocalSlice], key: u32) -> Result<LocalSlice> {
 /// It does not keep those regions alive: access to a part that is gone is a protection error.
 /// A part is written only if its own region allows local writes.
 ///
+/// If it is dropped while a QP has yet to run one of its [`map`](IndirectRegion::map) requests, that
+/// QP is moved to the error state. A request that is posted afterwards fails.
+///
 /// ```
 /// use mlx5::{Access, Device, IndirectRegion, Pd, Region};
 ///
@@ -68,9 +84,15 @@ fn lay_out(parts: &[LocalSlice], key: u32) -> Result<LocalSlice> {
 #[derive(Debug)]
 pub struct IndirectRegion {
     whole: LocalSlice,
-    /// How many parts a request may map; 0 if it was mapped at creation.
-    capacity: usize,
-    _key: Key,
+    key: IndirectKey,
+}
+
+#[derive(Debug)]
+enum IndirectKey {
+    /// Mapped at its creation.
+    Fixed { _key: FirmwareObject },
+    /// A request may map up to `capacity` parts.
+    Mappable { capacity: usize, key: Tenancy },
 }
 
 impl IndirectRegion {
@@ -96,15 +118,21 @@ impl IndirectRegion {
         let command = CreateMkeyIn::new()
             .with_memory_key_mkey_entry(context)
             .with_translations_octword_actual_size(count as u32);
-        let key = Key::new(pd, command, entries.as_bytes())?;
-        Ok(Self { whole: LocalSlice { key: key.value, ..whole }, capacity: 0, _key: key })
+        let (value, key) = key::create(pd, command, entries.as_bytes())?;
+        Ok(Self {
+            whole: LocalSlice { key: value, ..whole },
+            key: IndirectKey::Fixed { _key: key },
+        })
     }
 
     /// An empty region that [`IndirectRegion::map`] can give up to `parts` parts, any number of
     /// times and without a firmware command.
     pub fn with_capacity(pd: &Pd, parts: usize) -> Result<Self> {
-        let key = unmapped(pd, indirect(pd, parts)?)?;
-        Ok(Self { whole: lay_out(&[], key.value)?, capacity: parts, _key: key })
+        let (value, key) = unmapped(pd, indirect(pd, parts)?)?;
+        Ok(Self {
+            whole: lay_out(&[], value)?,
+            key: IndirectKey::Mappable { capacity: parts, key },
+        })
     }
 
     /// The request that makes this region stand for `parts`, for a queue with enough
@@ -118,15 +146,19 @@ impl IndirectRegion {
         parts: &'a [LocalSlice],
         access: Access,
     ) -> Result<Request<Map<'a>, ()>> {
-        if parts.is_empty() || parts.len() > self.capacity {
-            let (count, capacity) = (parts.len(), self.capacity);
+        let (capacity, key) = match &self.key {
+            IndirectKey::Fixed { .. } => (0, None),
+            IndirectKey::Mappable { capacity, key } => (*capacity, Some(key)),
+        };
+        let count = parts.len();
+        let Some(key) = key.filter(|_| (1..=capacity).contains(&count)) else {
             let why = format!("cannot map {count} parts into a region with capacity {capacity}");
             return Err(Error::invalid(why));
-        }
-        check_access(access)?;
+        };
+        let grant = grant(key, access.completed())?;
         parts.iter().try_for_each(check_part)?;
         self.whole = lay_out(parts, self.whole.key)?;
-        Ok(Request::new(Map { whole: self.whole, parts, access: access.completed() }, ()))
+        Ok(Request::new(Map { whole: self.whole, parts, grant, lease: Some(key.lease()) }, ()))
     }
 
     /// All of it, for requests.
@@ -154,6 +186,9 @@ impl AsRef<LocalSlice> for IndirectRegion {
 /// A type 2 memory window: opens part of a region to the peer of one connection, and closes it
 /// again, each by a request.
 ///
+/// Dropping it closes it. A QP that has yet to run one of its requests is moved to the error state
+/// first, and a request that is posted afterwards fails.
+///
 /// ```
 /// use mlx5::{Access, Qp, Region, RemoteSlice, Window};
 ///
@@ -165,14 +200,14 @@ impl AsRef<LocalSlice> for IndirectRegion {
 #[derive(Debug)]
 pub struct Window {
     view: LocalSlice,
-    _key: Key,
+    key: Tenancy,
 }
 
 impl Window {
     /// A closed window.
     pub fn new(pd: &Pd) -> Result<Self> {
-        let key = unmapped(pd, indirect(pd, 1)?.with_en_rinval(true))?;
-        Ok(Self { view: LocalSlice { address: 0, len: 0, key: key.value }, _key: key })
+        let (value, key) = unmapped(pd, indirect(pd, 1)?.with_en_rinval(true))?;
+        Ok(Self { view: LocalSlice { address: 0, len: 0, key: value }, key })
     }
 
     /// The request that opens the closed window onto `memory`, under a new key. Post it to the
@@ -184,12 +219,18 @@ impl Window {
     ///
     /// The region needs no remote rights, only [`Access::LOCAL_WRITE`] if the peer is to write.
     pub fn bind(&mut self, memory: LocalSlice, access: Access) -> Result<Request<Bind, ()>> {
-        check_access(access)?;
+        let grant = grant(&self.key, access)?;
         check_part(&memory)?;
         let old_key = Mkey::new().with_key(self.view.key);
         let key = old_key.with_tag(old_key.tag().wrapping_add(1)).key();
         self.view = LocalSlice { key, ..memory };
-        let bind = Bind { old_key: old_key.key(), window: self.view, memory, access };
+        let bind = Bind {
+            old_key: old_key.key(),
+            window: self.view,
+            memory,
+            grant,
+            lease: Some(self.key.lease()),
+        };
         Ok(Request::new(bind, ()))
     }
 
@@ -201,6 +242,6 @@ impl Window {
     /// The request that closes the window, for the connection that opened it. The peer can close
     /// it too, with [`Request::send_invalidate`].
     pub fn invalidate(&self) -> Request<Invalidate, ()> {
-        Request::new(Invalidate { key: self.view.key }, ())
+        Request::new(Invalidate { key: self.view.key, lease: Some(self.key.lease()) }, ())
     }
 }

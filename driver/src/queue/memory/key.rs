@@ -37,20 +37,15 @@ pub(super) fn base_context(pd: &Pd, context: Mkc) -> Mkc {
     context.with_lr(true).with_relaxed_ordering_write(relaxed_only)
 }
 
-/// An indirect key. Dropping it ends all access through it.
-#[derive(Debug)]
-pub(super) struct Key {
-    pub(super) value: u32,
-    _object: FirmwareObject,
-}
-
-impl Key {
-    /// Creates the key that `command` describes, in `pd` and readable locally.
-    pub(super) fn new(pd: &Pd, mut command: CreateMkeyIn, entries: &[u8]) -> Result<Self> {
-        let (mut uses, context) = (Uses::new(pd.device()), command.memory_key_mkey_entry_mut());
-        *context = base_context(pd, *context).with_pd(uses.name(pd));
-        let key = Mkey::new().with_tag(context.mkey_7_0());
-        let (object, output) = uses.create(&command, entries)?;
-        Ok(Self { value: key.with_index(output.mkey_index()).key(), _object: object })
-    }
+/// Creates the indirect key that `command` describes, and gives its value too.
+pub(super) fn create(
+    pd: &Pd,
+    mut command: CreateMkeyIn,
+    entries: &[u8],
+) -> Result<(u32, FirmwareObject)> {
+    let (mut uses, context) = (Uses::new(pd.device()), command.memory_key_mkey_entry_mut());
+    *context = base_context(pd, *context).with_pd(uses.name(pd));
+    let key = Mkey::new().with_tag(context.mkey_7_0());
+    let (object, output) = uses.create(&command, entries)?;
+    Ok((key.with_index(output.mkey_index()).key(), object))
 }

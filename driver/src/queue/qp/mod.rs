@@ -4,6 +4,7 @@ mod builder;
 mod connected;
 mod create;
 mod datagram;
+mod keys;
 mod list;
 mod options;
 mod sender;
@@ -161,7 +162,11 @@ impl<T: Transport, R: Tracking> Qp<T, R> {
         flags: Flags,
         ring: Ring,
     ) -> Result<(), PostError> {
-        self.sender.post(to, request, flags, ring).map_err(|error| self.refusal(error))?;
+        let posted = match request.op.lease() {
+            Some(lease) => self.post_for_key(lease, to, request, flags, ring),
+            None => self.sender.post(to, request, flags, ring),
+        };
+        posted.map_err(|error| self.refusal(error))?;
         self.tracking.count(request.op.class(), request.payload.bytes());
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! A queue pair in firmware, and the commands that take it from state to state.
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use mlx5_prm::{
     Ads, AtomicMode, Init2rtrQpIn, Log2, PmState, Qp2errIn, Qp2rstIn, QpOptParams, Qpc, QueryQpIn,
@@ -8,7 +9,7 @@ use mlx5_prm::{
 };
 
 use super::setup::Setup;
-use crate::device::{Device, FirmwareObject};
+use crate::device::{Device, FirmwareObject, Watch};
 use crate::values::{
     Addressing, Endpoint, Error, GidType, MAX_MESSAGE, Mtu, Path, PeerKey, Result, Subject, log,
     log2, priority,
@@ -33,6 +34,8 @@ pub(crate) struct Core {
     on_srq: bool,
     /// Whether it may have taken a message since it was created or reset.
     has_listened: AtomicBool,
+    /// From its first key request on.
+    pub(super) watch: OnceLock<Arc<Watch>>,
 }
 
 impl Drop for Core {
@@ -51,7 +54,14 @@ impl Core {
         let number = setup.endpoint.number;
         object.device().set_context(Subject::Qp(number), setup.options.context);
         let parents = [created.pd(), created.cqn_snd(), created.cqn_rcv()];
-        Self { object, number: u24::new(number), parents, on_srq, has_listened: false.into() }
+        Self {
+            object,
+            number: u24::new(number),
+            parents,
+            on_srq,
+            has_listened: false.into(),
+            watch: OnceLock::new(),
+        }
     }
 
     pub(super) fn device(&self) -> &Device {

@@ -1,11 +1,13 @@
-//! Requests that change a memory key. Each is a UMR WQE.
+//! Requests that change a memory key. Each is a UMR WQE, and has a [`Lease`] unless `raw` made it.
 
+use mlx5_prm::wqe::TERMINATOR_LKEY;
 use mlx5_prm::{
     Bytes, Klm, Mkc, Mkey, UmrFreeCheck, UmrMkeyMask, WqeCtrlSeg, WqeOpcode, WqeUmrCtrlSeg, u24,
 };
 
 use super::op::{Class, Encode, Operation};
 use super::{Segment, put};
+use crate::device::Lease;
 use crate::values::{Access, LocalSlice};
 
 /// In a key's `qpn`: the key is not tied to one QP.
@@ -25,6 +27,18 @@ pub(crate) fn translation(part: &LocalSlice) -> Klm {
 /// The segments that every UMR has after its control segment.
 const HEADER_SEGMENTS: usize = (WqeUmrCtrlSeg::BYTES + Mkc::BYTES) / size_of::<Segment>();
 
+/// What a request names in place of a key that is gone. The card reserves this value, so no key has
+/// its index, and the request fails.
+const NO_KEY: u32 = TERMINATOR_LKEY;
+
+/// The rights that a request gives a key.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Grant {
+    pub(crate) access: Access,
+    /// Whether the card lets a request name the atomic right, even to withhold it.
+    pub(crate) names_atomic: bool,
+}
+
 fn control(key: u32) -> WqeCtrlSeg {
     WqeCtrlSeg::new().with_opcode(WqeOpcode::UMR).with_imm(key)
 }
@@ -38,12 +52,12 @@ fn header(mask: UmrMkeyMask) -> WqeUmrCtrlSeg {
 fn write_mapping(
     out: &mut [Segment],
     target: &LocalSlice,
-    access: Access,
+    Grant { access, names_atomic }: Grant,
     parts: &[LocalSlice],
     only_for: Option<u24>,
 ) {
     let mask = UmrMkeyMask::new().with_len(true).with_start_addr(true).with_qpn(only_for.is_some());
-    let mask = mask.with_lw(true).with_rr(true).with_rw(true).with_a(true);
+    let mask = mask.with_lw(true).with_rr(true).with_rw(true).with_a(names_atomic);
     let check = only_for.map_or(UmrFreeCheck::NONE, |_| UmrFreeCheck::FAIL_IF_IN_USE);
     let slots = translation_slots(parts.len());
     let out = put(out, header(mask).with_check_free(check).with_klm_octowords(slots as u16));
@@ -65,7 +79,8 @@ pub struct Bind {
     /// The window as peers will see it.
     pub(crate) window: LocalSlice,
     pub(crate) memory: LocalSlice,
-    pub(crate) access: Access,
+    pub(crate) grant: Grant,
+    pub(crate) lease: Option<Lease>,
 }
 
 impl Operation for Bind {}
@@ -79,12 +94,20 @@ impl Encode for Bind {
         control(self.old_key)
     }
 
+    fn lease(&self) -> Option<Lease> {
+        self.lease
+    }
+
+    fn without_key(self) -> Self {
+        Self { old_key: NO_KEY, ..self }
+    }
+
     fn segments(&self) -> usize {
         Map::segments_for(1)
     }
 
     fn write(&self, out: &mut [Segment], qpn: u24) {
-        write_mapping(out, &self.window, self.access, &[self.memory], Some(qpn));
+        write_mapping(out, &self.window, self.grant, &[self.memory], Some(qpn));
     }
 }
 
@@ -93,7 +116,8 @@ impl Encode for Bind {
 pub struct Map<'a> {
     pub(crate) whole: LocalSlice,
     pub(crate) parts: &'a [LocalSlice],
-    pub(crate) access: Access,
+    pub(crate) grant: Grant,
+    pub(crate) lease: Option<Lease>,
 }
 
 impl Map<'_> {
@@ -114,12 +138,20 @@ impl Encode for Map<'_> {
         control(self.whole.key)
     }
 
+    fn lease(&self) -> Option<Lease> {
+        self.lease
+    }
+
+    fn without_key(self) -> Self {
+        Self { whole: LocalSlice { key: NO_KEY, ..self.whole }, ..self }
+    }
+
     fn segments(&self) -> usize {
         Self::segments_for(self.parts.len())
     }
 
     fn write(&self, out: &mut [Segment], _: u24) {
-        write_mapping(out, &self.whole, self.access, self.parts, None);
+        write_mapping(out, &self.whole, self.grant, self.parts, None);
     }
 }
 
@@ -127,6 +159,7 @@ impl Encode for Map<'_> {
 #[derive(Debug, Clone, Copy)]
 pub struct Invalidate {
     pub(crate) key: u32,
+    pub(crate) lease: Option<Lease>,
 }
 
 impl Operation for Invalidate {}
@@ -138,6 +171,14 @@ impl Encode for Invalidate {
 
     fn control(&self) -> WqeCtrlSeg {
         control(self.key)
+    }
+
+    fn lease(&self) -> Option<Lease> {
+        self.lease
+    }
+
+    fn without_key(self) -> Self {
+        Self { key: NO_KEY, ..self }
     }
 
     fn segments(&self) -> usize {

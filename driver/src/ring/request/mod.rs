@@ -4,7 +4,7 @@ mod key;
 pub mod op;
 mod payload;
 
-pub(crate) use key::{ANY_QP, translation, translation_slots};
+pub(crate) use key::{ANY_QP, Grant, translation, translation_slots};
 pub(crate) use payload::put;
 pub use payload::{Buffers, Inline, InlineList, Payload};
 

@@ -10,6 +10,7 @@ use zerocopy::{Immutable, IntoBytes};
 pub(crate) use self::sealed::{Class, Encode, Word};
 pub use super::key::{Bind, Invalidate, Map};
 use super::{Masked, Segment, put};
+use crate::device::Lease;
 use crate::values::{PostError, RemoteSlice};
 
 /// Anything that a reliable connection can do.
@@ -39,6 +40,17 @@ mod sealed {
     /// How an operation goes into a WQE.
     pub trait Encode: Copy {
         fn class(&self) -> Class;
+
+        /// The key that it changes.
+        #[inline(always)]
+        fn lease(&self) -> Option<Lease> {
+            None
+        }
+
+        /// The same, but naming a key that does not exist.
+        fn without_key(self) -> Self {
+            self
+        }
 
         /// Its part of the control segment.
         fn control(&self) -> WqeCtrlSeg;
