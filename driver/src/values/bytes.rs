@@ -3,10 +3,21 @@
 use zerocopy::byteorder::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::values::{Endpoint, Error, Gid, Mtu, Placement, RemoteSlice, Result, TransportKind};
+use crate::values::{
+    Endpoint, Error, FlushWord, Gid, Mtu, Placement, RemoteSlice, Result, TransportKind,
+};
 
-/// The byte that version 2 of an endpoint adds at the end. Version 1 stands for all zeros, and is
-/// always written for that.
+/// What version 2 of an endpoint adds at the end. Version 1 stands for all zeros, and is always
+/// written for that.
+#[derive(Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct EndpointTail {
+    flags: u8,
+    /// Both are 0 if there is no such word.
+    flush_address: U64,
+    flush_key: U32,
+}
+
 #[bitfield_struct::bitfield(u8)]
 struct EndpointFlags {
     relaxed_only: bool,
@@ -78,7 +89,7 @@ trait Body: FromBytes + IntoBytes + Immutable + Sized {
 impl Body for EndpointBytes {
     const TAG: u8 = b'E';
     const NAME: &str = "endpoint";
-    const TAILS: &[usize] = &[0, size_of::<EndpointFlags>()];
+    const TAILS: &[usize] = &[0, size_of::<EndpointTail>()];
 }
 
 impl Body for RemoteSliceBytes {
@@ -103,19 +114,30 @@ impl Endpoint {
             gid: self.gid.0,
             mac: self.mac,
         };
-        match EndpointFlags::new().with_relaxed_only(self.relaxed_only).into_bits() {
-            0 => body.framed(1, &[]),
-            flags => body.framed(2, &[flags]),
-        }
+        let word = self.flush_word.map_or(RemoteSlice::new(0, 0, 0), FlushWord::remote);
+        let tail = EndpointTail {
+            flags: EndpointFlags::new().with_relaxed_only(self.relaxed_only).into_bits(),
+            flush_address: word.address.into(),
+            flush_key: word.key.into(),
+        };
+        if self.relaxed_only { body.framed(2, tail.as_bytes()) } else { body.framed(1, &[]) }
     }
 
     /// Reads what [`Endpoint::to_bytes`] wrote, and checks every field.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let (body, tail) = EndpointBytes::unframe(bytes)?;
         let unknown = |what, code| EndpointBytes::invalid(format!("{code} is no known {what}"));
-        let flags = EndpointFlags::from_bits(tail.first().copied().unwrap_or(0));
-        if flags.unknown() != 0 || tail == [0] {
-            return Err(unknown("set of flags", flags.into_bits()));
+        let added = EndpointTail::read_from_bytes(tail).unwrap_or_default();
+        let flags = EndpointFlags::from_bits(added.flags);
+        if flags.unknown() != 0 || (added.flags == 0 && !tail.is_empty()) {
+            return Err(unknown("set of flags", added.flags));
+        }
+        let (address, key) = (added.flush_address.get(), added.flush_key.get());
+        let flush_word = FlushWord::at(RemoteSlice::new(address, 0, key));
+        if flush_word.is_none() && key != 0 {
+            return Err(EndpointBytes::invalid(
+                "it has a key to flush with, but no address".into(),
+            ));
         }
         let transport = TransportKind::from_code(body.transport);
         let endpoint = Self {
@@ -131,6 +153,7 @@ impl Endpoint {
             placement: Placement::from_code(body.placement)
                 .ok_or_else(|| unknown("placement", body.placement))?,
             relaxed_only: flags.relaxed_only(),
+            flush_word,
         };
         endpoint.check().map(|()| endpoint).map_err(|why| EndpointBytes::invalid(why.to_string()))
     }
@@ -216,11 +239,15 @@ mod tests {
 
     #[test]
     fn only_a_relaxed_only_endpoint_takes_version_2() {
-        let version_2 = |flags| [b"E\x02", &ENDPOINT_V1[2..], &[flags]].concat();
+        let version_2 = |flags| [b"E\x02", &ENDPOINT_V1[2..], &[flags], &[0; 12]].concat();
         let endpoint =
             Endpoint { relaxed_only: true, ..Endpoint::from_bytes(ENDPOINT_V1).unwrap() };
         assert_eq!(endpoint.to_bytes(), version_2(1));
         assert_eq!(Endpoint::from_bytes(&version_2(1)).unwrap(), endpoint);
+        let flush_word = FlushWord::at(RemoteSlice::new(1 << 60, 8, 0x1101));
+        let with_word = [&version_2(1)[..47], b"\x10\0\0\0\0\0\0\0\0\0\x11\x01"].concat();
+        assert_eq!(Endpoint { flush_word, ..endpoint }.to_bytes(), with_word);
+        assert_eq!(Endpoint::from_bytes(&with_word).unwrap().flush_word, flush_word);
         for flags in [0, 2, 0x81] {
             let error = Endpoint::from_bytes(&version_2(flags)).unwrap_err();
             assert_eq!(error.kind(), crate::values::ErrorKind::InvalidData, "{error}");
@@ -238,7 +265,7 @@ mod tests {
             (0, b'R', "does not start with `E`"),
             (1, 3, "version 3"),
             (1, 0, "version 0"),
-            (1, 2, "46 bytes, and not 47"),
+            (1, 2, "46 bytes, and not 59"),
             (2, 3, "3 is no known transport"),
             (2, 1, "key, 0x102030405060708, does not fit in 32 bits"),
             (3, 6, "6 is no known MTU"),

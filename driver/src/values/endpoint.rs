@@ -1,7 +1,9 @@
 //! What a peer needs to know to reach a queue pair.
 
+use std::num::NonZeroU64;
+
 use super::{Placement, TransportKind};
-use crate::values::{Error, Gid, LocalAddress, Mtu, PeerKey, Result};
+use crate::values::{Error, Gid, LocalAddress, Mtu, PeerKey, RemoteSlice, Result};
 
 /// The description of a queue pair or DC target that its peers need. Send it to them by any
 /// means, for example as [`Endpoint::to_bytes`].
@@ -31,6 +33,27 @@ pub struct Endpoint {
     /// RC and DC: whether its card has only relaxed keys, so that writes to it may pass each other
     /// unless they ask for strong ordering.
     pub relaxed_only: bool,
+    /// Of a DC target that has only relaxed keys.
+    pub(crate) flush_word: Option<FlushWord>,
+}
+
+/// A word of a target's that any initiator may read, to push its earlier writes into memory.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct FlushWord {
+    pub(super) address: NonZeroU64,
+    pub(super) key: u32,
+}
+
+impl FlushWord {
+    pub(crate) const BYTES: usize = 8;
+
+    pub(crate) fn at(word: RemoteSlice) -> Option<Self> {
+        Some(Self { address: NonZeroU64::new(word.address)?, key: word.key })
+    }
+
+    pub(crate) fn remote(self) -> RemoteSlice {
+        RemoteSlice::new(self.address.get(), Self::BYTES as u64, self.key)
+    }
 }
 
 impl Endpoint {
@@ -56,6 +79,7 @@ impl Endpoint {
             read_depth: 1,
             placement: Placement::InOrder,
             relaxed_only: false,
+            flush_word: None,
         }
     }
 

@@ -25,6 +25,7 @@ pub use access::Access;
 pub use caps::{Capabilities, CapabilitySet};
 pub use detail::{Detail, ErrorKind, Work};
 pub use endpoint::Endpoint;
+pub(crate) use endpoint::FlushWord;
 pub use error::{Error, Fault, Result};
 pub(crate) use event::Subject;
 pub use event::{Event, Notice};

@@ -1,7 +1,7 @@
 //! Fences beyond one write after another: lists, reads, DC, and orders that nobody asked for.
 
 use mlx5::prm::FenceMode;
-use mlx5::sim::Profile;
+use mlx5::sim::{Profile, Quirk};
 use mlx5::{
     Access, Bytes, Inline, PlacementPolicy, PostError, QpBuilder, Region, Request, SrqBuilder,
     Transfer, TransportKind, Window, put_notify,
@@ -11,9 +11,22 @@ use crate::rig::*;
 
 /// Holds a litmus test, which says whether it saw a reordering, to both of its sides.
 #[track_caller]
-fn only_without_a_fence(reorders: impl Fn(bool, u64) -> bool) {
+pub(crate) fn only_without_a_fence(reorders: impl Fn(bool, u64) -> bool) {
     assert!((0..24).any(|seed| reorders(false, seed)), "the model never reorders");
     assert!(!(0..24).any(|seed| reorders(true, seed)), "the fence does not hold");
+}
+
+pub(crate) fn relaxed_only() -> Profile {
+    Profile::cx8().with_quirk(Quirk::RelaxedOnly)
+}
+
+/// Each reason for disorder: the card, whether a placement policy allows it, and a region's access.
+fn disorders() -> [(Profile, bool, Access); 3] {
+    [
+        (Profile::cx8(), true, Access::empty()),
+        (Profile::cx8(), false, Access::RELAXED_ORDERING),
+        (relaxed_only(), false, Access::empty()),
+    ]
 }
 
 fn reordering(qp: QpBuilder) -> QpBuilder {
@@ -22,9 +35,9 @@ fn reordering(qp: QpBuilder) -> QpBuilder {
 
 #[test]
 fn every_element_of_a_list_stays_behind_its_fence() {
-    for (policy, access) in [(true, Access::empty()), (false, Access::RELAXED_ORDERING)] {
+    for (card, policy, access) in disorders() {
         only_without_a_fence(|fence, seed| {
-            let (_fabric, mut a, b) = ends_of(&Profile::cx8(), seed);
+            let (_fabric, mut a, b) = ends_of(&card, seed);
             let (mut qp, _peer, _receives) =
                 link(&a, &b, |qp| if policy { reordering(qp) } else { qp });
             let target = Region::new(&b.pd, 24, Access::REMOTE | access).unwrap();
@@ -43,9 +56,9 @@ fn every_element_of_a_list_stays_behind_its_fence() {
 
 #[test]
 fn a_later_reply_lands_later_only_behind_a_fence() {
-    for (policy, access) in [(true, Access::empty()), (false, Access::RELAXED_ORDERING)] {
+    for (card, policy, access) in disorders() {
         only_without_a_fence(|fence, seed| {
-            let (_fabric, mut a, b) = ends_of(&Profile::cx8(), seed);
+            let (_fabric, mut a, b) = ends_of(&card, seed);
             let (mut qp, _peer, _receives) =
                 link(&a, &b, |qp| if policy { reordering(qp) } else { qp });
             let local = Region::new(&a.pd, 8, Access::LOCAL_WRITE | access).unwrap();

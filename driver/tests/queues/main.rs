@@ -9,6 +9,7 @@ mod garbage;
 mod lifetimes;
 mod lists;
 mod ordering;
+mod relaxed_only;
 mod shared;
 mod soundness;
 

@@ -4,12 +4,12 @@ use std::marker::PhantomData;
 use std::time::Duration;
 
 use super::create::{Receives, create};
-use super::{DcTarget, Options, Qp, Unconnected};
+use super::{DcTarget, Options, Qp, Unconnected, flush};
 use crate::device::Pd;
 use crate::queue::cq::CqHandle;
 use crate::queue::recv::{RecvQueue, SrqHandle};
 use crate::tracking::{NoReplay, Replay, Tracking};
-use crate::values::{Dc, Mtu, PlacementPolicy, Rc, Result, Transport, Ud};
+use crate::values::{Access, Dc, Mtu, PlacementPolicy, Rc, Result, Transport, Ud};
 
 /// The options of a queue pair or a DC target. One builder can create any number of them.
 ///
@@ -231,7 +231,9 @@ impl QpBuilder<Dc> {
 
     /// Creates an initiator.
     pub fn create_initiator(&self) -> Result<Qp<Dc>> {
-        self.build(Receives::None)?.0.started()
+        let mut qp = self.build(Receives::None)?.0;
+        qp.setup.flush_word = flush::word(&self.pd, &qp.setup.endpoint, Access::LOCAL_WRITE)?;
+        qp.started()
     }
 
     /// Creates a target, whose receives complete on the CQ of `srq`.

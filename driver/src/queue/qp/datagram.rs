@@ -5,10 +5,10 @@ use std::marker::PhantomData;
 use mlx5_prm::{WqeAv, u24};
 
 use super::{Qp, SendBatch};
-use crate::ring::op::{self, RemoteOperation};
+use crate::ring::op::{self, Class, RemoteOperation};
 use crate::ring::{Payload, Request, Ring};
 use crate::tracking::{Fences, Flags};
-use crate::values::{Dc, Endpoint, PostError, Result, Ud};
+use crate::values::{Dc, Endpoint, FlushWord, PostError, Result, Ud};
 
 /// The address of a UD queue pair or a DC target, resolved and ready to go into requests: an
 /// address handle. It serves every queue of its transport on the device that made it.
@@ -28,6 +28,8 @@ pub struct Destination<T> {
     mtu: u32,
     /// DC: what fences must reckon with at the target.
     disorder: Fences,
+    /// DC: what to read ahead of a fenced write.
+    flush_word: Option<FlushWord>,
     transport: PhantomData<T>,
 }
 
@@ -39,6 +41,7 @@ impl<T: super::Transport> Qp<T> {
             mtu: peer.mtu.min(self.setup.endpoint.mtu).bytes(),
             // The service level goes with the address, to whichever queue uses it.
             disorder: Fences::of(peer) | Fences::of(&self.setup.endpoint),
+            flush_word: peer.flush_word,
             transport: PhantomData,
         })
     }
@@ -149,6 +152,13 @@ impl Qp<Dc> {
         ring: Ring,
     ) -> Result<(), PostError> {
         self.sender.add_disorder(to.disorder);
+        // A fence that is due always takes a queue off its fast path.
+        if request.op.class() == Class::Write
+            && !self.sender.is_clear_for(1)
+            && let Some(word) = to.flush_word
+        {
+            return self.write_after_flush(&to.address, word, request.copied(), ring);
+        }
         self.submit(Some(&to.address), request, Flags::NONE, ring)
     }
 }

@@ -4,6 +4,7 @@ mod builder;
 mod connected;
 mod create;
 mod datagram;
+mod flush;
 mod keys;
 mod list;
 mod options;

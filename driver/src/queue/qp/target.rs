@@ -2,11 +2,15 @@
 
 use mlx5_prm::{AtomicMode, CqeGranularity, CreateDctIn, Dctc, QueryDctIn, u20, u24};
 
+use super::flush;
 use super::states::mtu_field;
 use super::{Options, Setup};
 use crate::device::{FirmwareObject, Pd, Uses};
+use crate::queue::memory::Region;
 use crate::queue::recv::SrqHandle;
-use crate::values::{Endpoint, GidType, Placement, Result, TransportKind, dscp, priority};
+use crate::values::{
+    Access, Endpoint, FlushWord, GidType, Placement, Result, TransportKind, dscp, priority,
+};
 
 /// The receiving end of the dynamically connected transport. Any number of initiators reach it,
 /// and the memory of its protection domain, with nothing but its [`Endpoint`].
@@ -29,6 +33,8 @@ pub struct DcTarget {
     pub(crate) object: FirmwareObject,
     endpoint: Endpoint,
     placement: Placement,
+    /// Of the endpoint.
+    _flush_word: Option<Region>,
 }
 
 impl DcTarget {
@@ -37,6 +43,7 @@ impl DcTarget {
         let Setup { local, placement, endpoint, .. } = setup;
         // On a bond, Linux spreads targets by naming the bond's own ports here.
         let port = pd.device().next_port(setup.bond_ports).map_or(local.port, |port| port.value());
+        let word = flush::word(pd, &endpoint, Access::REMOTE_READ)?;
         let user_index =
             srq.claim(pd.device(), TransportKind::Dc, placement)?.attach(options.context)?;
         let atomic_mode = options.atomic_mode(pd.device().caps());
@@ -74,8 +81,9 @@ impl DcTarget {
         }
         let command = CreateDctIn::new().with_dct_context_entry(context);
         let (object, output) = uses.create(&command, &[])?;
-        let endpoint = Endpoint { number: output.dctn().value(), ..endpoint };
-        Ok(Self { object, endpoint, placement: placement.level })
+        let flush_word = word.as_ref().and_then(|word| FlushWord::at(word.remote()));
+        let endpoint = Endpoint { flush_word, number: output.dctn().value(), ..endpoint };
+        Ok(Self { object, endpoint, placement: placement.level, _flush_word: word })
     }
 
     /// What initiators need to reach it, the access key included.
