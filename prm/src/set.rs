@@ -82,6 +82,19 @@ impl<E: Enum, const BITS: u32, const N: usize> From<[E; N]> for BitSet<E, BITS> 
     }
 }
 
+macro_rules! from_masks {
+    ($($mask:ty),*) => {$(
+        /// Bit N of the mask, from the least significant, stands for the value N.
+        impl<E: Enum> From<$mask> for BitSet<E, { <$mask>::BITS }> {
+            #[inline]
+            fn from(mask: $mask) -> Self {
+                Self([mask.into(), 0, 0, 0], PhantomData)
+            }
+        }
+    )*};
+}
+from_masks!(u8, u16, u32, u64);
+
 impl<E: Enum, const BITS: u32> fmt::Debug for BitSet<E, BITS> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt_members(E::INFO, (0..BITS.into()).filter(|&bit| self.has_bit(bit)), f)

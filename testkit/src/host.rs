@@ -76,8 +76,10 @@ impl Host {
     /// Tells the function where the command queue is, which it forgets at a reset.
     pub fn give_queue(&self) {
         self.function.config_write(PCI_COMMAND, &BUS_MASTER);
-        self.set_register(InitialSeg::CMDQ_PHY_ADDR_63_32, (QUEUE >> 32) as u32);
-        self.set_register(InitialSeg::CMDQ_PHY_ADDR_31_12, QUEUE as u32);
+        let whole = InitialSeg::new().with_cmdq_phy_addr(Multiple::new(Bytes::new(QUEUE)).unwrap());
+        for part in [InitialSeg::CMDQ_PHY_ADDR_63_32, InitialSeg::CMDQ_PHY_ADDR_31_12] {
+            self.set_register(part, part.insert(0, part.read(whole.as_bytes()).unwrap() as u32));
+        }
     }
 
     /// Takes an attached function through the rest of its start.

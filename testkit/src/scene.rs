@@ -86,7 +86,8 @@ impl Scene {
         let uar = host.run(&AllocUarIn::new()).unwrap().uar();
         let (eq_ring, memory) = (host.alloc(PAGE), host.alloc(UMEM));
         let mut scene = Self { host, pd, uar, eq: 0, eq_ring, umem: 0, memory, cq: u24::new(0) };
-        scene.eq = scene.create_eq(eq_ring, !(1 << EventType::CMD.raw() | 1));
+        let polled = CreateEqIn::new().with_events([EventType::CMD, EventType::COMPLETION].into());
+        scene.eq = scene.create_eq(eq_ring, !polled.event_bitmask(0));
         scene.umem = scene.create_umem(0, true);
         scene.cq = scene.run(&scene.cq()).unwrap().cqn();
         if ethernet {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use mlx5_prm::DpOrdering;
+use mlx5_prm::{BitSet, DpOrdering, ServiceLevel, u4};
 
 use super::TransportKind;
 use super::detail::lacks;
@@ -118,13 +118,13 @@ impl PlacementPolicy {
     /// The first service level that has adaptive routing, or lacks it, as this policy demands.
     /// `adaptive` has a bit for each level that has it, and `named` is the only level allowed.
     pub(crate) fn service_level(self, named: Option<u8>, adaptive: u16) -> Result<u8> {
-        let (suitable, wish) = match self.adaptive_routing {
-            Preference::Yes => (adaptive, "with"),
-            Preference::No => (!adaptive, "without"),
+        let (wanted, wish) = match self.adaptive_routing {
+            Preference::Yes => (true, "with"),
+            Preference::No => (false, "without"),
             Preference::Try | Preference::Auto => return Ok(named.unwrap_or(0)),
         };
         let mut allowed = named.map_or(0..=15, |level| level..=level);
-        allowed.find(|level| suitable >> level & 1 == 1).ok_or_else(|| {
+        allowed.find(|&level| is_among(adaptive, level) == wanted).ok_or_else(|| {
             let found = match named {
                 Some(level) => format!("service level {level} is not one"),
                 None => "the port has no service level".into(),
@@ -213,6 +213,11 @@ impl Resolved {
             Placement::All => DpOrdering::OOO_ALL,
         }
     }
+}
+
+/// Whether a service level, which is below 16, is in a mask such as `ooo_sl_mask`.
+pub(crate) fn is_among(levels: u16, level: u8) -> bool {
+    BitSet::from(levels).contains(ServiceLevel::from_raw(u4::new(level)))
 }
 
 #[cfg(test)]

@@ -202,17 +202,16 @@ pub struct Port {
 
 /// Full membership of the default partition.
 pub(crate) const DEFAULT_PKEY: u16 = 0xffff;
-/// The bit of a P_Key that limited members lack. Two of those cannot talk to each other.
-const FULL_MEMBER: u16 = 0x8000;
 
 /// Where `table` has the partition `wanted`, or else any: the first entry with full membership, or
 /// else the first.
 pub(crate) fn pkey_index(table: &[u16], wanted: Option<u16>) -> Result<u16> {
-    let partition = |pkey: u16| pkey & !FULL_MEMBER;
+    let parts = |pkey| mlx5_prm::Pkey::new().with_pkey(pkey);
+    let partition = |pkey| parts(pkey).partition().value();
     let suits =
         |pkey| partition(pkey) != 0 && wanted.is_none_or(|it| partition(it) == partition(pkey));
     let entries = table.iter().zip(0..=u16::MAX).filter(|(pkey, _)| suits(**pkey));
-    let chosen = entries.min_by_key(|(pkey, _)| **pkey & FULL_MEMBER == 0);
+    let chosen = entries.min_by_key(|(pkey, _)| !parts(**pkey).is_full_member());
     chosen.map(|(_, index)| index).ok_or_else(|| {
         Error::Address(match wanted {
             Some(pkey) => format!("the port is not in partition {pkey:04x}; it has {table:04x?}"),

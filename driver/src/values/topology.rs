@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use mlx5_prm::{Bytes, Strides, Wq, WqType, u3, u4};
+use mlx5_prm::{Bytes, Pow2, Strides, Wq, WqType};
 
 use super::detail::lacks;
 use crate::values::{Capabilities, Error, Feature, Placement, Result, TransportKind, at_most};
@@ -150,12 +150,12 @@ impl Topology {
             let cyclic = self == Self::Cyclic;
             return queue.with_wq_type(if cyclic { WqType::CYCLIC } else { WqType::LINKED_LIST });
         };
-        // The count's exponent is signed and counts from 512; the size's counts from 64.
-        let count = u4::new(per_buffer.get().ilog2() as u8 % 16).wrapping_sub(u4::new(9));
+        let count = Pow2::new(Strides::new(per_buffer.get().into()));
+        let size = Pow2::new(Bytes::new(stride.get().into()));
         queue
             .with_wq_type(WqType::LINKED_LIST_STRIDING)
-            .with_log_wqe_num_of_strides(count)
-            .with_log_wqe_stride_size(u3::new((stride.get() / 64).ilog2() as u8))
+            .with_strides_per_wqe(count.expect("it has been checked"))
+            .with_stride_size(size.expect("it has been checked"))
     }
 }
 

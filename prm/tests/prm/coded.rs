@@ -68,6 +68,7 @@ fn a_set_counts_on_through_the_elements_of_its_array() {
 fn a_set_keeps_unnamed_bits_and_lacks_what_has_no_bit() {
     let caps = RoceCap::new().with_roce_version(0x85);
     assert_eq!(RoceCap::new().with_roce_versions(caps.roce_versions()), caps);
+    assert_eq!(caps.roce_versions(), BitSet::from(0x85_u8));
     let has = |raw| caps.roce_versions().contains(RoceVersion::from_raw(raw));
     assert_eq!([0, 1, 2, 7, 8, 255].map(has), [true, false, true, true, false, false]);
 }

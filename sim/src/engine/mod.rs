@@ -22,7 +22,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use fastrand::Rng;
-use mlx5_prm::{DpOrdering, Mtu};
+use mlx5_prm::{BitSet, DpOrdering, Mtu, ServiceLevel, u4};
 
 pub(crate) use port::Port;
 
@@ -166,9 +166,10 @@ impl Core {
     /// The level in effect: unless it is forced, the adapter's own setting can raise it. Where the
     /// subnet routes by service level, that of the route decides instead.
     fn disorder(&self, ordering: Ordering, route: &Route) -> Disorder {
+        let level = ServiceLevel::from_raw(u4::extract_u8(route.service_level, 0));
         let raised = match self.port.adaptive_levels.filter(|_| !self.port.ethernet) {
             None => self.conditions.adaptive_routing && !ordering.forced,
-            Some(levels) if levels >> route.service_level & 1 == 0 => return Disorder::None,
+            Some(levels) if !BitSet::from(levels).contains(level) => return Disorder::None,
             Some(_) => !(ordering.forced && self.has(Quirk::ForcingKeepsOrder)),
         };
         if raised { ordering.level.max(Disorder::ReadsAndWrites) } else { ordering.level }

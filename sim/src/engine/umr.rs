@@ -1,11 +1,11 @@
 //! Changes to memory keys that come through the data path.
 
 use mlx5_prm::wqe::{BLOCK_BYTES, Translations};
-use mlx5_prm::{CmdHcaCap, Log2, Mkc, Mkey, UmrFreeCheck, UmrMkeyMask, WqeUmrCtrlSeg, u6};
+use mlx5_prm::{CmdHcaCap, Mkc, Mkey, UmrFreeCheck, UmrMkeyMask, WqeUmrCtrlSeg};
 
 use super::failure::Failure;
 use crate::memory::Memory;
-use crate::memory::keys::{ANY_QP, Access, Buffer, OCTOWORD, User};
+use crate::memory::keys::{ANY_QP, Access, Buffer, User};
 
 /// What a card's capabilities forbid a UMR to change. That the WQE then fails is inferred: Linux's
 /// `umr_check_mkey_mask` never posts one.
@@ -64,9 +64,8 @@ impl Umr<'_> {
             return Err(Failure::UMR_REFUSED);
         }
         if !entries.is_empty() {
-            let offset = u64::from(control.translation_offset_47_16()) << u16::BITS
-                | u64::from(control.translation_offset());
-            let offset = if control.translation_offset_en() { offset * OCTOWORD as u64 } else { 0 };
+            let start = control.translations_start().get().get();
+            let offset = if control.translation_offset_en() { start } else { 0 };
             key.set_entries(offset, &entries).ok_or(Failure::UMR_OVERFLOW)?;
         }
         merge(&mut key.context, self.context, mask);
@@ -79,7 +78,7 @@ impl Umr<'_> {
         mut user: User,
         privileged: bool,
     ) -> Result<Vec<u8>, Failure> {
-        let len = usize::from(self.control.klm_octowords()) * OCTOWORD;
+        let len = self.control.translations_size().get().get() as usize;
         if !len.is_multiple_of(BLOCK_BYTES) {
             return Err(Failure::UMR_UNALIGNED);
         }
@@ -130,10 +129,10 @@ fn merge(context: &mut Mkc, new: &Mkc, mask: &UmrMkeyMask) {
         relaxed_ordering_read: relaxed_ordering_read set_relaxed_ordering_read,
     }
     if mask.page_size() {
-        // The exponent's sixth bit has a mask bit of its own.
-        let source = if mask.page_size_5() { new } else { &*context };
-        let [low, high] = [new, source].map(|from| from.log_page_size().exponent().value());
-        context.set_log_page_size(Log2::new(u6::new(high / 32 * 32 + low % 32)));
+        context.set_log_page_size_4_0(new.log_page_size_4_0());
+        if mask.page_size_5() {
+            context.set_log_page_size_5(new.log_page_size_5());
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use mlx5_prm::{
 };
 use zerocopy::IntoBytes;
 
-use super::call::{Call, list};
+use super::call::{Call, LIST_TOO_SHORT};
 use super::objects::{Kind, Uses};
 use super::ring::Shape;
 use super::{Firmware, PAGE};
@@ -15,8 +15,6 @@ use crate::memory::pages::LOG_PAGE;
 use crate::profile::Quirk;
 use crate::refusal::{Refusal, Result, require};
 
-/// The unit of a translation table's size.
-type Octword = [u8; 16];
 /// The largest `log_page_size`, as Linux has it without `umr_log_entity_size_5`.
 const LOG_LARGEST_PAGE: u8 = 31;
 /// The most that a process has, with five levels of page tables.
@@ -130,7 +128,8 @@ impl Firmware {
             given <= room,
             "`translations_octword_actual_size` exceeds `translations_octword_size`",
         )?;
-        let entries = list::<Octword>(call.tail, given.into())?.as_bytes();
+        // A KLM is one octword, so these are the bytes of pages too.
+        let entries = call.klms(call.tail).ok_or(LIST_TOO_SHORT)?.as_bytes();
 
         let entry_size = match mkc.access_mode() {
             AccessMode::MTT => Mtt::BYTES,

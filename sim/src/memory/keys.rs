@@ -10,8 +10,6 @@ use crate::table::Table;
 
 /// The `max_indirection` of real cards, which also ends a cycle of keys.
 const MAX_DEPTH: u8 = 4;
-/// The unit in which the size of a translation table is given.
-pub(crate) const OCTOWORD: usize = Klm::BYTES;
 /// The `qpn` of a key that is bound to no QP.
 pub(crate) const ANY_QP: u24 = u24::new(0xff_ffff);
 

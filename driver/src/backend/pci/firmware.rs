@@ -100,8 +100,11 @@ impl Firmware {
             let Some(eqe) = eqe else { return };
             let request = eqe.event_data().page_request();
             // Firmware is told of a refusal, and fails the command that needed the pages.
-            let _ =
-                lock(&self.pages).adjust(&self.queue, request.function_id(), request.num_pages());
+            let _ = lock(&self.pages).adjust(
+                &self.queue,
+                request.function_id(),
+                request.pages_wanted(),
+            );
         });
     }
 

@@ -28,13 +28,12 @@ impl FirmwarePages {
     /// Asks what firmware needs for a stage of its start, and gives that.
     pub(super) fn provide(&mut self, queue: &CommandQueue, stage: QueryPagesOp) -> Result<()> {
         let need = queue.run(&QueryPagesIn::new().with_op_mod(stage))?;
-        self.adjust(queue, need.function_id(), need.num_pages())
+        self.adjust(queue, need.function_id(), need.pages_wanted())
     }
 
     /// Answers a request, whose count is signed: negative offers pages back.
-    pub(super) fn adjust(&mut self, queue: &CommandQueue, function: u16, count: u32) -> Result<()> {
+    pub(super) fn adjust(&mut self, queue: &CommandQueue, function: u16, count: i32) -> Result<()> {
         let command = ManagePagesIn::new().with_function_id(function);
-        let count = count.cast_signed();
         let pages = count.unsigned_abs() as usize;
         match count {
             0 => Ok(()),

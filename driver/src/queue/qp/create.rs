@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use mlx5_prm::wqe::{BLOCK_BYTES, SEGMENT_BYTES};
 use mlx5_prm::{
-    CqeGranularity, CreateQpExtIn, CreateQpIn, DoorbellCounter, Field, PmState, QpDoorbellRecord,
-    Qpc, QpcExt, RequesterScatter, RqType, Strides, TimestampFormat,
+    Bytes, CqeGranularity, CreateQpExtIn, CreateQpIn, DoorbellCounter, Field, PmState, Pow2,
+    QpDoorbellRecord, Qpc, QpcExt, RequesterScatter, RqType, Strides, TimestampFormat,
 };
 
 use super::sender::Sender;
@@ -146,7 +146,10 @@ pub(super) fn create<T: Transport, R: Tracking>(
             context.set_rq_type(RqType::REGULAR);
             context.set_cqn_rcv(uses.name(cq));
             context.set_log_rq_size(log2(rings.recv_wqes));
-            context.set_log_rq_stride(log2((rings.recv_stride / SEGMENT_BYTES) as u32));
+            let stride = Pow2::new(Bytes::new(rings.recv_stride as u64));
+            context.set_rq_stride(
+                stride.expect("a receive WQE is a power of two, within `max_wqe_sz_rq`"),
+            );
             let queue = Receiver::Posted(
                 tracker.insert(Arc::new(Tracker::new(rings.recv_wqes, false))).clone(),
             );

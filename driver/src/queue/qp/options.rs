@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use mlx5_prm::wqe::SEGMENT_BYTES;
 use mlx5_prm::zerocopy::IntoBytes;
-use mlx5_prm::{AtomicMode, WqeAv, u5};
+use mlx5_prm::{Ads, AtomicMode, Pow2, WqeAv, u5};
 
 use crate::ring::op::Map;
 use crate::ring::{BLOCK_SEGMENTS, Inline, SendRing};
@@ -158,10 +158,9 @@ impl Options {
         }
     }
 
-    /// The least `n` for which 4.096 µs × 2ⁿ is long enough; 0, which is for ever, if none is.
+    /// The code of the shortest wait that is long enough, which is for ever if none is.
     pub(super) fn ack_timeout_code(&self) -> u5 {
-        let enough = |&code: &u8| Duration::from_nanos(4096 << code) >= self.ack_timeout;
-        u5::new((1..32).find(enough).unwrap_or(0))
+        Ads::new().with_ack_wait(Pow2::at_least(self.ack_timeout)).ack_timeout()
     }
 
     pub(super) fn rnr_delay_code(&self) -> u5 {

@@ -16,9 +16,6 @@ use crate::profile::Quirk;
 use crate::transport::{Delivery, Role};
 use crate::wire::packet::{Route, Service, Session};
 
-/// A Q_Key from here up stands for the QP's own.
-const CONTROLLED_QKEY: u32 = 1 << 31;
-
 impl Requester {
     /// Takes the next WQE and starts on it. Returns whether there was one that need not wait.
     pub(super) fn admit(
@@ -213,7 +210,7 @@ impl Requester {
                 })
             }
             Delivery::Datagrams => {
-                let own = vector.qkey() >= CONTROLLED_QKEY;
+                let own = vector.qkey_is_controlled();
                 Service::Datagram { qkey: if own { self.config.qkey } else { vector.qkey() } }
             }
             Delivery::Connected | Delivery::Local | Delivery::Frames => return true,
