@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use mlx5_prm::{AdvRdmaCap, AtomicCaps, CapType, CmdHcaCap, CmdHcaCap2, Field};
+use mlx5_prm::{AdvRdmaCap, AtomicCaps, AtomicSize, BitSet, CapType, CmdHcaCap, CmdHcaCap2, Field};
 
 use super::post_error::LOG_MAX_MESSAGE;
 
@@ -39,9 +39,11 @@ const fn operation(field: Field) -> Need {
     on(CapType::ATOMIC, field).bit_of("atomic_operations")
 }
 
-/// In a set of operand sizes, each size in bytes is its own bit.
 const fn sizes_4_and_8(field: Field) -> Need {
-    on(CapType::ATOMIC, field).such_that(|sizes| sizes & (4 | 8) == 4 | 8)
+    on(CapType::ATOMIC, field).such_that(|sizes| {
+        let sizes = BitSet::from(sizes);
+        sizes.contains(AtomicSize::BYTES_4) && sizes.contains(AtomicSize::BYTES_8)
+    })
 }
 
 const fn message_based(field: Field) -> Need {

@@ -5,9 +5,9 @@
 //! that the model does not have stays clear, even where the real card has it.
 
 use mlx5_prm::{
-    AdvRdmaCap, AtomicCaps, Bytes, CapType, CmdHcaCap, CmdHcaCap2, FlowTableNicCap, Log2,
-    PerProtocolNetworkingOffloadCaps, PortSelectionCap, PortType, RoceCap, Strides, u2, u4, u5, u6,
-    u7,
+    AdvRdmaCap, AtomicCaps, AtomicSize, Bytes, CapType, CmdHcaCap, CmdHcaCap2, FlowTableNicCap,
+    Log2, PerProtocolNetworkingOffloadCaps, PortSelectionCap, PortType, RoceCap, RoceVersion,
+    Strides, u2, u4, u5, u6, u7,
 };
 use zerocopy::IntoBytes;
 
@@ -161,16 +161,15 @@ impl Card {
 
 /// Assumed.
 fn atomic() -> AtomicCaps {
-    /// Bit N stands for operands of 2^N bytes.
-    const SIZES: u16 = 4 | 8;
+    let sizes = [AtomicSize::BYTES_4, AtomicSize::BYTES_8].into();
     AtomicCaps::new()
         .with_supported_atomic_req_8b_endianness_mode_1(true)
         .with_compare_swap(true)
         .with_fetch_add(true)
         .with_masked_compare_swap(true)
         .with_masked_fetch_add(true)
-        .with_atomic_size_qp(SIZES)
-        .with_atomic_size_dc(SIZES)
+        .with_qp_sizes(sizes)
+        .with_dc_sizes(sizes)
 }
 
 /// Assumed. The byte ceiling is the longest message that a CQE can report.
@@ -268,7 +267,7 @@ pub(super) fn set_link_layer(pages: &mut CapPages, link_layer: LinkLayer) {
 /// Reported.
 fn roce() -> RoceCap {
     RoceCap::new()
-        .with_roce_version(5)
+        .with_roce_versions([RoceVersion::V1, RoceVersion::V2].into())
         .with_l3_type(u4::new(7))
         .with_roce_address_table_size(255)
         .with_r_roce_dest_udp_port(4791)

@@ -1,7 +1,6 @@
 //! Keys that stand for slices of other keys.
 
 use mlx5_prm::{AccessMode, CreateMkeyIn, Klm, Mkc, Mkey};
-use zerocopy::IntoBytes;
 
 use super::key::{self, MAX_TRANSLATION, fresh_address};
 use crate::backend::ADAPTER_PAGE;
@@ -115,10 +114,11 @@ impl IndirectRegion {
         let whole = lay_out(parts, 0)?;
         let context =
             access.completed().grant(context).with_start_addr(whole.address).with_len(whole.len);
-        let command = CreateMkeyIn::new()
-            .with_memory_key_mkey_entry(context)
-            .with_translations_octword_actual_size(count as u32);
-        let (value, key) = key::create(pd, command, entries.as_bytes())?;
+        let mut command = CreateMkeyIn::new().with_memory_key_mkey_entry(context);
+        let entries = command.set_klms(&entries).expect("`indirect` has limited their number");
+        // The padding is sent, but not counted.
+        command.set_translations_octword_actual_size(count as u32);
+        let (value, key) = key::create(pd, command, entries)?;
         Ok(Self {
             whole: LocalSlice { key: value, ..whole },
             key: IndirectKey::Fixed { _key: key },

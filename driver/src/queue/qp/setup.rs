@@ -2,14 +2,14 @@
 
 use std::hash::{BuildHasher, RandomState};
 
-use mlx5_prm::{u4, u20, u24};
+use mlx5_prm::{GlobalIdentifier, u4, u20, u24};
 
 use super::options::Options;
 use crate::device::{Device, Pd};
 use crate::queue::memory::Region;
 use crate::values::{
     Addressing, Endpoint, Error, Gid, GidType, LocalAddress, Path, PeerKey, Placement, Resolved,
-    Result, TransportKind, pkey_index,
+    Result, TransportKind, is_among, pkey_index,
 };
 
 const DEFAULT_QKEY: u64 = 0x1111_1111;
@@ -55,7 +55,7 @@ impl Setup {
                 let policy = options.placement.unwrap_or_default();
                 service_level = policy.service_level(options.service_level, adaptive)?;
                 // That forcing keeps the order on such a level has never been shown.
-                placement.may_reorder |= adaptive >> service_level & 1 == 1;
+                placement.may_reorder |= is_among(adaptive, service_level);
             }
         }
         let endpoint = Endpoint {
@@ -114,7 +114,8 @@ impl Setup {
                 Err("the port is InfiniBand, and the peer has no LID")
             }
             GidType::InfiniBand => {
-                let other_subnet = peer.gid.0[..8] != local.gid.0[..8];
+                let subnet = |gid: Gid| GlobalIdentifier::from_array(gid.0).subnet_prefix();
+                let other_subnet = subnet(peer.gid) != subnet(local.gid);
                 Ok(has_gid && (other_subnet || local.grh_required || options.gid_index.is_some()))
             }
             GidType::RoceV1 | GidType::RoceV2 if has_gid => Ok(true),

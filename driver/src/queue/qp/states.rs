@@ -20,10 +20,6 @@ const ACK_INTERVAL: u32 = 256;
 /// In `rnr_retry`: for ever.
 const ENDLESS: u8 = 7;
 
-pub(super) fn mtu_field(mtu: Mtu) -> mlx5_prm::Mtu {
-    mlx5_prm::Mtu::from_raw(u3::new(mtu as u8))
-}
-
 /// The firmware object, which a queue pair's send and receive sides share.
 #[derive(Debug)]
 pub(crate) struct Core {
@@ -83,7 +79,7 @@ impl Core {
             .with_pd(pd)
             .with_cqn_snd(send_cq)
             .with_cqn_rcv(receive_cq)
-            .with_mtu(mtu_field(Mtu::Bytes4096))
+            .with_mtu(Mtu::Bytes4096.field())
             .with_log_msg_max(log2(Mtu::Bytes4096.bytes()))
     }
 
@@ -133,7 +129,7 @@ impl Core {
         }
         let atomic_mode = options.atomic_mode(self.device().caps());
         let context = (self.context(setup))
-            .with_mtu(mtu_field(peer.map_or(endpoint.mtu, |(peer, _)| peer.mtu.min(endpoint.mtu))))
+            .with_mtu(peer.map_or(endpoint.mtu, |(peer, _)| peer.mtu.min(endpoint.mtu)).field())
             .with_log_msg_max(log2(MAX_MESSAGE as u32))
             .with_atomic_mode(atomic_mode)
             .with_rae(atomic_mode != AtomicMode::NONE)

@@ -3,7 +3,6 @@
 use mlx5_prm::{AtomicMode, CqeGranularity, CreateDctIn, Dctc, QueryDctIn, u20, u24};
 
 use super::flush;
-use super::states::mtu_field;
 use super::{Options, Setup};
 use crate::device::{FirmwareObject, Pd, Uses};
 use crate::queue::memory::Region;
@@ -65,7 +64,7 @@ impl DcTarget {
             .with_port(port)
             .with_pkey_index(setup.pkey_index)
             .with_counter_set_id(setup.counter_set)
-            .with_mtu(mtu_field(endpoint.mtu))
+            .with_mtu(endpoint.mtu.field())
             .with_my_addr_index(local.gid_index)
             .with_hop_limit(options.hop_limit)
             .with_flow_label(u20::new(options.flow_label.unwrap_or(0)))
