@@ -56,7 +56,7 @@ pub(crate) trait Backend: Debug + Send + Sync {
     fn alloc_pd(&self) -> Result<(u32, Box<dyn Domain>)>;
 
     /// Allocates doorbell registers.
-    fn alloc_uar(&self) -> Result<(UarPage, Box<dyn Resource>)>;
+    fn alloc_uar(&self, writers: Writers) -> Result<(UarPage, Box<dyn Resource>)>;
 
     /// Prepares writable memory for umems to be cut from it.
     fn attach(&self, memory: Span) -> Result<Box<dyn Attached>>;
@@ -98,6 +98,15 @@ pub(crate) trait Backend: Debug + Send + Sync {
     fn refresh(&self) {
         self.collect_events();
     }
+}
+
+/// Who will write a doorbell register, which decides how it is best mapped.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Writers {
+    /// One queue, which can use BlueFlame if the page is write-combining.
+    One,
+    /// Any threads at once, with no lock. libmlx5 and UCX do that only on a non-cached page.
+    Many,
 }
 
 /// Something that the device holds for us. Dropping it without releasing it leaks it.

@@ -7,6 +7,7 @@ use mlx5_prm::u24;
 
 use super::pool::{Pool, Share};
 use super::{Dependency, Device, DmaBuffer, Holding, Uar};
+use crate::backend::Writers;
 use crate::values::{Result, log};
 
 /// Each record has a cache line to itself, as its queue may have a core to itself.
@@ -30,14 +31,23 @@ impl Doorbells {
     }
 }
 
-/// A queue's doorbell record. It holds what its last user left: the ring that takes it resets it.
+/// A queue's doorbell record. It starts as zeros, also in the words for which the queue has no ring.
 #[derive(Debug, Clone)]
 pub(crate) struct Record(Arc<Share<DmaBuffer>>);
 
 impl Record {
+    #[allow(unsafe_code)]
     pub(crate) fn new(device: &Device) -> Result<Self> {
+        // A child of `fork` has none of the pages.
+        device.backend()?;
         let page = || DmaBuffer::new(device, RECORD_BYTES * RECORDS_PER_PAGE, false);
-        Ok(Self(device.0.doorbells.records.take(|| Ok((page()?, RECORDS_PER_PAGE)))?.into()))
+        let share = device.0.doorbells.records.take(|| Ok((page()?, RECORDS_PER_PAGE)))?;
+        if share.reused {
+            // SAFETY: the pool gives a share to one user at a time. The last one's came back only
+            // when its queue was destroyed and no handle to its record was left.
+            unsafe { share.resource.part(share.index * RECORD_BYTES, RECORD_BYTES).clear() };
+        }
+        Ok(Self(share.into()))
     }
 
     pub(crate) fn page(&self) -> &DmaBuffer {
@@ -78,7 +88,7 @@ impl Register {
             return Self::shared(device);
         }
         let share = pool.take(|| {
-            let uar = device.alloc_uar()?;
+            let uar = device.alloc_uar(Writers::One)?;
             let registers = uar.registers().len();
             Ok((uar, registers))
         });
@@ -86,7 +96,7 @@ impl Register {
     }
 
     pub(crate) fn shared(device: &Device) -> Result<Self> {
-        let page = || Ok((device.alloc_uar()?, QUEUES_PER_SHARED_PAGE));
+        let page = || Ok((device.alloc_uar(Writers::Many)?, QUEUES_PER_SHARED_PAGE));
         Ok(Self { share: device.0.doorbells.shared.take(page)?.into(), exclusive: false })
     }
 

@@ -8,7 +8,7 @@ use std::{fmt, mem};
 use mlx5_prm::Command;
 
 use super::Device;
-use crate::backend::{RawObject, Resource, Signal, UarPage, typed};
+use crate::backend::{RawObject, Resource, Signal, UarPage, Writers, typed};
 use crate::values::{Result, lock, log};
 
 /// What must outlive a resource.
@@ -149,9 +149,9 @@ impl Device {
         Ok(typed(command, &[], |input, output| self.backend()?.general(input, output))?.1)
     }
 
-    /// Allocates doorbell registers: write-combining if there are any, else non-cached.
-    pub(crate) fn alloc_uar(&self) -> Result<Uar> {
-        let (page, resource) = self.backend()?.alloc_uar()?;
+    /// Allocates doorbell registers.
+    pub(crate) fn alloc_uar(&self, writers: Writers) -> Result<Uar> {
+        let (page, resource) = self.backend()?.alloc_uar(writers)?;
         Ok(Uar { page, _held: Held::new(self, resource, Kept::new()) })
     }
 

@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use mlx5_prm::Command;
 
 use self::sealed::Sealed;
-use crate::backend::Span;
+use crate::backend::{Span, Writers};
 use crate::device;
 use crate::device::{Device, DmaBuffer, Uses};
 use crate::queue::cq::Cq;
@@ -153,8 +153,9 @@ impl Object {
 pub struct Umem(DmaBuffer);
 
 impl Umem {
-    /// Allocates and registers `len` bytes that the device may read and write. From 2 MiB on, and
-    /// before Linux 5.13 always, a ring must start at offset 0.
+    /// Allocates and registers `len` bytes that the device may read and write. A ring must start at
+    /// offset 0 in a umem of 2 MiB or more, and in any umem before Linux 5.13, or before 6.7 if the
+    /// host's pages are larger than 4 KiB.
     pub fn new(device: &Device, len: usize) -> Result<Self> {
         DmaBuffer::new(device, len, true).map(Self)
     }
@@ -194,7 +195,7 @@ pub struct Uar(device::Uar);
 impl Uar {
     /// Allocates them: write-combining if the platform allows.
     pub fn new(device: &Device) -> Result<Self> {
-        device.alloc_uar().map(Self)
+        device.alloc_uar(Writers::One).map(Self)
     }
 
     /// The value for a context's `uar_page`.

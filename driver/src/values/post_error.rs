@@ -29,6 +29,10 @@ pub enum PostError {
     /// A queue with [replay](crate::replay) is full of failed requests, which polling does not free.
     #[error("the queue has failed; take its outstanding requests")]
     Failed,
+    /// A DC initiator could not register the word that a fence needs for a target with only relaxed
+    /// keys. It cannot happen on a queue that has itself resolved such a destination.
+    #[error("the queue cannot register the memory that a fence needs; its `destination` says why")]
+    OutOfResources,
 }
 
 impl From<OutOfBounds> for PostError {

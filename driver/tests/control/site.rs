@@ -15,7 +15,7 @@ pub(crate) fn context<T: Transport, R: Tracking>(qp: &Qp<T, R>) -> Qpc {
 }
 
 fn run<C: prm::Command>(end: &End, command: &C) -> C::Output {
-    // SAFETY: these commands are about the port and its counters, and name no memory.
+    // SAFETY: these commands are queries or about the port and its counters, and name no memory.
     unsafe { raw::execute(end.pd.device(), command) }.unwrap()
 }
 
@@ -174,6 +174,57 @@ fn roce_claims_its_mac_in_the_table_and_the_list() {
     empty_list.field_select_mut().set_addresses_list(true);
     run(&b, &empty_list);
     assert_eq!(arrivals!(a, b), [false; 3]);
+}
+
+#[test]
+fn a_refused_claim_leaves_the_port_open_as_in_linux() {
+    let refusal = sim::CommandFault::refuse(prm::CommandStatus::BAD_PARAM);
+    let list = refusal.only(prm::CommandOpcode::MODIFY_NIC_VPORT_CONTEXT).after(1);
+    for fault in [list, refusal.only(prm::CommandOpcode::SET_L2_TABLE_ENTRY)] {
+        let function = Fabric::stepped(1).add(cx8_with(Quirk::L2Table));
+        function.add_command_fault(fault);
+        let device = Device::on_sim(&function).unwrap();
+        assert_eq!(function.clear_command_faults(), 0, "the fault has struck");
+        assert_eq!(device.port().unwrap().state, PortState::Active);
+    }
+}
+
+#[test]
+fn a_function_without_a_mac_says_how_to_give_it_one() {
+    let function = Fabric::stepped(1).add(cx8_with(Quirk::NoMac));
+    assert_refused(Device::on_sim(&function), "ip link set");
+    assert_eq!(function.objects(), []);
+}
+
+#[test]
+fn a_relaxed_key_relaxes_reads_too_and_a_strict_one_does_not() {
+    let (_fabric, a, _b) = ends();
+    let region = Region::new(&a.pd, 64, Access::RELAXED_ORDERING).unwrap();
+    let relaxed = |slice: LocalSlice| {
+        let index = prm::Mkey::new().with_key(slice.key()).index();
+        let key = *run(&a, &prm::QueryMkeyIn::new().with_mkey_index(index)).memory_key_mkey_entry();
+        [key.relaxed_ordering_write(), key.relaxed_ordering_read()]
+    };
+    assert_eq!([region.local(), a.memory.local()].map(relaxed), [[true; 2], [false; 2]]);
+}
+
+#[test]
+fn a_queue_finds_nothing_of_the_last_user_in_its_doorbell_record() {
+    let (_fabric, a, _b) = ends();
+    let looped = |qp: Unconnected| {
+        let itself = qp.endpoint();
+        qp.connect(&itself).unwrap()
+    };
+    let (qp, mut receives) = a.rc().create().unwrap();
+    let qp = looped(qp);
+    receives.post((), 0).unwrap();
+    let (send_word, receive_word) = (qp.memory().record, receives.memory().record.cast::<u32>());
+    drop((qp, receives));
+
+    let heir = looped(a.rc().create_send_only().unwrap());
+    assert_eq!(heir.memory().record, send_word);
+    // SAFETY: the word is in the heir's record, which the device only reads.
+    assert_eq!(unsafe { receive_word.read_volatile() }, 0);
 }
 
 #[test]

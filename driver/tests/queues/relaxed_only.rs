@@ -3,8 +3,8 @@
 use std::sync::{Arc, Mutex};
 
 use mlx5::prm::wqe::SendWqe;
-use mlx5::prm::{CqeSyndrome, FenceMode, WqeOpcode};
-use mlx5::sim::{Fabric, Profile, Record};
+use mlx5::prm::{CommandStatus, CqeSyndrome, FenceMode, WqeOpcode};
+use mlx5::sim::{CommandFault, Fabric, Profile, Record};
 use mlx5::{
     Bytes, Dc, DcTarget, Destination, Endpoint, Inline, PostError, Qp, QpBuilder, Request,
     SrqBuilder, TransportKind,
@@ -56,7 +56,7 @@ fn writes_to_such_a_card_pass_each_other_unless_fenced_whatever_the_senders_card
 
 #[test]
 fn a_fenced_dc_write_waits_for_a_read_from_its_target() {
-    for ((mut a, b), read) in pairs(0).into_iter().zip([8, 0]) {
+    for (mut a, b) in pairs(0) {
         let (mut qp, to, _target) = dc(&a, &b, 8);
         let seen = Arc::new(Mutex::new(Vec::new()));
         let wqes = seen.clone();
@@ -76,7 +76,7 @@ fn a_fenced_dc_write_waits_for_a_read_from_its_target() {
         let (plain, strong) = (FenceMode::NONE, FenceMode::STRONG_ORDERING);
         let (write, fetch) = (WqeOpcode::RDMA_WRITE, WqeOpcode::RDMA_READ);
         let expected =
-            [(write, plain, 4), (fetch, strong, read), (write, strong, 4), (write, plain, 4)];
+            [(write, plain, 4), (fetch, strong, 8), (write, strong, 4), (write, plain, 4)];
         assert_eq!(*seen.lock().unwrap(), expected);
     }
 }
@@ -110,4 +110,26 @@ fn the_read_and_its_write_go_together_and_complete_as_one() {
         assert_eq!(error.cookie(), Some(9));
         assert_ne!(error.syndrome(), Some(CqeSyndrome::WR_FLUSH_ERR));
     }
+}
+
+#[test]
+fn an_initiator_with_strict_keys_registers_its_word_only_when_it_needs_one() {
+    let [_, (mut a, b)] = pairs(0);
+    let (_resolver, to, target) = dc(&a, &b, 8);
+    let keys = |end: &End| end.watch.0.objects().into_iter().find(|kind| kind.0 == "memory key");
+    let before = keys(&a);
+    let mut qp = QpBuilder::dc(&a.pd, &a.cq).create_initiator().unwrap();
+    let write = Request::write(a.slice(0, 4), b.remote(0, 4)).signalled();
+    qp.post_to(&to, write.cookie(1)).unwrap();
+    assert_eq!(keys(&a), before);
+
+    qp.fence();
+    a.watch.0.add_command_fault(CommandFault::refuse(CommandStatus::BAD_PARAM).repeated());
+    assert_eq!(qp.post_to(&to, write.cookie(2)), Err(PostError::OutOfResources));
+    assert_refused(qp.destination(&target.endpoint()), "CREATE_MKEY");
+    a.watch.0.clear_command_faults();
+    // The fence is still due.
+    qp.post_to(&to, write.cookie(3)).unwrap();
+    assert_eq!(keys(&a), before.map(|(kind, count)| (kind, count + 1)));
+    assert_eq!(a.cookies(), [1, 3]);
 }

@@ -211,7 +211,9 @@ impl Firmware {
         let guid = address.guid();
         let mut context =
             self.vport.nic.with_system_image_guid(guid).with_port_guid(guid).with_node_guid(guid);
-        context.permanent_address_mut().set_mac_addr(address.mac());
+        if !self.profile.has(Quirk::NoMac) {
+            context.permanent_address_mut().set_mac_addr(address.mac());
+        }
         Ok(QueryNicVportContextOut::new().with_nic_vport_context(context))
     }
 

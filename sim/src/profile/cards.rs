@@ -206,6 +206,7 @@ fn announce_site(pages: &mut CapPages, quirk: Quirk) {
         Quirk::L2Table => {
             general = general.with_eswitch_manager(true).with_log_max_l2_table(log(6))
         }
+        Quirk::NoMac => {}
         Quirk::PortLeftDown => {
             general = general.with_eswitch_manager(true).with_uplink_follow(true)
         }

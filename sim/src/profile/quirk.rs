@@ -74,6 +74,8 @@ quirks! {
     L2Table = "l2-table",
     /// The port is Ethernet, and it and its uplink start down, as Linux leaves them.
     PortLeftDown = "port-left-down",
+    /// The port is Ethernet, and reports a MAC of zeros, as a virtual function does until it is given one.
+    NoMac = "no-mac",
     /// A reset raises a port that a driver has taken down.
     ResetRaisesPort = "reset-raises-port",
     /// The port is a bond of two Ethernet ports.

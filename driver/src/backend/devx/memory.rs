@@ -101,6 +101,16 @@ fn pinning(kernel: &Kernel, len: usize, cause: std::io::Error) -> Error {
     kernel.health().err().unwrap_or_else(|| Error::pinning(len, cause))
 }
 
+/// Whether a umem may have been refused for its page `sizes` alone. Linux before 5.13 knows no such
+/// attribute. Before 6.7 it uses no page smaller than the host's, which on aarch64 is often 64 KiB.
+fn refuses_page_sizes(cause: &std::io::Error, sizes: u64, host_page: usize) -> bool {
+    match errno(cause) {
+        Some(Errno::PROTONOSUPPORT) => true,
+        Some(Errno::INVAL) => sizes < host_page as u64,
+        _ => false,
+    }
+}
+
 /// The kernel pins each umem by itself, so nothing is done ahead.
 #[derive(Debug)]
 pub(super) struct DevxAttached(pub(super) Span, pub(super) Arc<Kernel>);
@@ -140,8 +150,8 @@ impl Attached for DevxAttached {
         }) {
             // The older call lets the kernel choose any page size, which is why a ring always
             // starts its umem.
-            Err(cause) if errno(&cause) == Some(Errno::PROTONOSUPPORT) => {
-                log!(info, "the kernel is older than Linux 5.13, so it chooses a umem's page size");
+            Err(cause) if refuses_page_sizes(&cause, pgsz_bitmap, rustix::param::page_size()) => {
+                log!(info, "the kernel is too old to be told a umem's page size, so it chooses");
                 // SAFETY: `kernel` keeps the context open, and the registration keeps the span.
                 Handle::new(unsafe { (api.mlx5dv_devx_umem_reg)(context, addr, size, access) })
             }
@@ -170,4 +180,23 @@ pub(crate) unsafe fn verbs_region(
     let (address, len) = (region.addr.addr() as u64, region.length as u64);
     let local = LocalSlice { address, len, key: region.lkey };
     (region.pd.addr() == domain).then(|| (local, RemoteSlice::new(address, len, region.rkey)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_older_call_is_tried_just_when_the_page_sizes_can_be_at_fault() {
+        let (small, large) = (ADAPTER_PAGE as u64, (2 * LARGEST_PAGE - ADAPTER_PAGE) as u64);
+        for (cause, sizes, host_page, again) in [
+            (Errno::PROTONOSUPPORT, large, 4096, true),
+            (Errno::INVAL, small, 65536, true),
+            (Errno::INVAL, large, 65536, false),
+            (Errno::INVAL, small, 4096, false),
+            (Errno::NOMEM, small, 65536, false),
+        ] {
+            assert_eq!(refuses_page_sizes(&cause.into(), sizes, host_page), again, "{cause}");
+        }
+    }
 }

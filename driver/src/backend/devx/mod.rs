@@ -28,7 +28,7 @@ use self::memory::{DevxAttached, DevxDomain};
 use self::object::{DevxObject, Kernel, Owned};
 use super::hub::EventHub;
 use super::{Attached, Backend, Domain, RawObject, Resource, Server, Span, UarPage};
-use crate::backend::typed;
+use crate::backend::{Writers, typed};
 use crate::values::lock;
 use crate::values::{Error, Gid, LocalAddress, Port, Result};
 
@@ -141,8 +141,8 @@ impl Backend for Devx {
         }
     }
 
-    fn alloc_uar(&self) -> Result<(UarPage, Box<dyn Resource>)> {
-        object::alloc_uar(&self.kernel)
+    fn alloc_uar(&self, writers: Writers) -> Result<(UarPage, Box<dyn Resource>)> {
+        object::alloc_uar(&self.kernel, writers)
     }
 
     fn attach(&self, memory: Span) -> Result<Box<dyn Attached>> {

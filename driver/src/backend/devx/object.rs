@@ -13,7 +13,9 @@ use super::context::{Context, Handle, errno, status};
 use super::events::Listener;
 use super::sys;
 use crate::backend::hub::Ticket;
-use crate::backend::{ADAPTER_PAGE, RawObject, Resource, Signal, UarPage, check_status, header};
+use crate::backend::{
+    ADAPTER_PAGE, RawObject, Resource, Signal, UarPage, Writers, check_status, header,
+};
 use crate::values::{Error, Result, Subject, log};
 
 /// The kernel's interface gives a mailbox's length 16 bits, and libibverbs aborts on more.
@@ -182,21 +184,35 @@ impl Resource for DevxUar {
     }
 }
 
-/// Takes the best register there is: write-combining, non-cached, or the context's shared one.
-pub(super) fn alloc_uar(kernel: &Arc<Kernel>) -> Result<(UarPage, Box<dyn Resource>)> {
+/// Takes the best register that `alloc` gives, and says whether it is write-combining. The plain
+/// non-cached one is the context's own, on which libmlx5 arms every CQ.
+fn best_uar<T>(writers: Writers, alloc: impl Fn(u32) -> io::Result<T>) -> io::Result<(T, bool)> {
+    let combining = || alloc(sys::MLX5DV_UAR_ALLOC_TYPE_BF).map(|uar| (uar, true));
+    let non_cached = |kind| alloc(kind).map(|uar| (uar, false));
+    match writers {
+        Writers::One => combining()
+            .or_else(|cause| {
+                log!(info, "there is no write-combining register, so no BlueFlame: {cause}");
+                non_cached(sys::MLX5DV_UAR_ALLOC_TYPE_NC_DEDICATED)
+            })
+            .or_else(|_| non_cached(sys::MLX5DV_UAR_ALLOC_TYPE_NC)),
+        Writers::Many => non_cached(sys::MLX5DV_UAR_ALLOC_TYPE_NC).or_else(|cause| {
+            log!(info, "there is no non-cached register, so queues share another: {cause}");
+            combining()
+        }),
+    }
+}
+
+pub(super) fn alloc_uar(
+    kernel: &Arc<Kernel>,
+    writers: Writers,
+) -> Result<(UarPage, Box<dyn Resource>)> {
     let context = &kernel.context;
     // SAFETY: the context is open.
     let alloc =
         |kind| Handle::new(unsafe { (context.api.mlx5dv_devx_alloc_uar)(context.get(), kind) });
-    let combining = alloc(sys::MLX5DV_UAR_ALLOC_TYPE_BF);
-    let write_combining = combining.is_ok();
-    if let Err(cause) = &combining {
-        log!(info, "{} gives no write-combining register, so no BlueFlame: {cause}", context.name);
-    }
-    let uar = combining
-        .or_else(|_| alloc(sys::MLX5DV_UAR_ALLOC_TYPE_NC_DEDICATED))
-        .or_else(|_| alloc(sys::MLX5DV_UAR_ALLOC_TYPE_NC))
-        .map_err(kernel.refused("allocate a doorbell register"))?;
+    let (uar, write_combining) =
+        best_uar(writers, alloc).map_err(kernel.refused("allocate a doorbell register"))?;
 
     // SAFETY: the UAR is alive.
     let (register, id) = unsafe { ((*uar.get()).reg_addr.cast::<u8>(), (*uar.get()).page_id) };
@@ -205,4 +221,29 @@ pub(super) fn alloc_uar(kernel: &Arc<Kernel>) -> Result<(UarPage, Box<dyn Resour
     let base = NonNull::new(register.wrapping_sub(offset)).expect("a UAR is never at address 0");
     let page = UarPage { id, base, registers: vec![offset], write_combining };
     Ok((page, Box::new(DevxUar(uar, kernel.clone()))))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::sys::{
+        MLX5DV_UAR_ALLOC_TYPE_BF as BF, MLX5DV_UAR_ALLOC_TYPE_NC as NC,
+        MLX5DV_UAR_ALLOC_TYPE_NC_DEDICATED as DEDICATED,
+    };
+    use super::*;
+
+    #[test]
+    fn many_writers_get_a_write_combining_page_only_if_there_is_no_other() {
+        let taken = |offered: &[u32]| {
+            let alloc = |kind| match offered.contains(&kind) {
+                true => Ok(kind),
+                false => Err(Errno::OPNOTSUPP.into()),
+            };
+            [Writers::One, Writers::Many].map(|writers| best_uar(writers, alloc).ok())
+        };
+        assert_eq!(taken(&[BF, NC, DEDICATED]), [Some((BF, true)), Some((NC, false))]);
+        assert_eq!(taken(&[NC, DEDICATED]), [Some((DEDICATED, false)), Some((NC, false))]);
+        assert_eq!(taken(&[NC]), [Some((NC, false)); 2]);
+        assert_eq!(taken(&[BF]), [Some((BF, true)); 2]);
+        assert_eq!(taken(&[]), [None; 2]);
+    }
 }

@@ -51,7 +51,10 @@ impl Domain for PciDomain {
         let octwords = (pages.len() / PAGES_PER_OCTWORD) as u32;
 
         Registration::of_keys(mapping, contexts, |context| {
+            // As Linux's `set_mkc_access_pd_addr_fields`.
+            let reads = context.relaxed_ordering_write() && firmware.caps.relaxed_ordering_read();
             let context = context
+                .with_relaxed_ordering_read(reads)
                 .with_pd(u24::new(self.0.number()))
                 .with_access_mode(AccessMode::MTT)
                 .with_log_page_size(Log2::from_count(page as u64).expect("a power of two"))

@@ -29,7 +29,7 @@ use self::object::PciObject;
 use self::port::Link;
 use super::hub::EventHub;
 use super::{ADAPTER_PAGE, Attached, Backend, Domain, RawObject, Resource, Server, Span, UarPage};
-use crate::backend::Identity;
+use crate::backend::{Identity, Writers};
 use crate::values::{Error, Gid, LocalAddress, Port, Result};
 
 /// What the caller chooses for a function that no kernel driver runs.
@@ -90,7 +90,7 @@ impl Backend for Pci {
         Ok((pd.number(), Box::new(PciDomain(pd))))
     }
 
-    fn alloc_uar(&self) -> Result<(UarPage, Box<dyn Resource>)> {
+    fn alloc_uar(&self, _: Writers) -> Result<(UarPage, Box<dyn Resource>)> {
         let (function, caps) = (self.firmware.function(), &self.firmware.caps);
         let uar = Box::new(PciObject::own(&self.firmware, &AllocUarIn::new(), &[])?);
         let base = function.uar_page(uar.number()).inspect_err(|_| _ = uar.destroy())?;

@@ -56,6 +56,13 @@ impl Link {
 
         let vport = queue.run(&QueryNicVportContextIn::new())?;
         let mac = vport.nic_vport_context().permanent_address().mac_addr();
+        if mac == [0; 6] {
+            return Err(Error::Address(
+                "the function has no MAC address, as is usual for a new virtual function; give it \
+                 one on the host with `ip link set PF vf NUMBER mac ADDRESS`"
+                    .into(),
+            ));
+        }
         let gid = match address {
             Some(IpAddr::V4(address)) => Gid(address.to_ipv6_mapped().octets()),
             Some(IpAddr::V6(address)) => Gid(address.octets()),
@@ -92,6 +99,18 @@ impl Link {
     }
 }
 
+/// Says whether firmware took a step. Linux goes on after a refusal of any of these: a virtual
+/// function has no say in some, and RoCE may well work without them.
+fn attempt<T>(outcome: Result<T>) -> Result<bool> {
+    match outcome {
+        Err(error @ Error::Command { .. }) => {
+            log!(info, "the port is opened without this step, and may pass no frames: {error}");
+            Ok(false)
+        }
+        outcome => outcome.map(|_| true),
+    }
+}
+
 /// Has frames for `mac` passed to this function, as Linux's Ethernet driver does for its interface.
 /// Says whether that took an entry in the L2 table.
 fn claim(Firmware { queue, caps, .. }: &Firmware, mac: [u8; 6]) -> Result<bool> {
@@ -100,33 +119,22 @@ fn claim(Firmware { queue, caps, .. }: &Firmware, mac: [u8; 6]) -> Result<bool> 
     list.field_select_mut().set_addresses_list(true);
     list.nic_vport_context_mut().set_allowed_list_type(VportListType::UNICAST.raw());
     list.nic_vport_context_mut().set_allowed_list_size(1);
-    queue.run_with(&list, address.as_bytes())?;
+    attempt(queue.run_with(&list, address.as_bytes()))?;
 
     let has_table = caps.eswitch_manager() && caps.log_max_l2_table().count() > 1;
-    if has_table {
-        queue
-            .run(&SetL2TableEntryIn::new().with_table_index(L2_INDEX).with_mac_address(address))?;
-    }
-    Ok(has_table)
+    let entry = SetL2TableEntryIn::new().with_table_index(L2_INDEX).with_mac_address(address);
+    Ok(has_table && attempt(queue.run(&entry))?)
 }
 
-/// Undoes what Linux did when its interface went down. As `mlx5e_modify_admin_state` does, it goes
-/// on after a refusal: a virtual function has no say in this.
+/// Undoes what Linux's `mlx5e_modify_admin_state` did when its interface went down.
 fn raise(Firmware { queue, caps, .. }: &Firmware) -> Result<()> {
-    let tolerate = |result| match result {
-        Err(error @ Error::Command { .. }) => {
-            log!(info, "the port is left as it is: {error}");
-            Ok(())
-        }
-        result => result,
-    };
     let up = PaosReg::new().with_local_port(PORT).with_ase(true).with_admin(PortStatus::UP);
-    tolerate(access_register(queue, AccessRegisterOp::WRITE, RegisterId::PAOS, up).map(drop))?;
+    attempt(access_register(queue, AccessRegisterOp::WRITE, RegisterId::PAOS, up))?;
     if caps.uplink_follow() && caps.eswitch_manager() {
         let follow = ModifyVportStateIn::new()
             .with_op_mod(VportStateOp::UPLINK.raw())
             .with_admin_state(VportAdminState::FOLLOW.raw());
-        tolerate(queue.run(&follow).map(drop))?;
+        attempt(queue.run(&follow))?;
     }
     Ok(())
 }

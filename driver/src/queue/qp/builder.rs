@@ -9,7 +9,7 @@ use crate::device::Pd;
 use crate::queue::cq::CqHandle;
 use crate::queue::recv::{RecvQueue, SrqHandle};
 use crate::tracking::{NoReplay, Replay, Tracking};
-use crate::values::{Access, Dc, Mtu, PlacementPolicy, Rc, Result, Transport, Ud};
+use crate::values::{Dc, Mtu, PlacementPolicy, Rc, Result, Transport, Ud};
 
 /// The options of a queue pair or a DC target. One builder can create any number of them.
 ///
@@ -232,7 +232,7 @@ impl QpBuilder<Dc> {
     /// Creates an initiator.
     pub fn create_initiator(&self) -> Result<Qp<Dc>> {
         let mut qp = self.build(Receives::None)?.0;
-        qp.setup.flush_word = flush::word(&self.pd, &qp.setup.endpoint, Access::LOCAL_WRITE)?;
+        qp.setup.landing = Some(flush::Landing::new(&self.pd, &qp.setup.endpoint)?);
         qp.started()
     }
 

@@ -111,6 +111,10 @@ impl Qp<Dc> {
                 "the target's MTU is {theirs} and the initiator's {ours}; create it with that MTU"
             )));
         }
+        if target.flush_word.is_some() {
+            // Here a failure can be explained, and no post has to wait for it.
+            self.landing()?;
+        }
         self.resolve(target, target.key)
     }
 

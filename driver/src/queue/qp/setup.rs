@@ -4,9 +4,9 @@ use std::hash::{BuildHasher, RandomState};
 
 use mlx5_prm::{GlobalIdentifier, u4, u20, u24};
 
+use super::flush::Landing;
 use super::options::Options;
 use crate::device::{Device, Pd};
-use crate::queue::memory::Region;
 use crate::values::{
     Addressing, Endpoint, Error, Gid, GidType, LocalAddress, Path, PeerKey, Placement, Resolved,
     Result, TransportKind, is_among, pkey_index,
@@ -28,8 +28,8 @@ pub(super) struct Setup {
     pub(super) placement: Resolved,
     pub(super) endpoint: Endpoint,
     pub(super) has_recv_queue: bool,
-    /// Where a DC initiator with only relaxed keys reads into; see [`flush`](super::flush).
-    pub(super) flush_word: Option<Region>,
+    /// For a DC initiator.
+    pub(super) landing: Option<Landing>,
     pub(super) service_level: u8,
     pub(super) traffic_class: u8,
     pub(super) pkey_index: u16,
@@ -86,7 +86,7 @@ impl Setup {
             placement,
             endpoint,
             has_recv_queue: false,
-            flush_word: None,
+            landing: None,
             service_level,
             traffic_class: options.traffic_class.unwrap_or(match local.gid_type {
                 GidType::RoceV2 => site.traffic_class.unwrap_or(DEFAULT_TRAFFIC_CLASS),

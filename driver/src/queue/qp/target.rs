@@ -8,7 +8,7 @@ use crate::device::{FirmwareObject, Pd, Uses};
 use crate::queue::memory::Region;
 use crate::queue::recv::SrqHandle;
 use crate::values::{
-    Access, Endpoint, FlushWord, GidType, Placement, Result, TransportKind, dscp, priority,
+    Endpoint, FlushWord, GidType, Placement, Result, TransportKind, dscp, priority,
 };
 
 /// The receiving end of the dynamically connected transport. Any number of initiators reach it,
@@ -42,7 +42,7 @@ impl DcTarget {
         let Setup { local, placement, endpoint, .. } = setup;
         // On a bond, Linux spreads targets by naming the bond's own ports here.
         let port = pd.device().next_port(setup.bond_ports).map_or(local.port, |port| port.value());
-        let word = flush::word(pd, &endpoint, Access::REMOTE_READ)?;
+        let word = flush::word(pd, &endpoint)?;
         let user_index =
             srq.claim(pd.device(), TransportKind::Dc, placement)?.attach(options.context)?;
         let atomic_mode = options.atomic_mode(pd.device().caps());
