@@ -60,9 +60,16 @@ impl Listed {
 
 pub(crate) const LISTED: &[Listed] = &[
     // Linux repeats these in every transition. UCX and rdma-core's `dr_devx.c` leave them out, as
-    // we do. Neither makes a UD QP through DEVX, so for UD it is inferred that firmware agrees.
+    // we do. Neither makes a UD QP through DEVX, so for UD we follow Linux.
     Listed {
-        purposes: &["RST2INIT_QP", "INIT2RTR_QP", "RTR2RTS_QP"],
+        purposes: &[
+            "RST2INIT_QP RC",
+            "INIT2RTR_QP RC",
+            "RTR2RTS_QP RC",
+            "RST2INIT_QP DCI",
+            "INIT2RTR_QP DCI",
+            "RTR2RTS_QP DCI",
+        ],
         fields: &[("st", Theirs), ("pd", Theirs), ("cqn_snd", Theirs), ("cqn_rcv", Theirs)],
     },
     // The same for fields that we set in just the one transition that takes them.
@@ -70,11 +77,7 @@ pub(crate) const LISTED: &[Listed] = &[
         purposes: &["RST2INIT_QP", "INIT2RTR_QP", "RTR2RTS_QP UD"],
         fields: &[("log_ack_req_freq", Theirs)],
     },
-    Listed { purposes: &["INIT2RTR_QP", "RTR2RTS_QP"], fields: &[("pm_state", Theirs)] },
-    Listed {
-        purposes: &["RST2INIT_QP UD", "RTR2RTS_QP UD"],
-        fields: &[("mtu", Theirs), ("log_msg_max", Theirs)],
-    },
+    Listed { purposes: &["INIT2RTR_QP RC", "RTR2RTS_QP RC"], fields: &[("pm_state", Theirs)] },
     // Verbs passes on a whole path, though a DCI's is in each WQE. UCX sends what we do.
     Listed {
         purposes: &["INIT2RTR_QP DCI"],
@@ -147,26 +150,15 @@ pub(crate) const LISTED: &[Listed] = &[
             ("dp_ordering_force", Ours(1)),
         ],
     },
-    // UCX has a default traffic class on RoCE v2. Ours is 0, as in verbs.
-    Listed {
-        purposes: &["INIT2RTR_QP RC", "CREATE_DCT"],
-        fields: &[("dscp", Theirs), ("tclass", Theirs)],
-    },
     // The message-based SRQ and its capability page, which no released driver uses.
     Listed { purposes: &["CREATE_RMP LINKED_LIST_STRIDING"], fields: &[("", Unmatched)] },
     Listed { purposes: &["CREATE_QP RC"], fields: &[("qpc_ext", Ours(1))] },
     Listed { purposes: &["QUERY_HCA_CAP"], fields: &[("op_mod", Ours(0x51))] },
-    // One EQ takes just the events that we report. Each is among those that Linux asks for.
-    Listed { purposes: &["CREATE_EQ"], fields: &[("event_bitmask", Ours(0x1f_0a30 << 64))] },
-    // Linux's Ethernet driver sets these. On VFIO we only turn RoCE on, as its RDMA driver does.
+    // Our EQ for asynchronous events takes just those that we report. Linux asks for each of them.
+    Listed { purposes: &["CREATE_EQ"], fields: &[("event_bitmask", Ours(0x1f_0230 << 64))] },
+    // Linux's Ethernet driver sets these. On VFIO the frame size stays, and nothing is multicast.
     Listed {
         purposes: &["MODIFY_NIC_VPORT_CONTEXT"],
-        fields: &[
-            ("addresses_list", Theirs),
-            ("allowed_list_size", Theirs),
-            ("allowed_list_type", Theirs),
-            ("mtu", Theirs),
-            ("promisc", Theirs),
-        ],
+        fields: &[("allowed_list_type", Theirs), ("mtu", Theirs), ("promisc", Theirs)],
     },
 ];

@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
-use mlx5::{Access, Cq, Device, Error, Event, Fault, Pd, Region};
+use mlx5::{Access, Cq, Device, Error, Event, Fault, Pd, QpBuilder, Region, Request, SrqBuilder};
 
 use crate::{Link, PATIENCE};
 
@@ -20,6 +20,30 @@ pub(crate) fn events(pd: &Pd, peer: &Pd) -> Result<()> {
     let region = Region::new(pd, 100, Access::REMOTE_READ)?;
     ensure!(link.fill(region.remote()).is_err(), "a read-only region was written");
     expect(pd.device(), Event::QpAccessViolation(link.far.number()))
+}
+
+/// The events of an SRQ and of its QP come, each with its context.
+pub(crate) fn shared_events(pd: &Pd, peer: &Pd) -> Result<()> {
+    let (cq, far_cq) = (Cq::new(pd.device(), 256)?, Cq::new(peer.device(), 256)?);
+    let mut srq = SrqBuilder::new(pd, &cq, 4).context(1).create()?;
+    let near = QpBuilder::rc(pd, &cq).context(2).create_on(&srq)?;
+    let far = QpBuilder::rc(peer, &far_cq).create_send_only()?;
+    let (to_near, to_far) = (near.endpoint(), far.endpoint());
+    let (near, mut far) = (near.connect(&to_far)?, far.connect(&to_near)?);
+    let events = pd.device().events();
+    let context_of = |wanted| loop {
+        match events.wait_notice(PATIENCE)?.with_context(|| format!("{wanted:?} did not come"))? {
+            notice if notice.event == wanted => return anyhow::Ok(notice.context),
+            _ => {}
+        }
+    };
+    srq.post((), 0)?;
+    srq.handle().arm_low_water(1)?;
+    far.post(Request::send(()))?;
+    ensure!(context_of(Event::SrqLowWater(srq.handle().number()))? == 1, "the SRQ's context");
+    drop(near);
+    ensure!(context_of(Event::QpLastReceive(to_near.number))? == 2, "the QP's context");
+    Ok(())
 }
 
 /// A child drops all that it inherited, and the parent goes on.

@@ -3,6 +3,7 @@
 //! Usage: embedder CASE DEVICE PEER
 #![allow(unsafe_code)]
 
+mod counters;
 mod keys;
 mod lifetime;
 mod memory;
@@ -22,12 +23,14 @@ fn main() -> Result<()> {
     let peer = Pd::new(&Device::open(peer)?)?;
     let case = match case.as_str() {
         "adopt" => return verbs::adopt(device, &peer),
+        "counters" => counters::of_the_port,
         "dma_buf" => memory::dma_buf,
         "huge_pages" => memory::huge_pages,
         "own_memory" => memory::own_memory,
         "read_only" => memory::read_only,
         "stale_keys" => keys::stale_keys,
         "events" => lifetime::events,
+        "shared_events" => lifetime::shared_events,
         "fork" => lifetime::fork,
         "killed" => lifetime::killed,
         "removal" => lifetime::removal,

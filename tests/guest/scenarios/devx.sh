@@ -16,10 +16,11 @@ check transfer_engine between "transfer_engine source --devices mlx5_0 mlx5_1 --
 check transfer_engine_failed_over grep -q 'go over the other rail' /tmp/server
 check multi_lane prints 'all intact' limited multi_lane mlx5_0
 
-for case in adopt own_memory read_only huge_pages dma_buf stale_keys events fork killed; do
+for case in adopt own_memory read_only huge_pages dma_buf stale_keys events shared_events fork killed; do
     check $case limited embedder $case mlx5_0 mlx5_1
 done
 
+check counters embedder counters mlx5_0 mlx5_1
 check low_memlock refuses 'ulimit -l unlimited' as_user "ulimit -l 16; mlx5 selftest --device mlx5_0 rc_send"
 chmod 600 /dev/infiniband/uverbs0
 check no_permission refuses 'no permission to open /dev/infiniband/uverbs0' as_user "mlx5 selftest --device mlx5_0"
