@@ -76,6 +76,22 @@ fn roce_takes_the_lossless_class_and_datagrams_can_be_marked() {
 }
 
 #[test]
+fn a_capture_shows_a_datagram_able_to_carry_ecn() {
+    /// The headers of the file, of its first record, and of Ethernet.
+    const BEFORE_IP: usize = 24 + 16 + 14;
+    let (fabric, a, _b) = ends_of(&Profile::cx8().with_link_layer(LinkLayer::Ethernet), 0);
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fabric.start_capture(file.reopen().unwrap()).unwrap();
+    let (mut qp, _receives) = QpBuilder::ud(&a.pd, &a.cq).traffic_class(0).create().unwrap();
+    let to = qp.destination(&qp.endpoint()).unwrap();
+    qp.post_to(&to, Request::send(())).unwrap();
+    fabric.run_until_idle();
+    let bytes = std::fs::read(file).unwrap();
+    // A capture is always IPv4, whose second byte has the DSCP and ECN.
+    assert_eq!(bytes[BEFORE_IP..][..2], [0x45, 2]);
+}
+
+#[test]
 fn ud_transitions_repeat_what_linux_repeats() {
     let (_fabric, mut a, mut b) = ends_of(&cx8_with(Quirk::UdRepeatsFields), 0);
     assert_eq!(arrivals!(a, b), [true; 3]);
