@@ -9,11 +9,11 @@ use mlx5_prm::wqe::Transport;
 use crate::completion::Completion;
 use crate::dump::{Content, Dump};
 use crate::error::Result;
-use crate::found::{Body, Found, Notes};
-use crate::messages::Message;
+use crate::fields::Notes;
+use crate::found::{Body, Found};
+use crate::messages::{Message, ucx};
 use crate::origin::Origin;
 use crate::rows::Row;
-use crate::ucx;
 
 /// How much text may lie between two parts of a record. A kernel backtrace fits.
 const PATIENCE: u64 = 32 << 10;

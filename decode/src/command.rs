@@ -9,7 +9,7 @@ use mlx5_prm::{
     DeliveryStatus, Enum,
 };
 
-use crate::found::{Fields, Notes, known};
+use crate::fields::{Fields, Notes, known};
 use crate::rows::ROW_BYTES;
 
 /// What the kernel's header line says of a dump.

@@ -6,7 +6,7 @@ use mlx5_prm::cqe::Cqe;
 use mlx5_prm::explain::CompletionFailure;
 use mlx5_prm::{Cqe64, CqeFormat, CqeOpcode, CqeSyndrome, Enum, ErrCqe, WqeOpcode};
 
-use crate::found::{Fields, Notes, known};
+use crate::fields::{Fields, Notes, known};
 use crate::rows::ROW_BYTES;
 
 pub(crate) type CqeBytes = [u8; Cqe64::BYTES];

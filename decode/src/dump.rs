@@ -5,7 +5,8 @@ use mlx5_prm::{Cqe64, WqeCtrlSeg};
 
 use crate::command::{Heading, Mailbox};
 use crate::completion::{self, Completion, CqeBytes};
-use crate::found::{Body, Found, Notes};
+use crate::fields::Notes;
+use crate::found::{Body, Found};
 use crate::origin::Origin;
 use crate::rows::{Grouping, ROW_BYTES, Row};
 use crate::wqe::{self, Queue, Wqe};

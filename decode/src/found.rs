@@ -1,6 +1,5 @@
 //! What the decoder finds.
 
-use std::borrow::Cow;
 use std::fmt::{self, Display, Formatter};
 
 use mlx5_codegen::{Schema, Value};
@@ -10,14 +9,9 @@ use mlx5_prm::{CommandOpcode, Enum};
 use crate::command::{Mailbox, Refusal};
 use crate::completion::Completion;
 use crate::error::{Error, Result};
+use crate::fields::{Fields, Notes};
 use crate::origin::Origin;
 use crate::wqe::Wqe;
-
-/// Values by the names that the JSON output gives them.
-pub(crate) type Fields = Vec<(&'static str, u64)>;
-
-/// What a reader should know about how a record was read.
-pub(crate) type Notes = Vec<Cow<'static, str>>;
 
 #[derive(Debug)]
 pub(crate) struct Found {
@@ -189,11 +183,4 @@ impl Display for Body {
             Self::Incomplete(what) => write!(f, "{what} whose rows are missing or damaged"),
         }
     }
-}
-
-/// The fields that have a value.
-pub(crate) fn known<const N: usize>(fields: [(&'static str, Option<u64>); N]) -> Fields {
-    let mut known = Fields::with_capacity(N);
-    known.extend(fields.into_iter().filter_map(|(name, value)| Some((name, value?))));
-    known
 }

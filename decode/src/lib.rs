@@ -31,6 +31,7 @@ mod cursor;
 mod decoder;
 mod dump;
 mod error;
+mod fields;
 mod found;
 mod messages;
 mod origin;
@@ -39,7 +40,6 @@ mod report;
 mod rows;
 mod scan;
 mod text;
-mod ucx;
 mod wqe;
 
 pub use decoder::{Decoder, Input, Options};

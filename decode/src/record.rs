@@ -6,7 +6,8 @@ use mlx5_codegen::Schema;
 use mlx5_prm::explain::Machine;
 
 use crate::error::Result;
-use crate::found::{Found, Notes};
+use crate::fields::Notes;
+use crate::found::Found;
 
 /// One thing that a log reports. It displays as its facts, on one line.
 #[derive(Debug)]

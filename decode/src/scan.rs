@@ -9,7 +9,7 @@ use regex_automata::{Input, meta};
 use crate::assemble::Place;
 use crate::cursor::{Cursor, LOOK_BEHIND};
 use crate::error::Result;
-use crate::found::Notes;
+use crate::fields::Notes;
 use crate::messages::{self, MESSAGES, Memory, Message, Reading};
 use crate::origin::Origin;
 use crate::rows::{Grouping, Row};

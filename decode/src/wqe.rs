@@ -3,7 +3,7 @@
 use mlx5_prm::wqe::{Address, Data, Error, Operation, SEGMENT_BYTES, SendWqe, Transport};
 use mlx5_prm::{Enum, WqeAv, WqeCtrlSeg, WqeOpcode, u6};
 
-use crate::found::{Fields, Notes};
+use crate::fields::{Fields, Notes};
 
 /// The names that `mlx5 decode --qp-type` takes, and that notes use for the other ways to read a WQE.
 pub const QP_TYPES: &[(&str, Transport)] = &[

@@ -7,7 +7,8 @@ use mlx5_prm::explain::Machine;
 use serde::{Serialize, Serializer};
 
 use super::Tally;
-use crate::found::{Body, Failure, Fields, Found};
+use crate::fields::Fields;
+use crate::found::{Body, Failure, Found};
 
 #[derive(Serialize)]
 struct Json<'a> {

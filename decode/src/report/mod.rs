@@ -9,7 +9,8 @@ use mlx5_codegen::Schema;
 use mlx5_prm::explain::Machine;
 
 use crate::error::{Error, Result};
-use crate::found::{Body, Failure, Found, Notes};
+use crate::fields::Notes;
+use crate::found::{Body, Failure, Found};
 use crate::origin::Origin;
 
 pub(crate) struct Report<'a> {

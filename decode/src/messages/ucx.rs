@@ -2,11 +2,11 @@
 
 use mlx5_prm::{CommandOpcode, CqeOpcode, Enum, WqeOpcode};
 
+use super::{Message, Reading};
 use crate::command::Refusal;
 use crate::completion::Completion;
 use crate::cursor::{Cursor, ascii};
-use crate::found::Fields;
-use crate::messages::{Message, Reading};
+use crate::fields::Fields;
 use crate::wqe::Wqe;
 
 /// UCX's names, present and past. One that begins another comes after it.

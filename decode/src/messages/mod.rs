@@ -1,5 +1,7 @@
 //! The messages that drivers and programs print, each known by a phrase.
 
+pub(crate) mod ucx;
+
 use mlx5_prm::wqe::Transport;
 use mlx5_prm::{CommandOpcode, CommandStatus, Cqe64, Cqe128, CqeOpcode, Enum, WqeOpcode, u4, u24};
 
@@ -7,10 +9,9 @@ use crate::command::{Heading, Refusal};
 use crate::completion::Completion;
 use crate::cursor::{Cursor, ascii};
 use crate::dump::{Content, CqeHeader};
-use crate::found::Notes;
+use crate::fields::Notes;
 use crate::origin::{Origin, ends_with, starts_with};
 use crate::rows::slot;
-use crate::ucx;
 use crate::wqe::Queue;
 
 pub(crate) enum Message {
