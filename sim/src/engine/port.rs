@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::Ipv6Addr;
 
-use mlx5_prm::{Ads, RoceAddrLayout, RoceVersion, WqeAv};
+use mlx5_prm::{Ads, Pkey, RoceAddrLayout, RoceVersion, WqeAv};
 
 use crate::wire::packet::{Address, DEFAULT_PKEY, Global, Route};
 
@@ -48,9 +48,11 @@ impl Port {
     /// Whether a queue with this index takes a packet: they must share a partition, and one of them
     /// must be a full member.
     pub(super) fn shares_partition(&self, index: u16, route: &Route) -> bool {
-        const FULL_MEMBER: u16 = 0x8000;
-        let (ours, theirs) = (self.pkey(index), route.pkey);
-        ours | FULL_MEMBER == theirs | FULL_MEMBER && ours | theirs > FULL_MEMBER
+        let [ours, theirs] = [self.pkey(index), route.pkey].map(|key| Pkey::new().with_pkey(key));
+        let is_valid = ours.partition().value() != 0;
+        is_valid
+            && ours.partition() == theirs.partition()
+            && (ours.is_full_member() || theirs.is_full_member())
     }
 
     /// The route of a connected QP.

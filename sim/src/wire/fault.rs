@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
+use mlx5_prm::Ipv4Header;
 
 use super::packet::Packet;
 
@@ -91,7 +92,8 @@ impl LinkFault {
 
     fn strikes(&mut self, packet: &Packet, rng: &mut Rng) -> bool {
         let empty = matches!(self.effect, Effect::Corrupt) && packet.payload.is_empty();
-        let dscp = packet.route.global.map_or(0, |global| global.traffic_class / 4);
+        let class = packet.route.global.map_or(0, |global| global.traffic_class);
+        let dscp = Ipv4Header::new().with_traffic_class(class).dscp().value();
         if empty
             || self.spared_dscp == Some(dscp)
             || self.only_responses && !packet.body.is_response()

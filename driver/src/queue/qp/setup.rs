@@ -2,7 +2,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 
-use mlx5_prm::{GlobalIdentifier, u4, u20, u24};
+use mlx5_prm::{GlobalIdentifier, Ipv4Header, u2, u4, u6, u20, u24};
 
 use super::flush::Landing;
 use super::options::Options;
@@ -14,9 +14,10 @@ use crate::values::{
 
 const DEFAULT_QKEY: u64 = 0x1111_1111;
 /// UCX's default on RoCE v2: DSCP 26, which sites usually make lossless, and able to carry ECN.
-const DEFAULT_TRAFFIC_CLASS: u8 = 26 << 2 | ECN_CAPABLE;
+const DEFAULT_TRAFFIC_CLASS: u8 =
+    Ipv4Header::new().with_dscp(u6::new(26)).traffic_class() | ECN_CAPABLE;
 /// In a traffic class: switches may mark the packet instead of dropping it.
-const ECN_CAPABLE: u8 = 0b10;
+const ECN_CAPABLE: u8 = Ipv4Header::new().with_ecn(u2::new(2)).traffic_class();
 /// The golden section of the PSNs. Stepping by it stays far from all recent starts.
 const PSN_STEP: u24 = u24::new(0x9e_3779);
 
