@@ -41,10 +41,11 @@ enum Call {
     UnmapDma = 14,
 }
 
-struct Request(Call, *mut c_void);
+struct RawCall(Call, *mut c_void);
 
-// SAFETY: the request is only passed on, and `call` leaves its validity to its caller.
-unsafe impl Ioctl for Request {
+// SAFETY: only `call` makes one, and its contract is that the argument suits the number. The output
+// is the system call's result, which is never read through the pointer.
+unsafe impl Ioctl for RawCall {
     type Output = IoctlOutput;
     const IS_MUTATING: bool = true;
 
@@ -69,7 +70,7 @@ unsafe impl Ioctl for Request {
 /// `argument` must be what `linux/vfio.h` asks for this call.
 unsafe fn call<T>(file: &File, call: Call, argument: *mut T) -> rustix::io::Result<c_int> {
     // SAFETY: each caller passes the argument that `linux/vfio.h` gives this call's number.
-    unsafe { ioctl(file, Request(call, argument.cast())) }
+    unsafe { ioctl(file, RawCall(call, argument.cast())) }
 }
 
 const fn argsz<T>() -> u32 {

@@ -82,7 +82,7 @@ impl Context {
         };
         let mut attr =
             sys::mlx5dv_context_attr { flags: sys::MLX5DV_CONTEXT_FLAGS_DEVX, comp_mask: 0 };
-        // SAFETY: as above; the context takes its own reference to the device.
+        // SAFETY: `list` keeps the device alive until the context has its own reference to it.
         let opened = Handle::new(unsafe { (api.mlx5dv_open_device)(device, &mut attr) });
         let handle = opened.map_err(|cause| match errno(&cause) {
             Some(Errno::ACCESS | Errno::PERM | Errno::NOENT) => unreachable_file(name),

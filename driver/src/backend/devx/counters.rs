@@ -44,7 +44,7 @@ fn new_qp(
         qp_type: sys::IBV_QPT_RC,
         sq_sig_all: 0,
     };
-    // SAFETY: the caller keeps the domain and the CQ until it has destroyed the QP.
+    // SAFETY: `of_port` borrows the domain, and destroys the QP before its CQ.
     let qp = Handle::new(unsafe { (api.ibv_create_qp)(pd.get(), &mut attr) });
     let qp = qp.map_err(Error::io("create a verbs QP"))?;
     // SAFETY: the QP is new, and this is its destructor.
@@ -58,13 +58,13 @@ fn query(kernel: &Kernel, qp: &Handle<sys::ibv_qp>) -> Result<u8> {
     (attr.qp_state, attr.port_num) = (sys::IBV_QPS_INIT, PORT);
     let mask =
         sys::IBV_QP_STATE | sys::IBV_QP_ACCESS_FLAGS | sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT;
-    // SAFETY: the caller keeps the QP alive.
+    // SAFETY: the handle is borrowed from the `Owned` that alone destroys the QP.
     let (modified, number) =
         unsafe { ((api.ibv_modify_qp)(qp.get(), &mut attr, mask), (*qp.get()).qp_num) };
     status(modified).map_err(Error::io("initialize a verbs QP"))?;
 
     let run = |input, in_len, output, out_len| -> io::Result<()> {
-        // SAFETY: as above, and `Kernel::command` passes mailboxes of those lengths.
+        // SAFETY: the QP is still borrowed, and `Kernel::command` passes mailboxes of those lengths.
         status(unsafe { (api.mlx5dv_devx_qp_query)(qp.get(), input, in_len, output, out_len) })
     };
     let query = QueryQpIn::new().with_qpn(u24::extract_u32(number, 0));

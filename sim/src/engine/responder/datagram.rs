@@ -2,7 +2,7 @@
 
 use mlx5_prm::{CqeOpcode, CqeStridingCount, u2};
 
-use super::{Refusal, Target};
+use super::{Rejection, Target};
 use crate::engine::Core;
 use crate::memory::Order;
 use crate::wire::ip::GRH_LEN;
@@ -21,7 +21,7 @@ impl Target {
         let len = (GRH_LEN + packet.payload.len()) as u32;
         let mut slot = match self.claim(core, len, Disorder::None) {
             Ok(slot) => slot,
-            Err(refusal) => return !matches!(refusal, Refusal::Reported(_)),
+            Err(refusal) => return !matches!(refusal, Rejection::Reported(_)),
         };
         let (placement, global) = (Some((self.stream(), Order::ByKey)), packet.route.global);
         let immediate = extra != Extra::None;

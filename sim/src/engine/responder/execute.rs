@@ -2,7 +2,7 @@
 
 use mlx5_prm::{AtomicMode, CqeFormat, CqeOpcode, CqeStridingCount};
 
-use super::{Answer, Inbound, Refusal, Reply, Responder, Target};
+use super::{Answer, Inbound, Rejection, Reply, Responder, Target};
 use crate::engine::cq::Completion;
 use crate::engine::failure::Failure;
 use crate::engine::receive::Slot;
@@ -11,14 +11,14 @@ use crate::memory::keys::{Access, Buffer};
 use crate::memory::{Denied, Order, Stream};
 use crate::wire::packet::{Atomic, Body, Disorder, Extra, Packet, Part, Verdict};
 
-impl From<Denied> for Refusal {
+impl From<Denied> for Rejection {
     fn from(_: Denied) -> Self {
         Self::Access
     }
 }
 
-fn require(condition: bool) -> Result<(), Refusal> {
-    if condition { Ok(()) } else { Err(Refusal::Invalid) }
+fn require(condition: bool) -> Result<(), Rejection> {
+    if condition { Ok(()) } else { Err(Rejection::Invalid) }
 }
 
 /// How the packet's payload is placed, given the level from which its kind may be out of order.
@@ -40,7 +40,7 @@ impl Responder {
         target: &mut Target,
         core: &mut Core,
         packet: &Packet,
-    ) -> Result<u32, Refusal> {
+    ) -> Result<u32, Rejection> {
         let (len, mtu) = (packet.payload.len() as u32, target.mtu);
         if let Body::Send { part, .. } | Body::Write { part, .. } = packet.body {
             require(
@@ -71,7 +71,7 @@ impl Responder {
                 self.results.push_back((packet.psn, old));
                 (1, Answer::Atomic(old))
             }
-            _ => return Err(Refusal::Invalid),
+            _ => return Err(Rejection::Invalid),
         };
         self.replies.push_back(Reply {
             psn: packet.psn,
@@ -83,7 +83,7 @@ impl Responder {
     }
 
     /// A read or atomic needs a responder resource, and every earlier message in place.
-    fn make_way(&self, target: &Target, core: &mut Core) -> Result<(), Refusal> {
+    fn make_way(&self, target: &Target, core: &mut Core) -> Result<(), Rejection> {
         core.memory.settle(target.stream());
         let in_use = self.replies.iter().filter(|reply| !reply.repeated).count();
         require(self.inbound.is_none() && in_use < target.max_replies)
@@ -95,11 +95,11 @@ impl Responder {
         core: &mut Core,
         packet: &Packet,
         (part, remote, extra): (Part, Buffer, Extra),
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Rejection> {
         let (remote, offset) = match self.inbound {
             None => (remote, 0),
             Some(Inbound::Write { remote, received }) => (remote, received),
-            Some(Inbound::Send { .. }) => return Err(Refusal::Invalid),
+            Some(Inbound::Send { .. }) => return Err(Rejection::Invalid),
         };
         let received = offset + packet.payload.len() as u32;
         let fits = if part.last { received == remote.len } else { received < remote.len };
@@ -121,7 +121,7 @@ impl Responder {
                 .is_err()
             {
                 slot.inspect(|&slot| target.fail(core, slot, Failure::REFUSED_ACCESS));
-                return Err(Refusal::Access);
+                return Err(Rejection::Access);
             }
         }
         self.inbound = (!part.last).then_some(Inbound::Write { remote, received });
@@ -145,14 +145,14 @@ impl Responder {
         packet: &Packet,
         part: Part,
         extra: Extra,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Rejection> {
         let len = packet.payload.len() as u32;
         let (mut slot, offset) = match self.inbound {
             None | Some(Inbound::Send { slot: None, .. }) => {
                 (target.claim(core, len, packet.disorder)?, 0)
             }
             Some(Inbound::Send { slot: Some(slot), received }) => (slot, received),
-            Some(Inbound::Write { .. }) => return Err(Refusal::Invalid),
+            Some(Inbound::Write { .. }) => return Err(Rejection::Invalid),
         };
         self.inbound = None;
         let format =
@@ -192,9 +192,9 @@ impl Responder {
 }
 
 /// Completes a receive WQE in error, and chooses what the requester is told.
-fn abandon(target: &mut Target, core: &mut Core, slot: Slot, failure: Failure) -> Refusal {
+fn abandon(target: &mut Target, core: &mut Core, slot: Slot, failure: Failure) -> Rejection {
     target.fail(core, slot, failure);
-    Refusal::Reported(match failure {
+    Rejection::Reported(match failure {
         Failure::RECEIVE_LENGTH => Verdict::InvalidRequest,
         Failure::REFUSED_ACCESS => Verdict::AccessError,
         _ => Verdict::OperationError,
@@ -207,12 +207,12 @@ fn apply(
     core: &mut Core,
     remote: Buffer,
     operation: Atomic,
-) -> Result<u64, Refusal> {
+) -> Result<u64, Rejection> {
     let needs = match (operation.is_masked(), remote.len) {
         (false, 8) => AtomicMode::IB_SPEC,
         (true, 8) => AtomicMode::ONLY_8B,
         (true, 4) => AtomicMode::UP_TO_8B,
-        _ => return Err(Refusal::Invalid),
+        _ => return Err(Rejection::Invalid),
     };
     require(
         target.atomic_mode.raw() >= needs.raw() && remote.address.is_multiple_of(remote.len.into()),

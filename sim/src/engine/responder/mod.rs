@@ -66,7 +66,7 @@ struct Reply {
 
 /// Why a request was not executed.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Refusal {
+enum Rejection {
     NotReady,
     Invalid,
     Access,
@@ -94,7 +94,7 @@ pub(super) struct Responder {
     replies: VecDeque<Reply>,
     /// The results of recent atomics, which must not be executed again.
     results: VecDeque<(Psn, u64)>,
-    fatal: Option<Refusal>,
+    fatal: Option<Rejection>,
 }
 
 impl Responder {
@@ -133,16 +133,16 @@ impl Responder {
         }
     }
 
-    fn refuse(&mut self, target: &Target, refusal: Refusal, psn: Psn) {
+    fn refuse(&mut self, target: &Target, refusal: Rejection, psn: Psn) {
         let verdict = match refusal {
-            Refusal::NotReady => Verdict::NotReady { timer: target.rnr_timer },
-            Refusal::Invalid => Verdict::InvalidRequest,
-            Refusal::Access => Verdict::AccessError,
-            Refusal::Reported(verdict) => verdict,
+            Rejection::NotReady => Verdict::NotReady { timer: target.rnr_timer },
+            Rejection::Invalid => Verdict::InvalidRequest,
+            Rejection::Access => Verdict::AccessError,
+            Rejection::Reported(verdict) => verdict,
         };
         self.due = Some((verdict, psn));
         self.waiting = true;
-        self.fatal = Some(refusal).filter(|&refusal| refusal != Refusal::NotReady);
+        self.fatal = Some(refusal).filter(|&refusal| refusal != Rejection::NotReady);
     }
 
     /// Answers a request that was executed before.
@@ -186,8 +186,8 @@ impl Responder {
         self.acknowledge(target, core);
         match self.fatal {
             None => Progress::Idle,
-            Some(Refusal::Invalid) => Progress::Failed(Some(EventType::WQ_INVAL_REQ_ERROR)),
-            Some(Refusal::Access) => Progress::Failed(Some(EventType::WQ_ACCESS_ERROR)),
+            Some(Rejection::Invalid) => Progress::Failed(Some(EventType::WQ_INVAL_REQ_ERROR)),
+            Some(Rejection::Access) => Progress::Failed(Some(EventType::WQ_ACCESS_ERROR)),
             Some(_) => Progress::Failed(None),
         }
     }
@@ -206,7 +206,7 @@ impl Responder {
             // The key may rightly be gone by the time that a stray copy of the request comes.
             if !reply.repeated {
                 self.replies.clear();
-                self.refuse(target, Refusal::Access, reply.psn);
+                self.refuse(target, Rejection::Access, reply.psn);
             }
             return;
         }

@@ -5,7 +5,7 @@ use mlx5_prm::{
     EventQueueType, EventType, Qpc, QpcExt, ResponderScatter, RmpState, Strides, u4, u13, u24,
 };
 
-use super::Refusal;
+use super::Rejection;
 use crate::engine::cq::Completion;
 use crate::engine::failure::Failure;
 use crate::engine::receive::{Broken, Claim, Receives, Rmp, Slot};
@@ -136,15 +136,15 @@ impl Target {
         core: &mut Core,
         len: u32,
         disorder: Disorder,
-    ) -> Result<Slot, Refusal> {
-        const BROKEN: Refusal = Refusal::Reported(Verdict::OperationError);
+    ) -> Result<Slot, Rejection> {
+        const BROKEN: Rejection = Rejection::Reported(Verdict::OperationError);
         if matches!(self.source, Source::Shared(rmpn) if core.rmps.get(rmpn.value()).is_some_and(|rmp| rmp.context.state() != RmpState::RDY))
         {
             return Err(BROKEN);
         }
         let dice = (disorder.min(self.ordering.level) == Disorder::All).then(|| core.rng.usize(..));
         let absent =
-            if core.has(Quirk::RnrWithoutQueue) { Refusal::NotReady } else { Refusal::Invalid };
+            if core.has(Quirk::RnrWithoutQueue) { Rejection::NotReady } else { Rejection::Invalid };
         // A first packet does not say how long its message is, unless it is short of the MTU.
         let longest =
             self.message_strides.filter(|_| len >= self.mtu || !core.has(Quirk::LateFillers));
@@ -166,7 +166,7 @@ impl Target {
         slot.ok_or_else(|| {
             let count = core.out_of_buffer.entry(self.counter_set).or_default();
             *count = count.wrapping_add(1);
-            Refusal::NotReady
+            Rejection::NotReady
         })
     }
 
