@@ -56,8 +56,8 @@ pub use mlx5_sim as sim;
 pub use queue::cq::{Cq, CqBuilder, CqHandle, EntrySize, Poll, Wake};
 pub use queue::memory::{ExternalRegion, HugePage, IndirectRegion, Region, Window};
 pub use queue::qp::{
-    DcTarget, Destination, Qp, QpBuilder, QpState, QpStatus, Refused, SendBatch, ThreadQp,
-    Transfer, Unconnected,
+    ConnectOptions, DcTarget, Destination, KeepAlive, Qp, QpBuilder, QpState, QpStatus, Refused,
+    SendBatch, ThreadQp, Transfer, Unconnected,
 };
 pub use queue::recv::{Inbox, RecvBatch, RecvQueue, Srq, SrqBuilder, SrqHandle};
 pub use ring::{Buffers, Inline, InlineList, Masked, Payload, Request, op};

@@ -31,7 +31,8 @@ pub struct Endpoint {
     /// How far it reorders the data that it receives.
     pub placement: Placement,
     /// RC and DC: whether its card has only relaxed keys, so that writes to it may pass each other
-    /// unless they ask for strong ordering.
+    /// unless they ask for strong ordering. Set it too for a peer on another stack that registers
+    /// with relaxed ordering and hands out that one key.
     pub relaxed_only: bool,
     /// Of a DC target that has only relaxed keys.
     pub(crate) flush_word: Option<FlushWord>,
@@ -58,6 +59,10 @@ impl FlushWord {
 
 impl Endpoint {
     /// Starts the description of a peer that runs another stack, such as verbs. Fill in the rest.
+    ///
+    /// Its `read_depth` starts at 1, which every peer that serves reads can take, but which lets
+    /// only one read be in progress. Raise it to the peer's `max_dest_rd_atomic`, or connect with
+    /// [`ConnectOptions::read_depth`](crate::ConnectOptions::read_depth).
     ///
     /// ```
     /// use mlx5::{Endpoint, Mtu, TransportKind};

@@ -81,8 +81,25 @@ pub struct RemoteSlice {
 
 impl RemoteSlice {
     /// Describes memory that a peer registered through another stack, such as verbs.
+    ///
+    /// A [fence](crate::Qp::fence) takes `key` to be strictly ordered. If the peer registered with
+    /// relaxed ordering, add its [strict key](Self::with_strict_key), or if it has none, set
+    /// [`Endpoint::relaxed_only`](crate::Endpoint::relaxed_only) before connecting.
     pub fn new(address: u64, len: u64, key: u32) -> Self {
         Self { address, len, key, strict_key: key }
+    }
+
+    /// Adds a second key of the peer's for the same addresses, without relaxed ordering. Atomics and
+    /// fenced writes go through it.
+    #[must_use]
+    pub fn with_strict_key(self, strict_key: u32) -> Self {
+        Self { strict_key, ..self }
+    }
+
+    /// The key for atomics and fenced writes. It is [`key`](Self::key) unless that is relaxed and has
+    /// a strict twin. Give this one to a peer that takes one key and counts on the order of writes.
+    pub fn strict_key(&self) -> u32 {
+        self.strict_key
     }
 
     /// `len` bytes of this slice, from `offset` on.

@@ -5,6 +5,7 @@
 mod errors;
 mod events;
 mod extremes;
+mod handshakes;
 mod neighbours;
 mod refusals;
 mod site;

@@ -2,12 +2,14 @@
 
 use std::fmt;
 
+use super::handshake::{ConnectOptions, KeepAlive};
+use super::setup::Setup;
 use super::{Qp, SendBatch};
 use crate::queue::recv::RecvQueue;
-use crate::ring::op::{Class, KeepAlive, Operation};
+use crate::ring::op::{self, Class, Operation};
 use crate::ring::{Payload, Request, Ring};
 use crate::tracking::{Fences, Flags, NoReplay, Tracking};
-use crate::values::{Endpoint, Error, PostError, Rc, Result, Work};
+use crate::values::{Endpoint, Error, PostError, Rc, RemoteSlice, Result, Work};
 
 /// An RC queue pair that waits for its peer's [`Endpoint`]. It cannot post.
 #[derive(Debug)]
@@ -19,7 +21,7 @@ enum Stage {
     /// In INIT.
     Fresh,
     /// In RTR. It stays there, as it may have taken packets that this peer will not send again.
-    Receiving(Box<Endpoint>),
+    Receiving(Box<(Endpoint, ConnectOptions)>),
     /// Somewhere on the way from RTR back to INIT.
     Undoing,
 }
@@ -34,37 +36,51 @@ impl<R: Tracking> Unconnected<R> {
         self.0.setup.endpoint
     }
 
+    /// What the peer needs, if this end is to [connect with](Self::connect_with) these settings.
+    ///
+    /// # Errors
+    ///
+    /// If a setting is out of range, or names a GID or partition that the port lacks.
+    pub fn endpoint_with(&self, options: &ConnectOptions) -> Result<Endpoint> {
+        let Qp { core, setup, .. } = &self.0;
+        Ok(setup.agreed(core.device(), options)?.map_or(setup.endpoint, |it| it.endpoint))
+    }
+
     /// The peer that it already receives from, if the device refused the second half of a
     /// [`connect`](Self::connect).
     pub fn half_connected_to(&self) -> Option<Endpoint> {
         match &self.1 {
-            Stage::Receiving(peer) => Some(**peer),
+            Stage::Receiving(terms) => Some(terms.0),
             Stage::Fresh | Stage::Undoing => None,
         }
     }
 
-    fn try_connect(&mut self, peer: &Endpoint) -> Result<()> {
-        let Qp { core, setup, .. } = &self.0;
+    /// Returns what [`Setup::agreed`] does.
+    fn try_connect(&mut self, peer: &Endpoint, options: &ConnectOptions) -> Result<Option<Setup>> {
+        let Qp { core, setup: built, .. } = &self.0;
+        let agreed = built.agreed(core.device(), options)?;
+        let (setup, terms) = (agreed.as_ref().unwrap_or(built), (*peer, *options));
         let earlier = self.half_connected_to();
-        if earlier != Some(*peer) {
+        if !matches!(&self.1, Stage::Receiving(earlier) if **earlier == terms) {
             let path = setup.path_to(core.device(), peer)?;
             if let Some(earlier) = earlier.filter(|_| setup.has_recv_queue) {
                 return Err(Error::invalid(format!(
                     "QP {:#x} is half connected to QP {:#x}, which may have used its receives; \
-                     connect it to that endpoint again, or drop it",
+                     connect it to that endpoint again, with the same options, or drop it",
                     setup.endpoint.number, earlier.number
                 )));
             }
             if !matches!(self.1, Stage::Fresh) {
                 self.1 = Stage::Undoing;
                 core.reset()?;
-                core.initialize(setup)?;
+                core.initialize(built)?;
                 self.1 = Stage::Fresh;
             }
             core.start_receiving(setup, Some((peer, &path)))?;
-            self.1 = Stage::Receiving(Box::new(*peer));
+            self.1 = Stage::Receiving(Box::new(terms));
         }
-        core.start_sending(setup, Some(peer))
+        core.start_sending(setup, Some(peer))?;
+        Ok(agreed)
     }
 
     /// Connects it. Post only once the peer has connected too, or the first packets wait out the
@@ -75,11 +91,30 @@ impl<R: Tracking> Unconnected<R> {
     /// If the endpoint is invalid or out of reach, or the device refuses. The queue pair comes back
     /// in the error, and can try again. If it is [half connected](Self::half_connected_to) and has
     /// a receive queue of its own, it can try only the same peer.
-    pub fn connect(mut self, peer: &Endpoint) -> Result<Qp<Rc, R>, Refused<Self>> {
-        if let Err(error) = self.try_connect(peer) {
-            return Err(Refused(Box::new((error, self))));
-        }
+    pub fn connect(self, peer: &Endpoint) -> Result<Qp<Rc, R>, Refused<Self>> {
+        self.connect_with(peer, &ConnectOptions::new())
+    }
+
+    /// As [`connect`](Self::connect), with settings that were not known when it was created.
+    ///
+    /// # Errors
+    ///
+    /// As there, and as for [`endpoint_with`](Self::endpoint_with). Where only the same peer can be
+    /// tried again, so can only the same settings.
+    pub fn connect_with(
+        mut self,
+        peer: &Endpoint,
+        options: &ConnectOptions,
+    ) -> Result<Qp<Rc, R>, Refused<Self>> {
+        let agreed = match self.try_connect(peer, options) {
+            Ok(agreed) => agreed,
+            Err(error) => return Err(Refused(Box::new((error, self)))),
+        };
         let mut qp = self.0;
+        if let Some(agreed) = agreed {
+            let built = std::mem::replace(&mut qp.setup, Box::new(agreed));
+            qp.setup.built = Some(built);
+        }
         let ours = &qp.setup.endpoint;
         qp.sender.set_disorder(Fences::of(ours) | Fences::of(peer));
         qp.tracking = R::start(ours.psn, ours.mtu.min(peer.mtu));
@@ -118,6 +153,11 @@ impl<Q> fmt::Display for Refused<Q> {
 impl<Q> std::error::Error for Refused<Q> {}
 
 impl<R: Tracking> Qp<Rc, R> {
+    /// Its own end of the connection.
+    pub fn endpoint(&self) -> Endpoint {
+        self.setup.endpoint
+    }
+
     /// Posts a request and rings the doorbell.
     #[inline(always)]
     pub fn post<O: Operation, P: Payload>(
@@ -138,11 +178,34 @@ impl<R: Tracking> Qp<Rc, R> {
     }
 
     /// Posts an empty write that completes in silence, or else with an error that has no cookie.
-    /// So an idle connection finds out that its peer is gone.
+    /// So an idle connection finds out that its peer is gone. For a peer that allows no remote
+    /// write, see [`keep_alive_by`](Self::keep_alive_by).
     pub fn keep_alive(&mut self) -> Result<(), PostError> {
-        self.submit(None, Request::new(KeepAlive, ()).signalled(), Flags::HIDDEN, Ring::Now)?;
+        self.submit(None, Request::new(op::KeepAlive, ()).signalled(), Flags::HIDDEN, Ring::Now)?;
         self.tracking.count(Class::Write, 0);
         Ok(())
+    }
+
+    /// As [`keep_alive`](Self::keep_alive), with a request that the peer's rights allow.
+    ///
+    /// # Errors
+    ///
+    /// [`PostError::Full`] or [`PostError::Failed`], as for any request.
+    pub fn keep_alive_by(&mut self, request: KeepAlive) -> Result<(), PostError> {
+        // A fence is for the caller's next request, and not for this one.
+        let fence_due = self.sender.take_fence_due();
+        let (nowhere, hidden) = (RemoteSlice::new(0, 0, 0), Flags::HIDDEN);
+        let posted = match request {
+            KeepAlive::Write => self.keep_alive(),
+            KeepAlive::Read => {
+                self.submit(None, Request::read((), nowhere).signalled(), hidden, Ring::Now)
+            }
+            KeepAlive::Send => self.submit(None, Request::send(()).signalled(), hidden, Ring::Now),
+        };
+        if fence_due {
+            self.fence();
+        }
+        posted
     }
 
     /// Disconnects it, so that it can connect again, to any peer, under a new [`Endpoint`].
@@ -181,7 +244,7 @@ impl<R: Tracking> Qp<Rc, R> {
         self.core.reset()?;
         self.sender.restart();
         receives.into_iter().for_each(RecvQueue::restart);
-        self.setup.renew_psn();
+        self.setup.renew();
         self.core.initialize(&self.setup).inspect_err(|_| self.sender.close())
     }
 }

@@ -19,6 +19,21 @@ const RNR_DELAYS: [u32; 31] = [
     3072, 4096, 6144, 8192, 12288, 16384, 24576, 32768, 49152,
 ];
 
+/// In `rnr_retry`: for ever.
+pub(super) const ENDLESS: u8 = 7;
+
+/// A time that [`Options::ack_timeout_code`] turns into `code`, if there is such a code.
+pub(super) fn ack_timeout_of(code: u8) -> Option<Duration> {
+    let wait = Ads::new().with_ack_timeout(u5::try_new(code).ok()?).ack_wait();
+    Some(wait.map_or(Duration::MAX, |wait| wait.get()))
+}
+
+/// The same for [`Options::rnr_delay_code`].
+pub(super) fn rnr_delay_of(code: u8) -> Option<Duration> {
+    let Some(at) = usize::from(code).checked_sub(1) else { return Some(Duration::MAX) };
+    RNR_DELAYS.get(at).map(|&tens| Duration::from_micros(10) * tens)
+}
+
 /// Each is described at its setter in [`QpBuilder`](super::QpBuilder).
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Options {
@@ -172,6 +187,18 @@ impl Options {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn every_code_comes_back_from_its_time() {
+        for code in 0..32 {
+            let (ack_timeout, rnr_delay) =
+                (ack_timeout_of(code).unwrap(), rnr_delay_of(code).unwrap());
+            let options = Options { ack_timeout, rnr_delay, ..Options::DEFAULT };
+            let codes = (options.ack_timeout_code().value(), options.rnr_delay_code().value());
+            assert_eq!(codes, (code, code));
+        }
+        assert_eq!((ack_timeout_of(32), rnr_delay_of(32)), (None, None));
+    }
 
     #[test]
     fn times_round_up_to_infinibands_codes() {

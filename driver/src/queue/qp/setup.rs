@@ -5,11 +5,12 @@ use std::hash::{BuildHasher, RandomState};
 use mlx5_prm::{GlobalIdentifier, Ipv4Header, u2, u4, u6, u20, u24};
 
 use super::flush::Landing;
+use super::handshake::ConnectOptions;
 use super::options::Options;
 use crate::device::{Device, Pd};
 use crate::values::{
-    Addressing, Endpoint, Error, Gid, GidType, LocalAddress, Path, PeerKey, Placement, Resolved,
-    Result, TransportKind, is_among, pkey_index,
+    Access, Addressing, Endpoint, Error, Gid, GidType, LocalAddress, Path, PeerKey, Placement,
+    Resolved, Result, TransportKind, is_among, pkey_index,
 };
 
 const DEFAULT_QKEY: u64 = 0x1111_1111;
@@ -38,12 +39,26 @@ pub(super) struct Setup {
     /// How many ports the bond has, and over how many QPs are spread; either may be 0.
     pub(super) bond_ports: u8,
     pub(super) affinity_ports: u8,
+    /// What a peer may do.
+    pub(super) granted: Access,
+    /// How many reads to have in progress, if the peer's endpoint is not to decide.
+    pub(super) reads_issued: Option<u8>,
+    /// The most that the peer's endpoint can raise that to.
+    pub(super) most_reads: u8,
+    /// Whether the partition is another than the queue pair was initialized in.
+    pub(super) names_partition: bool,
+    /// Of a connection that has settings of its own: what was there before it, and is after it.
+    pub(super) built: Option<Box<Setup>>,
 }
 
 impl Setup {
     /// Checks the options. The endpoint lacks only its number.
     pub(super) fn new(pd: &Pd, options: &Options, transport: TransportKind) -> Result<Self> {
-        let (device, caps, properties) = (pd.device(), pd.device().caps(), transport.properties());
+        Self::on(pd.device(), options, transport)
+    }
+
+    fn on(device: &Device, options: &Options, transport: TransportKind) -> Result<Self> {
+        let (caps, properties) = (device.caps(), transport.properties());
         options.check(caps, transport)?;
         let mut placement = Resolved::new(caps, transport, options.placement)?;
         let (local, site) = device.local_address(options.gid_index)?;
@@ -97,12 +112,53 @@ impl Setup {
             counter_set: device.counter_set()?,
             bond_ports: site.bond_ports,
             affinity_ports: site.affinity_ports,
+            granted: Access::REMOTE,
+            reads_issued: None,
+            most_reads: endpoint.read_depth,
+            names_partition: false,
+            built: None,
         })
     }
 
-    /// Keeps the packets of earlier connections from passing for the next one's.
-    pub(super) fn renew_psn(&mut self) {
-        self.endpoint.psn = u24::new(self.endpoint.psn).wrapping_add(PSN_STEP).value();
+    /// What an RC queue pair comes to in a connection with these settings, unless they are none.
+    ///
+    /// The peer may have been told the endpoint already. So what the settings do not name stays as
+    /// it is, even if the port's defaults have changed since.
+    pub(super) fn agreed(&self, device: &Device, given: &ConnectOptions) -> Result<Option<Self>> {
+        if *given == ConnectOptions::new() {
+            return Ok(None);
+        }
+        let options = given.over(&self.options)?;
+        let pinned = Options {
+            psn: given.psn.or(Some(self.endpoint.psn)),
+            mtu: given.mtu.or(Some(self.endpoint.mtu)),
+            gid_index: given.gid_index.or(Some(self.local.gid_index)),
+            service_level: given.service_level.or(Some(self.service_level)),
+            ..options
+        };
+        let new = Self::on(device, &pinned, self.endpoint.transport)?;
+        let keeps_class = given.traffic_class.is_none() && given.gid_index.is_none();
+        Ok(Some(Self {
+            options,
+            endpoint: Endpoint { number: self.endpoint.number, ..new.endpoint },
+            has_recv_queue: self.has_recv_queue,
+            traffic_class: if keeps_class { self.traffic_class } else { new.traffic_class },
+            pkey_index: if given.pkey.is_none() { self.pkey_index } else { new.pkey_index },
+            granted: given.granted(),
+            reads_issued: given.reads_issued,
+            most_reads: self.most_reads,
+            names_partition: given.pkey.is_some() && new.pkey_index != self.pkey_index,
+            ..new
+        }))
+    }
+
+    /// Forgets the last connection's settings, and keeps its packets from passing for the next one's.
+    pub(super) fn renew(&mut self) {
+        let psn = u24::new(self.endpoint.psn).wrapping_add(PSN_STEP).value();
+        if let Some(built) = self.built.take() {
+            *self = *built;
+        }
+        self.endpoint.psn = psn;
     }
 
     /// Checks `peer`, and finds the way to it.

@@ -8,17 +8,16 @@ use mlx5_prm::{
     Rst2initQpIn, Rtr2rtsQpIn, Sqerr2rtsQpIn, u3, u4, u24,
 };
 
+use super::options::ENDLESS;
 use super::setup::Setup;
 use crate::device::{Device, FirmwareObject, Watch};
 use crate::values::{
-    Addressing, Endpoint, Error, GidType, MAX_MESSAGE, Mtu, Path, PeerKey, Result, Subject, log,
-    log2, priority,
+    Access, Addressing, Endpoint, Error, GidType, MAX_MESSAGE, Mtu, Path, PeerKey, Result, Subject,
+    log, log2, priority,
 };
 
 /// The requester asks for an acknowledgement at least this often, in packets.
 const ACK_INTERVAL: u32 = 256;
-/// In `rnr_retry`: for ever.
-const ENDLESS: u8 = 7;
 
 /// The firmware object, which a queue pair's send and receive sides share.
 #[derive(Debug)]
@@ -123,7 +122,7 @@ impl Core {
     }
 
     fn receiving(&self, setup: &Setup, peer: Option<(&Endpoint, &Path)>) -> (Qpc, QpOptParams) {
-        let Setup { options, endpoint, placement, .. } = setup;
+        let Setup { options, endpoint, placement, granted, .. } = setup;
         if endpoint.transport.properties().reliable.is_none() {
             return (self.context(setup), QpOptParams::new());
         }
@@ -132,7 +131,7 @@ impl Core {
             .with_mtu(peer.map_or(endpoint.mtu, |(peer, _)| peer.mtu.min(endpoint.mtu)).field())
             .with_log_msg_max(log2(MAX_MESSAGE as u32))
             .with_atomic_mode(atomic_mode)
-            .with_rae(atomic_mode != AtomicMode::NONE)
+            .with_rae(atomic_mode != AtomicMode::NONE && granted.contains(Access::REMOTE_ATOMIC))
             .with_dp_ordering(placement.dp_ordering())
             .with_dp_ordering_force(placement.forced);
         let optional = QpOptParams::new().with_rae(true);
@@ -152,9 +151,9 @@ impl Core {
             .with_next_rcv_psn(u24::new(peer.psn))
             .with_log_rra_max(log2(endpoint.read_depth.into()))
             .with_min_rnr_nak(options.rnr_delay_code())
-            .with_rre(true)
-            .with_rwe(true);
-        (context, optional.with_rre(true).with_rwe(true))
+            .with_rre(granted.contains(Access::REMOTE_READ))
+            .with_rwe(granted.contains(Access::REMOTE_WRITE));
+        (context, optional.with_rre(true).with_rwe(true).with_pkey_index(setup.names_partition))
     }
 
     /// From RTR to RTS.
@@ -171,7 +170,8 @@ impl Core {
             None => (u8::MAX, context.with_pm_state(PmState::MIGRATED)),
         };
         let most = (reliable.max_reads)(self.device().caps().general());
-        let reads = most.min(served.min(endpoint.read_depth).into());
+        let reads = setup.reads_issued.unwrap_or(served.min(setup.most_reads)).max(1);
+        let reads = most.min(reads.into());
         context
             .with_next_send_psn(u24::new(endpoint.psn))
             .with_log_sra_max(Log2::new(u3::new(reads.ilog2() as u8)))
