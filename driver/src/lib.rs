@@ -54,10 +54,12 @@ pub use mlx5_prm::{Bytes, Strides};
 #[cfg(feature = "sim")]
 pub use mlx5_sim as sim;
 pub use queue::cq::{Cq, CqBuilder, CqHandle, EntrySize, Poll, Wake};
-pub use queue::memory::{ExternalRegion, HugePage, IndirectRegion, Region, Window};
+pub use queue::memory::{
+    ExternalRegion, HugePage, IndirectRegion, Region, RegionBuilder, Window, Word, WordValue,
+};
 pub use queue::qp::{
-    ConnectOptions, DcTarget, Destination, KeepAlive, Qp, QpBuilder, QpState, QpStatus, Refused,
-    SendBatch, ThreadQp, Transfer, Unconnected,
+    ConnectOptions, DcTarget, Destination, KeepAlive, Qp, QpBuilder, QpState, QpStatus, SendBatch,
+    ThreadQp, Transfer, Unconnected,
 };
 pub use queue::recv::{Inbox, RecvBatch, RecvQueue, Srq, SrqBuilder, SrqHandle};
 pub use ring::{Buffers, Inline, InlineList, Masked, Payload, Request, op};
@@ -67,7 +69,8 @@ pub use values::{
     Access, Capabilities, CapabilitySet, CompletionError, Dc, Denial, Detail, Endpoint, Error,
     ErrorKind, Event, Fault, Feature, Gid, GidEntry, GidType, Grh, LinkLayer, LocalSlice,
     MAX_MESSAGE, Mtu, Notice, OutOfBounds, Placement, PlacementPolicy, Port, PortState, PostError,
-    Preference, Rc, RemoteSlice, Result, Striding, Topology, Transport, TransportKind, Ud, Work,
+    Preference, Rc, Refused, RemoteSlice, Result, Striding, Topology, Transport, TransportKind, Ud,
+    Work,
 };
 
 // Handles can go to other threads, and what stands for a resource cannot be duplicated.

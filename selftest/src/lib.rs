@@ -68,6 +68,7 @@ const CHECKS: &[Check] = checks![
     ordering::replay,
     memory::indirect_key,
     memory::memory_window,
+    memory::virtual_address,
     receive::cq_event,
 ];
 

@@ -1,8 +1,8 @@
-//! Keys that stand for other keys.
+//! Keys that stand for other keys, and keys at addresses of the caller's.
 
 use anyhow::{Result, ensure};
 use mlx5::prm::CqeSyndrome;
-use mlx5::{Access, IndirectRegion, Region, Request, Window};
+use mlx5::{Access, IndirectRegion, Region, RegionBuilder, RemoteSlice, Request, Window};
 
 use crate::rig::{Link, Rig, pattern, same};
 
@@ -68,4 +68,52 @@ pub(crate) fn memory_window(rig: &Rig) -> Result<String> {
     );
     same(&private.to_vec(1000, 100)?, &pattern(1000, 100))?;
     Ok("bound, written, closed by the peer and by its owner, and then refused".into())
+}
+
+pub(crate) fn virtual_address(rig: &Rig) -> Result<String> {
+    const LEN: u64 = 10_000;
+    const CHOSEN: u64 = 0x7_0000_0123;
+
+    let mut link = rig.link(|qp| qp)?;
+    let Link { near, far, qp, peer, receives } = &mut link;
+    let access = Access::REMOTE_READ | Access::REMOTE_WRITE;
+    let builder = || RegionBuilder::new(&far.pd, access);
+    let adopted = builder().virtual_address().adopt(vec![0; LEN as usize])?;
+    let pointer = adopted.as_ptr().addr().get() as u64;
+    let regions = [
+        (adopted, pointer),
+        (builder().address(0).allocate(LEN as usize)?, 0),
+        (builder().address(CHOSEN).allocate(LEN as usize)?, CHOSEN),
+    ];
+    for (round, (region, address)) in (0..).zip(&regions) {
+        // As a peer on verbs knows it: by one address, and a key for each card.
+        let known = |region: &Region| RemoteSlice::new(*address, LEN, region.remote().key());
+        let bytes = near.fill(0, LEN, round)?;
+        receives.post((), round)?;
+        qp.post(Request::write(near.memory.slice(0, LEN)?, known(region)).immediate(0))?;
+        far.expect(round)?;
+        same(&region.to_vec(0, bytes.len())?, &bytes)?;
+        let first = region.word::<u8>(0)?.load();
+        ensure!(first == bytes[0], "the first byte reads as {first:#04x} in place");
+
+        let twin = region.share(&near.pd, access)?;
+        peer.post(Request::read(far.memory.slice(0, LEN)?, known(&twin)).signalled())?;
+        far.expect(0)?;
+        far.holds(0, &bytes)?;
+
+        // Its own requests use the other key.
+        peer.post(Request::write(region.local(), near.memory.remote().slice(LEN, LEN)?))?;
+        peer.post(Request::read(far.memory.slice(0, 1)?, near.memory.remote()).signalled())?;
+        far.expect(0)?;
+        near.holds(LEN, &bytes)?;
+    }
+
+    let [_, (region, _), _] = regions;
+    let stale = region.local();
+    drop(region);
+    let _heir = RegionBuilder::new(&far.pd, access).address(0).allocate(LEN as usize)?;
+    peer.post(Request::write(stale, near.memory.remote()))?;
+    let error = far.failure()?;
+    ensure!(error.syndrome() == Some(CqeSyndrome::LOCAL_PROT_ERR), "with a stale slice: {error}");
+    Ok("a virtual address and two chosen ones, each on both ends; a stale slice fails".into())
 }

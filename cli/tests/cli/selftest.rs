@@ -8,7 +8,10 @@ fn exceptions(device: &str) -> Vec<String> {
     assert_eq!(run.status, 0, "{run:?}");
     let report = run.json();
     let checks = report["checks"].as_array().unwrap();
-    assert!(report["device"].as_str().unwrap().starts_with(&device[..7]) && checks.len() == 23);
+    assert!(
+        report["device"].as_str().unwrap().starts_with(&device[..7])
+            && checks.len() == mlx5_selftest::Check::all().count()
+    );
     let text = |check: &serde_json::Value| {
         ["name", "result", "detail"].map(|key| check[key].as_str().unwrap()).join(" ")
     };

@@ -82,18 +82,20 @@ impl Span {
     }
 
     /// Maps part of a dma-buf, or of any other file.
-    pub(super) fn of_file(
+    pub(crate) fn of_file(
         fd: BorrowedFd<'_>,
         offset: u64,
         len: usize,
         writable: bool,
     ) -> Result<Self> {
         check_len(len)?;
-        let size =
-            rustix::fs::fstat(fd).map_err(Error::io("size a dma-buf"))?.st_size.unsigned_abs();
+        let size = rustix::fs::fstat(fd)
+            .map_err(Error::io("size a file or dma-buf"))?
+            .st_size
+            .unsigned_abs();
         if offset.checked_add(len as u64).is_none_or(|end| end > size) {
             return Err(Error::invalid(format!(
-                "{len} bytes at offset {offset} do not lie within a dma-buf of {size} bytes"
+                "{len} bytes at offset {offset} do not lie within a file or dma-buf of {size} bytes"
             )));
         }
         let mut options = MmapOptions::new();
@@ -101,7 +103,7 @@ impl Span {
         let fd = fd.as_raw_fd();
         let view = if writable { options.map_raw(fd) } else { options.map_raw_read_only(fd) };
         let view = FileView(view.map_err(Error::io(
-            "map a dma-buf (one that the CPU cannot map needs a kernel device)",
+            "map a file or dma-buf (a dma-buf that the CPU cannot map needs a kernel device)",
         ))?);
         Ok(Self { start: start_of(&view.0), len, owner: Arc::new(view) })
     }

@@ -48,8 +48,8 @@ impl Memory<'_> {
 pub(crate) trait Domain: Resource {
     /// Makes a key over all of `memory` for each context, or none at all, and gives their values.
     ///
-    /// A context has the address, the rights and the ordering, and a tag that may be ignored. All
-    /// have the same address and rights.
+    /// A context has the address, the rights and the ordering, and a tag that may be ignored. Their
+    /// addresses agree modulo [`Memory::page`], and the device may write through all or none.
     fn register(&self, memory: Memory<'_>, contexts: &[Mkc]) -> Result<Keys>;
 }
 

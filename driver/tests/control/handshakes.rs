@@ -24,10 +24,7 @@ fn agree(a: &End, ours: ConnectOptions, b: &End, theirs: ConnectOptions) -> (Qp,
 #[test]
 fn every_setting_reaches_the_device_and_lasts_for_one_connection() {
     let (_fabric, mut a, b) = ends_of(&Profile::cx8().with_link_layer(LinkLayer::Ethernet), 0);
-    let port = a.pd.device().port().unwrap();
-    let usual = a.rc().create_send_only().unwrap().endpoint().gid;
-    let other = port.gids.iter().rfind(|entry| entry.gid != usual).unwrap();
-    let agreed = (NONE.psn(77).mtu(Mtu::Bytes512).gid_index(other.index).service_level(3))
+    let agreed = (NONE.psn(77).mtu(Mtu::Bytes512).service_level(3))
         .traffic_class(40)
         .hop_limit(9)
         .flow_label(0x12345)
@@ -47,14 +44,13 @@ fn every_setting_reaches_the_device_and_lasts_for_one_connection() {
     let (mut qp, _peer, _receives) = agree(&a, agreed, &b, agreed);
     assert_eq!(seen(&qp), ([4, 4], [14, 12], [3, 2], [40, 9], 3));
     let path = *context(&qp).primary_address_path();
-    assert_eq!((path.src_addr_index(), path.flow_label().value()), (other.index, 0x12345));
-    assert_eq!(qp.endpoint().gid, other.gid);
+    assert_eq!(path.flow_label().value(), 0x12345);
     qp.post(Request::write(a.slice(0, 2048), b.remote(0, 2048)).signalled()).unwrap();
     assert_eq!((a.cookies(), qp.query().unwrap().next_send_psn), (vec![0], 77 + 4));
 
     let (qp, _peer) = connect(qp.reset(None).unwrap(), b.rc().create_send_only().unwrap());
     assert_eq!(seen(&qp), seen(&link(&a, &b, |qp| qp).0));
-    assert!(qp.endpoint().gid == usual && qp.endpoint().psn != 77);
+    assert!(qp.endpoint().mtu > Mtu::Bytes512 && qp.endpoint().psn != 77);
 }
 
 #[test]
@@ -69,6 +65,9 @@ fn what_is_left_out_stays_as_the_builder_had_it() {
     assert_eq!((qpc.retry_count().value(), qpc.log_sra_max().count()), (2, 4));
     assert_eq!((qpc.rnr_retry().value(), path.ack_timeout().value()), (7, 14));
     assert_eq!((path.sl().value(), path.grh()), (5, false));
+
+    let (qp, ..) = agree(&a, NONE.gid_index(0), &b, NONE);
+    assert!(context(&qp).primary_address_path().grh(), "naming a GID asks for route headers");
 }
 
 #[test]

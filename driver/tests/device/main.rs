@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+mod addresses;
 mod costs;
 mod events;
 mod faults;
@@ -11,6 +12,7 @@ mod memory;
 mod memory_faults;
 mod open;
 mod raw;
+mod words;
 
 use std::time::Duration;
 

@@ -15,7 +15,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use crate::{Loop, assert_refused};
 
 /// Writes `bytes` to the start of `remote`, and checks that `local` then gives them.
-fn round_trip(rig: &mut Loop, local: LocalSlice, remote: RemoteSlice, bytes: &[u8]) {
+pub(crate) fn round_trip(rig: &mut Loop, local: LocalSlice, remote: RemoteSlice, bytes: &[u8]) {
     rig.qp.post(Request::write(Inline(bytes), remote).signalled()).unwrap();
     assert_eq!(rig.completions().len(), 1);
     let written = local.slice(0, bytes.len() as u64).unwrap();

@@ -45,7 +45,8 @@ impl Domain for PciDomain {
             // Without a kernel driver to attach to a dma-buf, the way to its pages is to map it.
             Memory::DmaBuf { fd, offset, len } => Span::of_file(fd, offset, len, writable)?,
         };
-        let mapping = firmware.queue.function().map(span, page, memory.position(), writable)?;
+        let address = contexts.first().map_or(memory.position(), Mkc::start_addr);
+        let mapping = firmware.queue.function().map(span, page, address, writable)?;
         let mut pages = page_list(mapping.iova(), len, page, true);
         pages.resize(pages.len().next_multiple_of(PAGES_PER_OCTWORD), Mtt::new());
         let octwords = (pages.len() / PAGES_PER_OCTWORD) as u32;

@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use std::ptr::NonNull;
 
 use super::Region;
-use super::registered::Registered;
+use super::registered::{PeerAddress, Registered};
 use crate::backend::{Memory, Span, devx};
 use crate::device::Pd;
 use crate::values::{Access, Error, LocalSlice, OutOfBounds, RemoteSlice, Result};
@@ -34,14 +34,16 @@ pub struct ExternalRegion {
     local: LocalSlice,
     remote: RemoteSlice,
     /// `None` if the registration is not ours either.
-    _registration: Option<Registered>,
+    registration: Option<Registered>,
+    /// Memory of this process, and all that the device may do with it.
+    host: Option<(Span, Access)>,
 }
 
 impl ExternalRegion {
     /// Registers `len` bytes at `start`, at any alignment.
     ///
     /// `owner` is dropped once the device can no longer reach the memory: normally with the
-    /// region, and never if the device refuses to let go. Pass whatever frees the memory.
+    /// last region that [shares](Self::share) it, and never if the device refuses to let go. Pass whatever frees the memory.
     ///
     /// # Safety
     ///
@@ -59,7 +61,7 @@ impl ExternalRegion {
         // SAFETY: the program keeps the bytes mapped, and as writable as `access` needs, for as
         // long as `owner` lives.
         let memory = unsafe { Span::borrowed(start, len, owner) }?;
-        Self::register(pd, Memory::Host(&memory), access)
+        Self::register(pd, Memory::Host(&memory), access, PeerAddress::Fresh)
     }
 
     /// Registers `len` bytes at `offset` in a dma-buf, such as GPU memory that CUDA or ROCm has
@@ -85,7 +87,12 @@ impl ExternalRegion {
         len: usize,
         access: Access,
     ) -> Result<Self> {
-        Self::register(pd, Memory::DmaBuf { fd: fd.as_fd(), offset, len }, access)
+        Self::register(
+            pd,
+            Memory::DmaBuf { fd: fd.as_fd(), offset, len },
+            access,
+            PeerAddress::Fresh,
+        )
     }
 
     /// Describes an `ibv_mr` of the domain that [`Device::from_verbs`](crate::Device::from_verbs)
@@ -104,12 +111,43 @@ impl ExternalRegion {
         let Some((local, remote)) = slices else {
             return Err(Error::invalid("the ibv_mr is not in an ibv_pd that this device adopted"));
         };
-        Ok(Self { local, remote, _registration: None })
+        Ok(Self { local, remote, registration: None, host: None })
     }
 
-    fn register(pd: &Pd, memory: Memory<'_>, access: Access) -> Result<Self> {
-        let keys = Registered::new(pd, memory, access)?;
-        Ok(Self { local: keys.whole, remote: keys.remote(), _registration: Some(keys) })
+    /// Registers the same memory again, on another device or with fewer rights. If peers know this
+    /// region by a virtual or chosen address, they know the new one by the same.
+    ///
+    /// # Errors
+    ///
+    /// If `access` has a right that this region lacks, or the registration fails. A dma-buf or an
+    /// `ibv_mr` cannot be shared, because the region keeps no descriptor or pointer: register it again.
+    pub fn share(&self, pd: &Pd, access: Access) -> Result<Self> {
+        let (Some((memory, most)), Some(keys)) = (&self.host, &self.registration) else {
+            let why =
+                "a dma-buf or an ibv_mr cannot be shared; register it again on the other device";
+            return Err(Error::invalid(why));
+        };
+        // Whoever made the region answered for these rights, and for no others.
+        let further = access.completed() - *most - Access::RELAXED_ORDERING;
+        if !further.is_empty() {
+            let why = format!("a share cannot have a right that its region lacks: {further:?}");
+            return Err(Error::invalid(why));
+        }
+        Self::register(pd, Memory::Host(memory), access, keys.peer_address())
+    }
+
+    pub(super) fn register(
+        pd: &Pd,
+        memory: Memory<'_>,
+        access: Access,
+        address: PeerAddress,
+    ) -> Result<Self> {
+        let keys = Registered::new(pd, memory, access, address)?;
+        let host = match memory {
+            Memory::Host(span) => Some((span.clone(), access.completed())),
+            Memory::DmaBuf { .. } => None,
+        };
+        Ok(Self { local: keys.whole, remote: keys.remote, registration: Some(keys), host })
     }
 
     /// The length in bytes.
@@ -158,6 +196,6 @@ impl Region {
     /// As [`Region::new`], from the system's reserve of huge pages, which the device translates
     /// with fewer entries. It never falls back to ordinary pages.
     pub fn on_huge_pages(pd: &Pd, len: usize, page: HugePage, access: Access) -> Result<Self> {
-        Self::over(pd, Span::huge(len, page as u8)?, access)
+        Self::over(pd, Span::huge(len, page as u8)?, access, PeerAddress::Fresh)
     }
 }

@@ -12,12 +12,15 @@ use crate::values::{Error, Result};
 /// The most bytes that one entry of an indirect key covers.
 pub(super) const MAX_TRANSLATION: u64 = 1 << 31;
 
+/// Where fresh addresses start. No key at an address of the caller's reaches this far.
+pub(super) const FIRST_FRESH: u64 = 1 << 60;
+
 /// Takes `len` device addresses that this process has never used, starting `offset` past a
 /// multiple of `alignment`. A slice that outlives its region therefore matches no later key, whatever its number.
 ///
 /// They lie above every address of the CPU, where no verbs region of an adopted PD can be.
 pub(super) fn fresh_address(alignment: usize, offset: u64, len: u64) -> Result<u64> {
-    static NEXT: AtomicU64 = AtomicU64::new(1 << 60);
+    static NEXT: AtomicU64 = AtomicU64::new(FIRST_FRESH);
 
     let alignment = alignment as u64;
     let span = len.checked_add(2 * alignment);

@@ -1,11 +1,15 @@
 //! Memory that requests can name: regions, the slices cut from them, and keys made of slices.
 
+mod builder;
 mod external;
 mod indirect;
 mod key;
 mod region;
 mod registered;
+mod word;
 
+pub use builder::RegionBuilder;
 pub use external::{ExternalRegion, HugePage};
 pub use indirect::{IndirectRegion, Window};
 pub use region::Region;
+pub use word::{Word, WordValue};

@@ -3,16 +3,23 @@
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
+use std::slice;
+use std::sync::Arc;
 
-use super::registered::Registered;
+use super::registered::{PeerAddress, Registered};
+use super::word::{Word, WordValue};
 use crate::backend::{Memory, Span};
 use crate::device::Pd;
 use crate::ring;
-use crate::values::{Access, LocalSlice, OutOfBounds, RemoteSlice, Result, check_range};
+use crate::values::{
+    Access, Error, LocalSlice, OutOfBounds, Refused, RemoteSlice, Result, check_range,
+};
 
 /// Memory that the device may reach.
 ///
-/// The device or a peer may write it at any time, so the program reaches it only by copying.
+/// The device or a peer may write it at any time, so the program reaches it only by copying, or
+/// as atomic [words](Region::words). [`RegionBuilder`](crate::RegionBuilder) has more ways to make one.
+///
 /// Dropping the region first ends all access: requests in flight then fail with a protection
 /// error, and touch nothing.
 ///
@@ -37,18 +44,46 @@ pub struct Region {
 impl Region {
     /// Allocates and registers `len` zeroed bytes, starting on a page boundary.
     pub fn new(pd: &Pd, len: usize, access: Access) -> Result<Self> {
-        Self::over(pd, Span::new(len)?, access)
+        Self::over(pd, Span::new(len)?, access, PeerAddress::Fresh)
     }
 
     /// Registers the same memory again, with other rights or on another device. The memory lives
-    /// until both regions are dropped.
+    /// until both regions are dropped. If peers know this one by a virtual or chosen address, they
+    /// know the new one by the same.
     pub fn share(&self, pd: &Pd, access: Access) -> Result<Self> {
-        Self::over(pd, self.memory.clone(), access)
+        Self::over(pd, self.memory.clone(), access, self.keys.peer_address())
     }
 
     /// `memory` must be writable, and safe code must have no other way to it than a region.
-    pub(super) fn over(pd: &Pd, memory: Span, access: Access) -> Result<Self> {
-        Ok(Self { keys: Registered::new(pd, Memory::Host(&memory), access)?, memory })
+    pub(super) fn over(
+        pd: &Pd,
+        memory: Span,
+        access: Access,
+        address: PeerAddress,
+    ) -> Result<Self> {
+        Ok(Self { keys: Registered::new(pd, Memory::Host(&memory), access, address)?, memory })
+    }
+
+    pub(super) fn over_vec(
+        pd: &Pd,
+        mut bytes: Vec<u8>,
+        access: Access,
+        address: PeerAddress,
+    ) -> Result<Self, Refused<Vec<u8>>> {
+        let start = NonNull::new(bytes.as_mut_ptr()).expect("a vector's pointer is never null");
+        let (len, owner) = (bytes.len(), Arc::new(bytes));
+        // SAFETY: the vector keeps its bytes in place. Nothing goes through it while it is shared.
+        let memory = unsafe { Span::borrowed(start, len, owner.clone()) };
+        memory.and_then(|memory| Self::over(pd, memory, access, address)).map_err(|error| {
+            let bytes = Arc::try_unwrap(owner).unwrap_or_else(|_kept| {
+                // The device has kept a key, and so keeps these bytes.
+                let mut copy = vec![0; len];
+                // SAFETY: `_kept` has `len` bytes at `start`.
+                unsafe { ring::copy(start.as_ptr(), copy.as_mut_ptr(), len) };
+                copy
+            });
+            Refused::new(error, bytes)
+        })
     }
 
     /// The length in bytes, which is never 0.
@@ -71,7 +106,7 @@ impl Region {
 
     /// All of it, for a peer's requests. The rights are those that the region was made with.
     pub fn remote(&self) -> RemoteSlice {
-        self.keys.remote()
+        self.keys.remote
     }
 
     /// Copies bytes out. Those that the device is writing meanwhile may be old or new.
@@ -92,9 +127,35 @@ impl Region {
     /// Copies bytes in.
     pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<(), OutOfBounds> {
         let to = self.at(offset, bytes.len())?;
-        // SAFETY: `at` checked the range, to which safe code can hold no reference.
+        // SAFETY: `at` checked the range, to which safe code can refer only as words.
         unsafe { ring::copy(bytes.as_ptr(), to.as_ptr(), bytes.len()) };
         Ok(())
+    }
+
+    /// `count` words from `offset` on, to read and write in place. Views of any sizes may overlap.
+    ///
+    /// # Errors
+    ///
+    /// If they do not all lie in the region, or the first one's pointer is no multiple of its size.
+    #[inline]
+    pub fn words<T: WordValue>(&self, offset: u64, count: usize) -> Result<&[Word<T>]> {
+        let first = self.at(offset, count.saturating_mul(size_of::<T>()))?.cast::<Word<T>>();
+        if !first.is_aligned() {
+            return Err(misaligned(offset, size_of::<T>()));
+        }
+        // SAFETY: the words are aligned and within memory that `self` keeps, any bits are a value, and
+        // they are cells that all others reach by atomic accesses too.
+        Ok(unsafe { slice::from_raw_parts(first.as_ptr(), count) })
+    }
+
+    /// One of [`Region::words`].
+    ///
+    /// # Errors
+    ///
+    /// As there.
+    #[inline]
+    pub fn word<T: WordValue>(&self, offset: u64) -> Result<&Word<T>> {
+        self.words(offset, 1).map(|words| &words[0])
     }
 
     /// The first byte, for access in place. Whoever dereferences it must know that the device is
@@ -107,11 +168,17 @@ impl Region {
         &self.memory
     }
 
+    #[inline]
     fn at(&self, offset: u64, len: usize) -> Result<NonNull<u8>, OutOfBounds> {
         check_range(offset, len as u64, self.len())?;
         // SAFETY: within the buffer, or at its end.
         Ok(unsafe { self.memory.as_ptr().add(offset as usize) })
     }
+}
+
+#[cold]
+fn misaligned(offset: u64, size: usize) -> Error {
+    Error::invalid(format!("the byte at offset {offset} is not aligned for a word of {size} bytes"))
 }
 
 impl AsRef<LocalSlice> for Region {

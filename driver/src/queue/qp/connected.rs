@@ -1,7 +1,5 @@
 //! Reliable connections: connecting, posting, and starting over.
 
-use std::fmt;
-
 use super::handshake::{ConnectOptions, KeepAlive};
 use super::setup::Setup;
 use super::{Qp, SendBatch};
@@ -9,7 +7,7 @@ use crate::queue::recv::RecvQueue;
 use crate::ring::op::{self, Class, Operation};
 use crate::ring::{Payload, Request, Ring};
 use crate::tracking::{Fences, Flags, NoReplay, Tracking};
-use crate::values::{Endpoint, Error, PostError, Rc, RemoteSlice, Result, Work};
+use crate::values::{Endpoint, Error, PostError, Rc, Refused, RemoteSlice, Result, Work};
 
 /// An RC queue pair that waits for its peer's [`Endpoint`]. It cannot post.
 #[derive(Debug)]
@@ -108,7 +106,7 @@ impl<R: Tracking> Unconnected<R> {
     ) -> Result<Qp<Rc, R>, Refused<Self>> {
         let agreed = match self.try_connect(peer, options) {
             Ok(agreed) => agreed,
-            Err(error) => return Err(Refused(Box::new((error, self)))),
+            Err(error) => return Err(Refused::new(error, self)),
         };
         let mut qp = self.0;
         if let Some(agreed) = agreed {
@@ -121,36 +119,6 @@ impl<R: Tracking> Unconnected<R> {
         Ok(qp)
     }
 }
-
-/// An error from a call that would have used up a queue pair, together with that queue pair.
-pub struct Refused<Q>(Box<(Error, Q)>);
-
-impl<Q> Refused<Q> {
-    /// Why, and the queue pair.
-    pub fn into_parts(self) -> (Error, Q) {
-        *self.0
-    }
-}
-
-impl<Q> From<Refused<Q>> for Error {
-    fn from(refused: Refused<Q>) -> Self {
-        refused.into_parts().0
-    }
-}
-
-impl<Q> fmt::Debug for Refused<Q> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Refused").field(&self.0.0).finish_non_exhaustive()
-    }
-}
-
-impl<Q> fmt::Display for Refused<Q> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.0.fmt(f)
-    }
-}
-
-impl<Q> std::error::Error for Refused<Q> {}
 
 impl<R: Tracking> Qp<Rc, R> {
     /// Its own end of the connection.
@@ -224,7 +192,7 @@ impl<R: Tracking> Qp<Rc, R> {
     ) -> Result<Unconnected<R>, Refused<Self>> {
         match self.try_reset(receives) {
             Ok(()) => Ok(Unconnected::new(self)),
-            Err(error) => Err(Refused(Box::new((error, self)))),
+            Err(error) => Err(Refused::new(error, self)),
         }
     }
 

@@ -21,7 +21,7 @@ use std::sync::Arc;
 use mlx5_prm::WqeAv;
 
 pub use builder::QpBuilder;
-pub use connected::{Refused, Unconnected};
+pub use connected::Unconnected;
 pub use datagram::Destination;
 pub use handshake::{ConnectOptions, KeepAlive};
 pub use list::Transfer;
