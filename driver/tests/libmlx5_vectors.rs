@@ -193,6 +193,8 @@ fn write_send(vector: &Value, stale: u8) {
     ring.rotate_left(usize::from(index) % blocks * 64);
     let (ours, rest) = ring.split_at(hex(&vector["wqe"]).len());
     assert_same_wqe(vector, ours.to_vec());
+    // The rest of its last block is the WQE's too, and the device does not read it.
+    let rest = &rest[ours.len().next_multiple_of(64) - ours.len()..];
     assert!(rest.iter().all(|&byte| byte == stale), "wrote past the WQE: {vector}");
     assert_eq!(record.counter(), number(&vector["dbrec"]), "{vector}");
 

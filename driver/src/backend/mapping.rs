@@ -204,11 +204,16 @@ unsafe impl Send for UarPage {}
 // SAFETY: this type only carries the address, and never goes through it.
 unsafe impl Sync for UarPage {}
 
+/// Zeroed pages that are never unmapped. They take no memory until they are written.
+pub(crate) fn for_good(len: usize) -> Result<NonNull<u8>> {
+    let map = MmapOptions::new().len(len).map_anon().map_err(Error::io("allocate a table"))?;
+    Ok(NonNull::from(&mut **Box::leak(Box::new(map))).cast())
+}
+
 /// Zeroed pages that are never unmapped, and that a child of `fork` finds zeroed again.
 #[cfg_attr(mlx5_loom, expect(dead_code))]
 pub(crate) fn wiped_at_fork(len: usize) -> Result<NonNull<u8>> {
-    let map = MmapOptions::new().len(len).map_anon().map_err(Error::io("allocate a page"))?;
-    let start = NonNull::from(&mut **Box::leak(Box::new(map))).cast::<u8>();
+    let start = for_good(len)?;
     // SAFETY: the pages are new, and the advice changes nothing in this process. Emulators may
     // refuse it, which matters only to a child.
     _ = unsafe {

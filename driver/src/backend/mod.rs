@@ -24,7 +24,9 @@ use mlx5_prm::{Command, CommandIn, CommandOut, CommandStatus};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use self::hub::EventHub;
-pub(crate) use self::mapping::{Span, UarPage, check_len, wiped_at_fork};
+#[cfg(not(mlx5_loom))]
+pub(crate) use self::mapping::wiped_at_fork;
+pub(crate) use self::mapping::{Span, UarPage, check_len, for_good};
 pub(crate) use self::memory::{Attached, Domain, Keys, Memory};
 #[cfg(feature = "tokio")]
 pub(crate) use self::signal::readable;

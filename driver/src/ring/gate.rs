@@ -1,12 +1,13 @@
 //! A value that any thread may enter for a moment, by a pass that may outlive it.
 //!
-//! A gate is one word, which holds a key while the value is free to enter. One compare-and-swap
-//! both checks the key and locks, and a plain store unlocks. Gates are reused but never freed, and
-//! a key is never used twice, so a pass needs no reference count: an old one just fails.
+//! A gate has one word, which holds a key while the value is free to enter. One compare-and-swap
+//! both checks the key and locks, and a plain store unlocks. A key is the gate's address with a
+//! count of its uses above it, and a pass is just that key. Gates are reused but never freed, and
+//! no key is used twice, so a pass needs no reference count: an old one just fails.
 
 use std::marker::PhantomData;
-use std::panic::{RefUnwindSafe, UnwindSafe};
-use std::ptr::NonNull;
+use std::num::NonZeroU64;
+use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::sync::{AtomicU64, UnsafeCell, spin_loop, yield_now};
@@ -14,6 +15,8 @@ use crate::values::Result;
 
 /// In a gate's word, beside the key: a thread is inside.
 const ENTERED: u64 = 1;
+/// In a key: one use of the gate. Linux gives a process no address this high unless it asks.
+const USE: u64 = 1 << 48;
 /// How often to try a gate before concluding that the thread inside is not running.
 const SPINS: u32 = if cfg!(mlx5_loom) { 1 } else { 256 };
 
@@ -27,53 +30,45 @@ struct Gate {
 
 // SAFETY: `value` is touched only by the one thread that is inside, or while no key fits.
 unsafe impl Sync for Gate {}
-impl RefUnwindSafe for Gate {}
 
+fn first_key(gate: &'static Gate) -> u64 {
+    let address = ptr::from_ref(gate).expose_provenance() as u64;
+    assert!(address < USE);
+    address
+}
+
+/// The next key of each gate that is not in use.
 #[cfg(not(mlx5_loom))]
-mod pool {
-    use std::sync::Mutex;
+static FREE: std::sync::Mutex<Vec<u64>> = std::sync::Mutex::new(Vec::new());
 
-    use super::Gate;
-    use crate::backend::wiped_at_fork;
-    use crate::values::{Result, lock};
-
+/// A child of `fork` finds every gate zeroed. So its passes fail, and do not reach for rings that
+/// it has not inherited.
+#[cfg(not(mlx5_loom))]
+fn unused_key() -> Result<u64> {
     const BYTES: usize = 4096;
-    static FREE: Mutex<Vec<&Gate>> = Mutex::new(Vec::new());
 
-    /// A child of `fork` finds every gate zeroed. So its passes fail, and do not reach for rings
-    /// that it has not inherited.
-    pub(super) fn take() -> Result<&'static Gate> {
-        let mut free = lock(&FREE);
-        if free.is_empty() {
-            let gates = wiped_at_fork(BYTES)?.cast::<[Gate; BYTES / size_of::<Gate>()]>();
-            // SAFETY: the page is aligned, never unmapped, and zeroed, as an unused gate is.
-            free.extend(unsafe { gates.as_ref() });
-        }
-        Ok(free.pop().expect("it was just filled"))
+    let mut free = crate::values::lock(&FREE);
+    if free.is_empty() {
+        let gates =
+            crate::backend::wiped_at_fork(BYTES)?.cast::<[Gate; BYTES / size_of::<Gate>()]>();
+        // SAFETY: the page is aligned, never unmapped, and zeroed, as an unused gate is.
+        free.extend(unsafe { gates.as_ref() }.iter().map(first_key));
     }
-
-    pub(super) fn give_back(gate: &'static Gate) {
-        lock(&FREE).push(gate);
-    }
+    Ok(free.pop().expect("it was just filled"))
 }
 
 /// Loom's atomics cannot outlast one run of a test, so each run has gates of its own.
 #[cfg(mlx5_loom)]
-mod pool {
-    use super::*;
-
-    pub(super) fn take() -> Result<&'static Gate> {
-        let value = UnsafeCell::new(std::ptr::null_mut());
-        Ok(Box::leak(Box::new(Gate { word: AtomicU64::new(0), value })))
-    }
-
-    pub(super) fn give_back(_: &'static Gate) {}
+fn unused_key() -> Result<u64> {
+    let gate = Gate { word: AtomicU64::new(0), value: UnsafeCell::new(ptr::null_mut()) };
+    Ok(first_key(Box::leak(Box::new(gate))))
 }
 
 /// Owns a value behind a gate. Dropping it waits for whoever is inside, and voids every pass.
 #[derive(Debug)]
 pub(crate) struct Gated<T: Send> {
     pass: Pass<T>,
+    gate: &'static Gate,
     value: NonNull<T>,
 }
 
@@ -84,19 +79,24 @@ unsafe impl<T: Send> Sync for Gated<T> {}
 
 impl<T: Send> Gated<T> {
     pub(crate) fn new(value: T) -> Result<Self> {
-        static KEYS: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(2 * ENTERED);
-
-        let (gate, key) = (pool::take()?, KEYS.fetch_add(2 * ENTERED, Relaxed));
-        let value = NonNull::from(Box::leak(Box::new(value)));
-        // SAFETY: no key fits a gate from the pool, so nobody is inside.
+        let key = NonZeroU64::new(unused_key()?).expect("a gate is not at address 0");
+        let pass = Pass { key, value: PhantomData };
+        let (gate, value) = (pass.gate(), NonNull::from(Box::leak(Box::new(value))));
+        // SAFETY: no key fits a gate that is not in use, so nobody is inside.
         gate.value.with_mut(|place| unsafe { *place = value.as_ptr().cast() });
-        gate.word.store(key, Release);
-        Ok(Self { pass: Pass { gate, key, value: PhantomData }, value })
+        gate.word.store(key.get(), Release);
+        Ok(Self { pass, gate, value })
     }
 
     #[inline(always)]
     pub(crate) fn pass(&self) -> Pass<T> {
         self.pass
+    }
+
+    /// As [`Pass::enter`], for a pass that the caller has compared with its own.
+    #[inline(always)]
+    pub(crate) fn enter(&self, pass: Pass<T>) -> Option<Inside<T>> {
+        pass.enter_at(self.gate)
     }
 }
 
@@ -105,8 +105,10 @@ impl<T: Send> Drop for Gated<T> {
         // Only in a child of `fork` does the owner's own pass fail.
         if let Some(inside) = self.pass.enter() {
             std::mem::forget(inside);
-            self.pass.gate.word.store(0, Relaxed);
-            pool::give_back(self.pass.gate);
+            self.gate.word.store(0, Relaxed);
+            // A gate that has run out of keys stays closed.
+            #[cfg(not(mlx5_loom))]
+            crate::values::lock(&FREE).extend(self.pass.key.get().checked_add(USE));
             // SAFETY: this is the box that `new` made, and no pass reaches it any more.
             drop(unsafe { Box::from_raw(self.value.as_ptr()) });
         }
@@ -120,12 +122,9 @@ pub(crate) struct Busy;
 /// Lets its holder enter the value of a [`Gated`], for as long as that lives.
 #[derive(Debug)]
 pub(crate) struct Pass<T> {
-    gate: &'static Gate,
-    key: u64,
+    key: NonZeroU64,
     value: PhantomData<fn(T) -> T>,
 }
-
-impl<T> UnwindSafe for Pass<T> {}
 
 impl<T> Clone for Pass<T> {
     fn clone(&self) -> Self {
@@ -143,25 +142,37 @@ impl<T> PartialEq for Pass<T> {
 }
 
 impl<T> Pass<T> {
+    #[inline(always)]
+    fn gate(self) -> &'static Gate {
+        // SAFETY: a key holds the address of a gate, and gates are never freed.
+        unsafe { &*ptr::with_exposed_provenance((self.key.get() % USE) as usize) }
+    }
+
     /// Enters, or gives `None` if the value is gone. If the thread inside has lost its CPU, this
     /// one gives up its own until that one is out.
     #[inline(always)]
     pub(crate) fn enter(self) -> Option<Inside<T>> {
-        if self.knock().is_err() {
+        self.enter_at(self.gate())
+    }
+
+    #[inline(always)]
+    fn enter_at(self, gate: &'static Gate) -> Option<Inside<T>> {
+        if self.knock(gate).is_err() {
             std::hint::cold_path();
-            if !self.wait() {
+            // At another gate than its own, a key never fits.
+            if !ptr::eq(gate, self.gate()) || !self.wait() {
                 return None;
             }
         }
-        Some(Inside(self))
+        Some(Inside { pass: self, gate })
     }
 
     /// As [`Pass::enter`], but without a system call.
     pub(crate) fn try_enter(self) -> Result<Option<Inside<T>>, Busy> {
         for _ in 0..SPINS {
-            match self.knock() {
-                Ok(_) => return Ok(Some(Inside(self))),
-                Err(word) if word == self.key | ENTERED => spin_loop(),
+            match self.knock(self.gate()) {
+                Ok(_) => return Ok(Some(Inside { pass: self, gate: self.gate() })),
+                Err(word) if word == self.key.get() + ENTERED => spin_loop(),
                 Err(_) => return Ok(None),
             }
         }
@@ -169,8 +180,8 @@ impl<T> Pass<T> {
     }
 
     #[inline(always)]
-    fn knock(self) -> Result<u64, u64> {
-        self.gate.word.compare_exchange(self.key, self.key + ENTERED, Acquire, Relaxed)
+    fn knock(self, gate: &Gate) -> Result<u64, u64> {
+        gate.word.compare_exchange(self.key.get(), self.key.get() + ENTERED, Acquire, Relaxed)
     }
 
     /// Says whether it got in.
@@ -187,20 +198,23 @@ impl<T> Pass<T> {
 
 /// The one thread's stay inside a gate.
 #[derive(Debug)]
-pub(crate) struct Inside<T>(Pass<T>);
+pub(crate) struct Inside<T> {
+    pass: Pass<T>,
+    gate: &'static Gate,
+}
 
 impl<T> Inside<T> {
     #[inline(always)]
     pub(crate) fn get(&mut self) -> &mut T {
         // SAFETY: the key fitted, so the value is the `T` that the pass was made for, and lives
         // until this stay ends. Nobody else is inside.
-        self.0.gate.value.with_mut(|value| unsafe { &mut *(*value).cast() })
+        self.gate.value.with_mut(|value| unsafe { &mut *(*value).cast() })
     }
 }
 
 impl<T> Drop for Inside<T> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.0.gate.word.store(self.0.key, Release);
+        self.gate.word.store(self.pass.key.get(), Release);
     }
 }

@@ -34,6 +34,18 @@ impl RecvMemory {
     }
 }
 
+/// A shared WQE's index, in the form that the WQE before it holds.
+#[derive(Debug, Clone, Copy)]
+#[repr(transparent)]
+pub(crate) struct Link(u16);
+
+impl Link {
+    #[inline(always)]
+    pub(crate) fn to(wqe: usize) -> Self {
+        Self((wqe as u16).to_be())
+    }
+}
+
 /// Fills the WQEs of a receive ring, in an order that its user keeps.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct RecvWriter {
@@ -76,16 +88,16 @@ impl RecvWriter {
         }
     }
 
-    /// In a shared ring, makes WQE `next` follow the one at `offset`.
+    /// In a shared ring, makes the WQE that `next` names follow the one at `offset`.
     ///
     /// # Safety
     ///
     /// `offset` must be that of a WQE of a shared ring that is not posted.
     #[inline(always)]
-    pub(crate) unsafe fn link(&mut self, offset: usize, next: u16) {
+    pub(crate) unsafe fn link(&mut self, offset: usize, next: Link) {
         const BEFORE: usize = WqeSrqNextSeg::BYTES - WqeSrqNextSeg::NEXT_WQE_INDEX.byte_offset();
         // SAFETY: a shared WQE's header lies just before its segments, and the field is aligned.
-        unsafe { self.segments.byte_add(offset).byte_sub(BEFORE).cast().write(next.to_be()) };
+        unsafe { self.segments.byte_add(offset).byte_sub(BEFORE).cast().write(next) };
     }
 
     /// Points the first segment of the WQE at `offset` to another buffer of the same key and length.
@@ -105,10 +117,12 @@ impl RecvWriter {
     /// Tells the device how many WQEs have been posted in all.
     #[inline(always)]
     pub(crate) fn publish(&mut self, posted: u16) {
-        let counter = transmute!(DoorbellCounter::new().with_counter(posted));
         barrier::to_device();
-        // SAFETY: the record is mapped and aligned.
-        unsafe { self.memory.record.cast::<u32>().write_volatile(counter) };
+        // SAFETY: the record is mapped and aligned, and the counter lies within it.
+        unsafe {
+            let counter = self.memory.record.add(DoorbellCounter::COUNTER.byte_offset());
+            counter.cast::<u16>().write_volatile(posted.to_be());
+        }
     }
 }
 
@@ -126,6 +140,7 @@ impl<const SHARED: bool> RecvRing<SHARED> {
     const HEADER_SEGMENTS: usize = if SHARED { WqeSrqNextSeg::BYTES / SEGMENT_BYTES } else { 0 };
 
     /// The bytes of a WQE that holds `buffers` buffers.
+    #[inline(always)]
     pub fn stride_for(buffers: usize) -> usize {
         ((Self::HEADER_SEGMENTS + buffers.max(1)) * SEGMENT_BYTES).next_power_of_two()
     }
@@ -146,14 +161,14 @@ impl<const SHARED: bool> RecvRing<SHARED> {
         // SAFETY: within the first WQE.
         let segments = unsafe { memory.ring.cast::<Segment>().add(Self::HEADER_SEGMENTS) };
         let capacity = memory.stride / SEGMENT_BYTES - Self::HEADER_SEGMENTS;
-        let mut ring =
-            Self { writer: RecvWriter { memory, segments, capacity }, posted: 0, next: 0 };
+        let ring = Self { writer: RecvWriter { memory, segments, capacity }, posted: 0, next: 0 };
         for slot in (0..memory.wqes).filter(|_| SHARED) {
             let link = WqeSrqNextSeg::new().with_next_wqe_index(((slot + 1) % memory.wqes) as u16);
             // SAFETY: the WQE is in the ring, and not posted.
             unsafe { memory.ring.add(slot as usize * memory.stride).cast().write(link) };
         }
-        ring.publish();
+        // SAFETY: the record is mapped and aligned.
+        unsafe { memory.record.cast::<u32>().write_volatile(transmute!(DoorbellCounter::new())) };
         ring
     }
 

@@ -4,7 +4,7 @@ use std::ops::Deref;
 #[cfg(not(mlx5_loom))]
 pub(crate) use std::{
     hint::spin_loop,
-    sync::atomic::{AtomicU16, AtomicU32, AtomicU64, fence},
+    sync::atomic::{AtomicU32, AtomicU64, fence},
     thread::yield_now,
 };
 
@@ -12,7 +12,7 @@ pub(crate) use std::{
 pub(crate) use loom::{
     cell::UnsafeCell,
     hint::spin_loop,
-    sync::atomic::{AtomicU16, AtomicU32, AtomicU64, fence},
+    sync::atomic::{AtomicU32, AtomicU64, fence},
     thread::yield_now,
 };
 
@@ -70,6 +70,48 @@ pub(crate) fn opaque(mut value: u64) -> u64 {
     // SAFETY: there is no instruction.
     unsafe {
         std::arch::asm!("/* {} */", inout(reg) value, options(pure, nomem, nostack, preserves_flags))
+    };
+    value
+}
+
+/// A relaxed load of a word that no other thread is writing, unless the device is faulty. Unlike an
+/// atomic load, the compiler folds it into the instruction that uses it.
+#[inline(always)]
+pub(crate) fn own(word: &AtomicU64) -> u64 {
+    #[cfg(mlx5_loom)]
+    return word.load(std::sync::atomic::Ordering::Relaxed);
+    #[cfg(not(mlx5_loom))]
+    // SAFETY: the word is aligned, so this is one load on both architectures.
+    return unsafe { word.as_ptr().read_volatile() };
+}
+
+/// What `test` makes of an acquiring load. On x86 every load is one, and written so it is folded as
+/// [`own`] is.
+#[inline(always)]
+pub(crate) fn acquire<R>(word: &AtomicU64, test: impl FnOnce(u64) -> R) -> R {
+    use std::sync::atomic::Ordering::Acquire;
+
+    if cfg!(any(mlx5_loom, not(target_arch = "x86_64"))) {
+        return test(word.load(Acquire));
+    }
+    let result = test(own(word));
+    std::sync::atomic::compiler_fence(Acquire);
+    result
+}
+
+/// The same pointer, as one register. The compiler would else keep its parts, and add them twice.
+#[inline(always)]
+pub(crate) fn settled<T>(pointer: *const T) -> *const T {
+    std::ptr::with_exposed_provenance(opaque(pointer.expose_provenance() as u64) as usize)
+}
+
+/// Whatever some register holds, for a field that will not be read. It takes no instruction.
+#[inline(always)]
+pub(crate) fn anything() -> u64 {
+    let value;
+    // SAFETY: there is no instruction, and a register always holds some value.
+    unsafe {
+        std::arch::asm!("/* {} */", out(reg) value, options(nomem, nostack, preserves_flags))
     };
     value
 }

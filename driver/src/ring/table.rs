@@ -4,8 +4,6 @@ use std::marker::PhantomData;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use zerocopy::{FromBytes, Immutable, IntoBytes};
-
 use super::sync::LINE;
 
 /// A shared array whose length is a power of two, and whose index wraps. It shares no cache line
@@ -75,20 +73,23 @@ impl<T> Clone for Table<T> {
     }
 }
 
-/// A position in a table of 16-byte items, in bytes. No addressing mode scales by 16, so such
-/// positions are kept and masked already scaled.
-#[derive(
-    Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, FromBytes, IntoBytes, Immutable,
-)]
-#[repr(transparent)]
+/// A position in a ring or a table, times 8. An address can scale that on to 16, 32 or 64 bytes,
+/// which it cannot do with the index, so such positions are kept and wrapped already scaled.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Scaled(pub(super) usize);
 
 impl Scaled {
-    pub(crate) const STEP: usize = 16;
+    pub(crate) const STEP: usize = 8;
 
     #[inline(always)]
     pub(crate) fn of(index: usize) -> Self {
         Self(index.wrapping_mul(Self::STEP))
+    }
+
+    /// From a position that is scaled already.
+    #[inline(always)]
+    pub(crate) fn from_scaled(scaled: usize) -> Self {
+        Self(scaled)
     }
 
     #[inline(always)]
@@ -96,7 +97,7 @@ impl Scaled {
         self.0 / Self::STEP
     }
 
-    /// The offset of the same position among items of `size` bytes, a multiple of 16. The position
+    /// The offset of the same position among items of `size` bytes, a multiple of 8. The position
     /// must have been wrapped.
     #[inline(always)]
     pub(crate) fn times(self, size: usize) -> usize {
@@ -143,7 +144,7 @@ impl<T> Clone for TableRef<'_, T> {
 impl<T> Copy for TableRef<'_, T> {}
 
 impl<'a, T: 'a> TableRef<'a, T> {
-    const SCALE: usize = if size_of::<T>() == Scaled::STEP { Scaled::STEP } else { 1 };
+    const SCALE: usize = if size_of::<T>() >= Scaled::STEP { Scaled::STEP } else { 1 };
 
     /// The index within the table that `index` wraps to.
     #[inline(always)]
@@ -166,7 +167,7 @@ impl<'a, T: 'a> TableRef<'a, T> {
         unsafe { self.first.add(index).as_ref() }
     }
 
-    /// As [`TableRef::wrap`]. The position may have anything in its low four bits.
+    /// As [`TableRef::wrap`]. The position may have anything in its low three bits.
     #[inline(always)]
     pub(crate) fn wrap_scaled(self, position: Scaled) -> Scaled {
         match Self::SCALE {
@@ -189,7 +190,7 @@ impl<'a, T: 'a> TableRef<'a, T> {
         // SAFETY: a wrapped position is a whole number of steps, and less than the length.
         unsafe {
             match Self::SCALE {
-                Scaled::STEP => self.first.byte_add(position.0).as_ref(),
+                Scaled::STEP => self.first.byte_add(position.times(size_of::<T>())).as_ref(),
                 _ => self.get(position.index()),
             }
         }

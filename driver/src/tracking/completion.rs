@@ -1,13 +1,14 @@
 //! A request or receive that succeeded.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 
 use mlx5_prm::{Cqe64, CqeFormat, CqeOpcode, WqeOpcode};
-use zerocopy::{Immutable, IntoBytes};
 
-use super::message::{Message, Ticket};
+use super::loan::Loan;
+use super::message::Message;
 use super::shelf::Shelf;
-use crate::ring::Pass;
+use crate::ring::{EntryCopy, Lead, Pass, anything, opaque};
 
 /// What a [`Completion`] completes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -29,6 +30,26 @@ pub enum CompletionKind {
     ReceiveWrite,
 }
 
+impl CompletionKind {
+    const fn of_request(opcode: WqeOpcode) -> Self {
+        match opcode {
+            WqeOpcode::SEND | WqeOpcode::SEND_IMM | WqeOpcode::SEND_INVAL => Self::Send,
+            WqeOpcode::RDMA_WRITE | WqeOpcode::RDMA_WRITE_IMM => Self::Write,
+            WqeOpcode::RDMA_READ => Self::Read,
+            WqeOpcode::ATOMIC_CS
+            | WqeOpcode::ATOMIC_FA
+            | WqeOpcode::ATOMIC_MASKED_CS
+            | WqeOpcode::ATOMIC_MASKED_FA => Self::Atomic,
+            _ => Self::Other,
+        }
+    }
+}
+
+/// The least `op_own` with this opcode. A request's comes first, and then a write with immediate's.
+const fn first_byte_of(opcode: CqeOpcode) -> u8 {
+    Cqe64::new().with_opcode(opcode).op_own()
+}
+
 /// Where a datagram came from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -43,28 +64,64 @@ pub struct Sender {
     pub has_grh: bool,
 }
 
-/// A request or receive that succeeded.
-pub struct Completion {
-    entry: Entry,
-    cookie: u64,
-    context: u64,
-    /// For a receive of an inbox. It and the ticket are a message, which is dropped with this.
-    pass: Option<Pass<Shelf>>,
+/// A byte count that the compiler knows to need no widening, in whichever path it was found.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Len(u64);
+
+impl Len {
+    #[inline(always)]
+    pub(super) fn new(len: u32) -> Self {
+        Self(opaque(len.into()))
+    }
+
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    fn get(self) -> u32 {
+        // SAFETY: `new` makes it of a `u32`.
+        unsafe { u32::try_from(self.0).unwrap_unchecked() }
+    }
 }
 
-/// A reply of up to 64 bytes starts in place of the ticket and runs on into the first half of the
-/// CQE, which means nothing for a request.
-#[derive(IntoBytes, Immutable)]
+/// All of a completion but its CQE.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Found {
+    pub(super) cookie: u64,
+    pub(super) context: u64,
+    pub(super) len: Len,
+    pub(super) pass: Option<Pass<Shelf>>,
+    /// Anything, unless there is a pass.
+    pub(super) loan: Loan,
+    /// Anything, unless a reply of up to 64 bytes starts here. It runs on into the first half of
+    /// the CQE, which means nothing for a request.
+    pub(super) lead: Lead,
+}
+
+impl Found {
+    #[inline(always)]
+    pub(super) fn plain(cookie: u64, context: u64, len: u32) -> Self {
+        let len = Len::new(len);
+        Self { cookie, context, len, pass: None, loan: Loan(anything()), lead: Lead::anything() }
+    }
+}
+
+/// A request or receive that succeeded.
 #[repr(C)]
-struct Entry {
-    ticket: Ticket,
-    cqe: Cqe64,
+pub struct Completion {
+    cookie: u64,
+    context: u64,
+    /// For a receive of an inbox. It and the loan are a message, which is dropped with this.
+    pass: Option<Pass<Shelf>>,
+    loan: Loan,
+    /// The byte count, read early: a caller's loop that only adds it up is then short enough for
+    /// the compiler to copy, and so to spare other completions the test for a message.
+    len: Len,
+    entry: EntryCopy,
 }
 
 impl Drop for Completion {
     #[inline(always)]
     fn drop(&mut self) {
-        drop(self.take_message());
+        drop(self.pass.map(|pass| Message { pass, loan: self.loan, len: 0 }));
     }
 }
 
@@ -74,26 +131,16 @@ impl fmt::Debug for Completion {
             .field("kind", &self.kind())
             .field("cookie", &self.cookie)
             .field("context", &self.context)
-            .field("cqe", &self.entry.cqe)
+            .field("cqe", self.cqe())
             .finish_non_exhaustive()
     }
 }
 
 impl Completion {
     #[inline(always)]
-    pub(super) fn new(
-        cqe: &Cqe64,
-        cookie: u64,
-        context: u64,
-        pass: Option<Pass<Shelf>>,
-        ticket: Ticket,
-    ) -> Self {
-        Self { entry: Entry { ticket, cqe: *cqe }, cookie, context, pass }
-    }
-
-    #[inline(always)]
-    fn take_message(&mut self) -> Option<Message> {
-        self.pass.take().map(|pass| Message { pass, ticket: self.entry.ticket })
+    pub(super) fn new(found: Found, cqe: &Cqe64) -> Self {
+        let Found { cookie, context, len, pass, loan, lead } = found;
+        Self { cookie, context, len, pass, loan, entry: EntryCopy::new(lead, cqe) }
     }
 
     /// The [context](crate::QpBuilder::context) of the QP or DC target that it belongs to.
@@ -111,21 +158,21 @@ impl Completion {
     /// What it completes.
     #[inline]
     pub fn kind(&self) -> CompletionKind {
-        match (self.cqe().opcode(), self.cqe().wqe_opcode()) {
-            (CqeOpcode::REQ, opcode) => match opcode {
-                WqeOpcode::SEND | WqeOpcode::SEND_IMM | WqeOpcode::SEND_INVAL => {
-                    CompletionKind::Send
-                }
-                WqeOpcode::RDMA_WRITE | WqeOpcode::RDMA_WRITE_IMM => CompletionKind::Write,
-                WqeOpcode::RDMA_READ => CompletionKind::Read,
-                WqeOpcode::ATOMIC_CS
-                | WqeOpcode::ATOMIC_FA
-                | WqeOpcode::ATOMIC_MASKED_CS
-                | WqeOpcode::ATOMIC_MASKED_FA => CompletionKind::Atomic,
-                _ => CompletionKind::Other,
-            },
-            (CqeOpcode::RESP_WR_IMM, _) => CompletionKind::ReceiveWrite,
-            _ => CompletionKind::Receive,
+        /// By the WQE's opcode. Looked up, as a program that asks does so for each completion.
+        const OF_REQUEST: [CompletionKind; 1 << u8::BITS] = {
+            let (mut kinds, mut code) = ([CompletionKind::Other; _], 0);
+            while code < kinds.len() {
+                kinds[code] = CompletionKind::of_request(WqeOpcode::from_raw(code as u8));
+                code += 1;
+            }
+            kinds
+        };
+        if self.cqe().op_own() < const { first_byte_of(CqeOpcode::RESP_WR_IMM) } {
+            (&const { OF_REQUEST })[usize::from(self.cqe().wqe_opcode().raw())]
+        } else if self.cqe().op_own() < const { first_byte_of(CqeOpcode::RESP_SEND) } {
+            CompletionKind::ReceiveWrite
+        } else {
+            CompletionKind::Receive
         }
     }
 
@@ -140,7 +187,7 @@ impl Completion {
     /// [`Grh`](crate::Grh). It means nothing for a request.
     #[inline(always)]
     pub fn byte_len(&self) -> u32 {
-        self.cqe().byte_cnt().get()
+        self.len.get()
     }
 
     /// The immediate value of the peer's send or write, if it had one.
@@ -180,7 +227,7 @@ impl Completion {
     pub fn reply(&self) -> Option<&[u8]> {
         let room = match (self.cqe().opcode(), self.cqe().format()) {
             (CqeOpcode::REQ, CqeFormat::SCATTER_32) => self.cqe().scatter_32_ref(),
-            (CqeOpcode::REQ, CqeFormat::SCATTER_64) => self.entry.as_bytes(),
+            (CqeOpcode::REQ, CqeFormat::SCATTER_64) => self.entry.bytes(),
             _ => return None,
         };
         room.get(..self.byte_len() as usize)
@@ -189,13 +236,19 @@ impl Completion {
     /// The message, if this is a receive of an [`Inbox`](crate::Inbox). Every such completion has
     /// one, which is dropped with it unless it is taken out.
     #[inline(always)]
-    pub fn into_message(mut self) -> Option<Message> {
-        self.take_message()
+    pub fn into_message(self) -> Option<Message> {
+        let this = ManuallyDrop::new(self);
+        let is_write = this.cqe().op_own() < const { first_byte_of(CqeOpcode::RESP_SEND) };
+        this.pass.map(|pass| Message {
+            pass,
+            loan: this.loan,
+            len: if is_write { 0 } else { this.byte_len() },
+        })
     }
 
     /// The CQE, with any compression undone.
     #[inline(always)]
     pub fn cqe(&self) -> &Cqe64 {
-        &self.entry.cqe
+        self.entry.cqe()
     }
 }

@@ -29,6 +29,9 @@ impl Fences {
     /// What a later request must take up.
     pub(crate) const PENDING: Self = Self::DUE.union(Self::KEY_CHANGED);
 
+    /// No queue ever has this, so a destination that does is looked at in each post.
+    pub(crate) const UNUSUAL: Self = Self::FETCHING;
+
     /// The disorder that an endpoint may bring to the data that it receives.
     pub(crate) fn of(endpoint: &Endpoint) -> Self {
         let mut disorder = Self::empty();

@@ -4,15 +4,16 @@
 
 #![allow(unsafe_code)]
 
+use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use mlx5_prm::{Cqe64, CqeFormat, CqeOpcode};
 
-use super::message::Ticket;
+use super::loan::Loan;
 use super::outcome::Outcome;
-use super::shelf::{Geometry, Loan, Posting, Shelf, Usage};
+use super::shelf::{Geometry, Posting, Shelf, Usage};
 use crate::backend::Span;
-use crate::ring::{AtomicU64, Gated, Line, Pass, Scaled, Table, scaled_counter};
+use crate::ring::{AtomicU64, Gated, Line, Pass, Table, own, scaled_counter};
 use crate::values::{MAX_STRIDING_MESSAGE, Result, Topology};
 
 /// Why a CQE gives no message. Nothing has changed.
@@ -33,6 +34,8 @@ pub(crate) struct Lender {
     pub(super) cookie: u64,
     pub(crate) geometry: Geometry,
     memory: Span,
+    /// Lengths below this can come in a 64-byte CQE: none, unless a buffer holds all that one can.
+    pub(super) small: u32,
     /// The ring's length less the buffers.
     slack: u64,
     /// On a cyclic ring: how many WQEs have been finished.
@@ -41,9 +44,8 @@ pub(crate) struct Lender {
 
 /// A WQE that is outstanding.
 struct Outstanding<'a> {
-    wqe: Scaled,
+    posting: &'a Posting,
     count: u64,
-    offset: usize,
     usage: &'a Usage,
 }
 
@@ -59,8 +61,13 @@ impl Lender {
         let (postings, usage) = (shelf.postings.clone(), shelf.usage.clone());
         let (slack, shelf) =
             (postings.len() as u64 - u64::from(geometry.buffers), Gated::new(shelf)?);
+        let room = Cqe64::SCATTER_32.count() as u32;
+        let small = if geometry.stride >= room { room + 1 } else { 0 };
         let (pass, finished) = (shelf.pass(), Line::default());
-        Ok((Self { postings, usage, pass, cookie, geometry, memory, slack, finished }, shelf))
+        Ok((
+            Self { postings, usage, pass, cookie, geometry, memory, small, slack, finished },
+            shelf,
+        ))
     }
 
     #[inline(always)]
@@ -71,30 +78,32 @@ impl Lender {
             (self.postings.borrow().get_scaled(wqe), self.usage.borrow().get_scaled(wqe))
         };
         let count = posting.count.load(Acquire);
-        if count == usage.finished.load(Relaxed) {
+        if count == own(&usage.finished) {
             return Err(Unlent::Stray);
         }
-        Ok(Outstanding { wqe, count, offset: posting.offset.load(Relaxed) as usize, usage })
+        Ok(Outstanding { posting, count, usage })
     }
 
-    /// Lends the whole buffer that a successful CQE names, on a queue that is not striding.
+    /// On a queue that is not striding: whether a successful CQE's message fits its buffer.
+    #[inline(always)]
+    pub(super) fn fits(&self, cqe: &Cqe64) -> bool {
+        cqe.byte_cnt().get() <= self.geometry.stride || {
+            std::hint::cold_path();
+            cqe.opcode() == CqeOpcode::RESP_WR_IMM
+        }
+    }
+
+    /// Lends the whole buffer that a successful CQE names, whose message must fit. `may_stall` is false
+    /// only for a caller that is inside the shelf, and will post what waited.
     ///
     /// The shelf of a cyclic ring has posted at most a buffer for each WQE that has finished, on
     /// top of the first round. If that cannot have brought it a whole lap past this WQE, no buffer
     /// waits for it, and any later posting will see that it is free.
     #[inline(always)]
-    pub(super) fn lend_whole(
-        &self,
-        cqe: &Cqe64,
-        is_write: bool,
-        may_stall: bool,
-    ) -> Result<Ticket, Unlent> {
-        let len = if is_write { 0 } else { cqe.byte_cnt().get() };
-        if len > self.geometry.stride {
-            return Err(Unlent::Outside);
-        }
-        let Outstanding { wqe, count, offset, usage } = self.outstanding(cqe)?;
-        if may_stall {
+    pub(super) fn lend_whole(&self, cqe: &Cqe64, may_stall: bool) -> Result<Loan, Unlent> {
+        let Outstanding { posting, count, usage } = self.outstanding(cqe)?;
+        let loan = posting.loan();
+        if may_stall && loan.is_cyclic() {
             let finished = self.finished.load(Relaxed) + 1;
             if finished > count + self.slack {
                 return Err(Unlent::Stalled);
@@ -102,26 +111,22 @@ impl Lender {
             self.finished.store(finished, Relaxed);
         }
         usage.finished.store(count, Release);
-        Ok(Ticket { offset, wqe, len: len as usize, strides: 1, lacks: 0 })
+        Ok(loan)
     }
 
     /// Lends the strides that a successful CQE names, and gives the length that the peer sent.
     #[inline(always)]
-    pub(super) fn lend_strides(
-        &self,
-        cqe: &Cqe64,
-        is_write: bool,
-        by_packet: bool,
-    ) -> Result<(Ticket, u32), Unlent> {
+    pub(super) fn lend_strides(&self, cqe: &Cqe64, by_packet: bool) -> Result<(Loan, u32), Unlent> {
         let Geometry { stride, strides: per_buffer, .. } = self.geometry;
+        let is_write = cqe.opcode() == CqeOpcode::RESP_WR_IMM;
         let (count, first) = (cqe.striding(), u32::from(cqe.stride_index()));
         let (mut strides, mut sent) =
             (u32::from(count.strides().get().value()), u32::from(count.length().get()));
         let mut lacks = 0;
         if by_packet {
             strides = strides.max(1);
-            lacks =
-                Ticket::START * u32::from(!count.first()) + Ticket::END * u32::from(!count.last());
+            lacks = Loan::LACKS_START * u32::from(!count.first())
+                + Loan::LACKS_END * u32::from(!count.last());
         }
         let mut len = sent;
         if is_write || sent == 0 {
@@ -131,22 +136,49 @@ impl Lender {
             }
             len = if is_write { 0 } else { sent };
             if strides == 0 && !count.filler() {
-                return Ok((Ticket::default(), sent));
+                return Ok((Loan(0).part(0, 0, 0), sent));
             }
         }
         if count.filler() || len > strides * stride || first + strides > per_buffer {
             return Err(Unlent::Outside);
         }
-        let Loan { wqe, offset, .. } = self.consume(cqe, strides)?;
-        let offset = offset + (first * stride) as usize;
-        Ok((Ticket { offset, wqe, len: len as usize, strides, lacks }, sent))
+        Ok((self.consume(cqe, strides)?.part(first * stride, strides, lacks), sent))
     }
 
-    /// Counts strides of the WQE that `cqe` names as used, if it has that many left. The loan has
-    /// the offset of the whole buffer.
+    /// As [`Lender::lend_strides`] by message, for a send that is not empty and leaves strides in
+    /// its buffer. It needs few enough registers to be inlined.
+    #[inline(always)]
+    pub(super) fn lend_some_strides(&self, cqe: &Cqe64) -> Option<(Loan, u32)> {
+        let Outstanding { posting, usage, .. } = self.outstanding(cqe).ok()?;
+        // SAFETY: both are fields. Volatile, so that each is loaded where it is used and not kept.
+        let (stride, per_buffer) = unsafe {
+            let Geometry { stride, strides, .. } = &self.geometry;
+            (|| ptr::read_volatile(stride), || ptr::read_volatile(strides))
+        };
+        let count = cqe.striding();
+        let (strides, len) =
+            (u32::from(count.strides().get().value()), u32::from(count.length().get()));
+        if count.filler() || len.wrapping_sub(1) >= strides * stride() {
+            return None;
+        }
+        let used = usage.strides.load(Relaxed) + strides;
+        if used >= per_buffer() {
+            return None;
+        }
+        let first = u32::from(cqe.stride_index());
+        if first + strides >= per_buffer() {
+            return None;
+        }
+        usage.strides.store(used, Relaxed);
+        Some((posting.loan().part(first * stride(), strides, 0), len))
+    }
+
+    /// Counts strides of the WQE that `cqe` names as used, if it has that many left. Gives the
+    /// loan of its whole buffer.
     #[inline(always)]
     fn consume(&self, cqe: &Cqe64, strides: u32) -> Result<Loan, Unlent> {
-        let Outstanding { wqe, count, offset, usage } = self.outstanding(cqe)?;
+        let Outstanding { posting, count, usage } = self.outstanding(cqe)?;
+        let loan = posting.loan();
         let mut used = usage.strides.load(Relaxed) + strides;
         if used >= self.geometry.strides {
             std::hint::cold_path();
@@ -157,30 +189,26 @@ impl Lender {
             used = 0;
         }
         usage.strides.store(used, Relaxed);
-        Ok(Loan { wqe, offset, strides })
+        Ok(loan)
     }
 
     /// Puts the data that came in a CQE where the message is expected.
     ///
     /// # Safety
     ///
-    /// `ticket` must just have come from [`Lender::lend_whole`], and `data` must be no longer than
-    /// a cache line.
+    /// `loan` must just have come from [`Lender::lend_whole`], and a buffer must have room for `data`.
     #[inline(always)]
-    pub(super) unsafe fn deliver(&self, ticket: &Ticket, data: &[u8]) {
-        if self.geometry.spacing >= data.len() {
-            // SAFETY: the buffer has that much room. It was the device's until this CQE, and no
-            // message refers to it yet.
-            unsafe {
-                let buffer = self.memory.as_ptr().add(ticket.offset).as_ptr();
-                buffer.copy_from_nonoverlapping(data.as_ptr(), data.len());
-            }
+    pub(super) unsafe fn deliver(&self, loan: Loan, data: &[u8]) {
+        // SAFETY: the buffer was the device's until this CQE, and no message refers to it yet.
+        unsafe {
+            let buffer = self.memory.as_ptr().add(loan.offset()).as_ptr();
+            buffer.copy_from_nonoverlapping(data.as_ptr(), data.len());
         }
     }
 
     /// Takes any successful CQE, whose entry has the room `data`. Gives the message and the length
     /// that the peer sent.
-    pub(super) fn succeed(&self, cqe: &Cqe64, data: &[u8]) -> Outcome<(Ticket, u32)> {
+    pub(super) fn succeed(&self, cqe: &Cqe64, data: &[u8]) -> Outcome<(Loan, u32)> {
         let (topology, is_write) = (self.geometry.topology, cqe.opcode() == CqeOpcode::RESP_WR_IMM);
         let (holds_data, sent) = (cqe.format() != CqeFormat::PLAIN, cqe.byte_cnt().get());
         let lent = if topology.striding().is_some() {
@@ -190,20 +218,21 @@ impl Lender {
             if holds_data {
                 return Outcome::corrupt(cqe, "it holds data, on a striding queue");
             }
-            self.lend_strides(cqe, is_write, matches!(topology, Topology::PerPacket(_)))
+            self.lend_strides(cqe, matches!(topology, Topology::PerPacket(_)))
         } else {
             if holds_data && !is_write && sent as usize > data.len() {
                 return Outcome::corrupt(cqe, "it claims more data than it holds");
             }
-            let mut lent = self.lend_whole(cqe, is_write, !topology.relinks());
+            let fits = if self.fits(cqe) { Ok(()) } else { Err(Unlent::Outside) };
+            let mut lent = fits.and_then(|()| self.lend_whole(cqe, true));
             if let Err(Unlent::Stalled) = lent {
                 let Ok(mut shelf) = self.pass.try_enter() else { return Outcome::Later };
-                lent = self.lend_whole(cqe, is_write, false);
+                lent = self.lend_whole(cqe, false);
                 self.count_finished(shelf.as_mut().map(|shelf| shelf.get()));
             }
-            // SAFETY: the ticket is new, and an entry has room for 64 bytes at most.
-            lent.inspect(|ticket| unsafe { self.deliver(ticket, data) })
-                .map(|ticket| (ticket, sent))
+            let data = if holds_data && !is_write { &data[..sent as usize] } else { &[] };
+            // SAFETY: the loan is new, and the message fits its buffer.
+            lent.inspect(|&loan| unsafe { self.deliver(loan, data) }).map(|loan| (loan, sent))
         };
         match lent {
             Ok(lent) => Outcome::Done(lent),
@@ -216,10 +245,8 @@ impl Lender {
 
     /// Takes a filler or an error CQE, and gives its strides straight back.
     pub(super) fn waste(&self, cqe: &Cqe64) -> Outcome<()> {
-        let strides = match self.geometry.topology.striding() {
-            Some(_) => cqe.striding().strides().get().value().into(),
-            None => 1,
-        };
+        let is_striding = self.geometry.topology.striding().is_some();
+        let strides = if is_striding { cqe.striding().strides().get().value().into() } else { 1 };
         if strides == 0 {
             return Outcome::Done(());
         }
@@ -228,7 +255,9 @@ impl Lender {
         self.count_finished(shelf.as_mut().map(|shelf| shelf.get()));
         if let Some(shelf) = &mut shelf {
             // SAFETY: the loan was just made, for this shelf.
-            unsafe { shelf.get().take_back(loan) };
+            unsafe {
+                shelf.get().take_back(if is_striding { loan.part(0, strides, 0) } else { loan })
+            };
         }
         Outcome::Done(())
     }

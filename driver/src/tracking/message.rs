@@ -4,27 +4,9 @@
 
 use std::mem::ManuallyDrop;
 
-use zerocopy::{FromBytes, Immutable, IntoBytes};
-
-use super::shelf::{Loan, Shelf};
-use crate::ring::{Pass, Scaled};
-
-/// Which bytes of an inbox a message is.
-#[derive(Debug, Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub(super) struct Ticket {
-    pub(super) offset: usize,
-    pub(super) wqe: Scaled,
-    pub(super) len: usize,
-    pub(super) strides: u32,
-    /// Which ends of the sender's message it lacks.
-    pub(super) lacks: u32,
-}
-
-impl Ticket {
-    pub(super) const START: u32 = 1;
-    pub(super) const END: u32 = 2;
-}
+use super::loan::Loan;
+use super::shelf::Shelf;
+use crate::ring::{Gated, Pass};
 
 /// The right to read one received message, through [`Inbox::bytes`](crate::Inbox::bytes).
 ///
@@ -35,7 +17,8 @@ impl Ticket {
 pub struct Message {
     /// Only the inbox's poller makes a message, one for each loan.
     pub(super) pass: Pass<Shelf>,
-    pub(super) ticket: Ticket,
+    pub(super) loan: Loan,
+    pub(super) len: u32,
 }
 
 impl Message {
@@ -43,57 +26,57 @@ impl Message {
     /// [per packet](crate::Topology::PerPacket) delivers one in pieces.
     #[inline]
     pub fn is_first(&self) -> bool {
-        self.ticket.lacks & Ticket::START == 0
+        !self.loan.lacks(Loan::LACKS_START)
     }
 
     /// Whether it ends a message of the sender's.
     #[inline]
     pub fn is_last(&self) -> bool {
-        self.ticket.lacks & Ticket::END == 0
+        !self.loan.lacks(Loan::LACKS_END)
     }
 
     #[inline(always)]
-    pub(crate) fn is_of(&self, shelf: Pass<Shelf>) -> bool {
-        self.pass == shelf
+    pub(crate) fn is_of(&self, shelf: &Gated<Shelf>) -> bool {
+        self.pass == shelf.pass()
     }
 
     /// Its offset and length, which the poller has checked to lie within its inbox's memory.
     #[inline(always)]
     pub(crate) fn extent(&self) -> (usize, usize) {
-        (self.ticket.offset, self.ticket.len)
+        (self.loan.offset(), self.len as usize)
     }
 
     /// As dropping it, but inlined.
+    ///
+    /// # Panics
+    ///
+    /// If it is not of `shelf`.
     #[inline(always)]
-    pub(crate) fn release(self) {
-        let Self { pass, ticket: Ticket { wqe, offset, strides, .. } } = *ManuallyDrop::new(self);
-        // SAFETY: the message is used up, and was the loan's only holder.
-        unsafe { give_back(pass, Loan { wqe, offset, strides }) };
+    pub(crate) fn release(self, shelf: &Gated<Shelf>) {
+        assert!(self.is_of(shelf), "the message is another inbox's");
+        let Self { pass, loan, .. } = *ManuallyDrop::new(self);
+        if let Some(mut shelf) = shelf.enter(pass) {
+            // SAFETY: the message is used up, and was the only holder of a loan from this shelf.
+            unsafe { shelf.get().take_back(loan) };
+        }
     }
 }
 
 impl Drop for Message {
     #[inline(always)]
     fn drop(&mut self) {
-        /// Takes the fields one by one, so that the caller can keep them in registers.
+        /// Takes the fields one by one, so that the caller can keep them in registers. It cannot
+        /// unwind, so the caller needs no way to clean up after it. As it is generic, the caller's
+        /// crate has its own copy, whose address then needs no register.
         #[inline(never)]
-        unsafe fn outlined(pass: Pass<Shelf>, wqe: Scaled, offset: usize, strides: u32) {
-            // SAFETY: as for the one call of this function.
-            unsafe { give_back(pass, Loan { wqe, offset, strides }) };
+        #[expect(improper_ctypes_definitions, reason = "only Rust calls it")]
+        unsafe extern "C" fn give_back<const LOCAL: bool>(pass: Pass<Shelf>, loan: Loan) {
+            if let Some(mut shelf) = pass.enter() {
+                // SAFETY: the pass leads to the shelf whose poller made the loan.
+                unsafe { shelf.get().take_back(loan) };
+            }
         }
-        let Ticket { wqe, offset, strides, .. } = self.ticket;
-        // SAFETY: as in `release`.
-        unsafe { outlined(self.pass, wqe, offset, strides) };
-    }
-}
-
-/// # Safety
-///
-/// As for [`Shelf::take_back`], on the shelf that `pass` is for.
-#[inline(always)]
-unsafe fn give_back(pass: Pass<Shelf>, loan: Loan) {
-    if let Some(mut shelf) = pass.enter() {
-        // SAFETY: the pass leads to the shelf whose poller made the loan.
-        unsafe { shelf.get().take_back(loan) };
+        // SAFETY: the message was the loan's only holder.
+        unsafe { give_back::<true>(self.pass, self.loan) };
     }
 }

@@ -12,47 +12,45 @@ use std::sync::atomic::Ordering::Relaxed;
 use mlx5_prm::{Cqe64, CqeFormat, CqeOpcode, WqeOpcode};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::completion::Completion;
+use super::completion::{Completion, Found, Len};
 use super::lending::Lender;
+use super::loan::Loan;
 use super::mark::{Flags, Mark};
-use super::message::Ticket;
 use super::outcome::Outcome;
 use super::receives::{Receiver, RecvTarget, kind};
 use super::roster::Roster;
-use super::routes::CqId;
-use super::shelf::Shelf;
-use super::tags::routes_of;
+use super::routes::{CqId, Route};
+use super::tags::Directory;
 use super::tracker::Tracker;
 use crate::device::Register;
-use crate::ring::{CqRing, CqView, Cursor, Glance, Pass, opaque, prefetch};
+use crate::ring::{CqRing, CqView, Cursor, Lead, opaque, prefetch, scaled_counter};
 use crate::values::CompletionError;
 
 /// From this many queues on, their state is unlikely to stay in the cache between completions.
 const CROWD: usize = 2048;
 
-/// All of a completion but its CQE.
-#[derive(Debug, Clone, Copy, Default)]
-struct Found {
-    cookie: u64,
-    context: u64,
-    pass: Option<Pass<Shelf>>,
-    ticket: Ticket,
+/// Calls `function` by way of a copy of this in the caller's crate. A direct call to another crate
+/// takes an address from a table, which the compiler would keep in a register all through the loop.
+#[cold]
+#[inline(never)]
+fn outlined<R>(poller: &mut Poller, function: impl FnOnce(&mut Poller) -> R) -> R {
+    function(poller)
 }
 
-impl Found {
-    #[inline(always)]
-    fn plain(cookie: u64, context: u64) -> Self {
-        Self { cookie, context, ..Self::default() }
-    }
-
-    #[inline(always)]
-    fn lent(lender: &Lender, ticket: Ticket, context: u64) -> Self {
-        Self { cookie: lender.cookie, context, pass: Some(lender.pass), ticket }
+#[inline(always)]
+fn lent(lender: &Lender, loan: Loan, context: u64, len: u32) -> Found {
+    Found {
+        cookie: lender.cookie,
+        context,
+        len: Len::new(len),
+        pass: Some(lender.pass),
+        loan,
+        lead: Lead::anything(),
     }
 }
 
 #[derive(Debug)]
-#[repr(align(64))]
+#[repr(C, align(64))]
 pub(crate) struct Poller {
     pub(crate) ring: CqRing,
     id: CqId,
@@ -61,18 +59,23 @@ pub(crate) struct Poller {
     staged: (Found, Cqe64),
     roster: Arc<Roster>,
     _register: Register,
+    directory: Directory,
 }
 
 impl Poller {
     /// For the ring of CQ `number`, which is armed through `register`.
-    pub(crate) fn new(view: CqView, number: u32, register: Register) -> Self {
-        let memory = view.memory(number, register.page());
-        // SAFETY: the poller keeps the register and, through the roster, the view. Nothing else
-        // can have made a ring of a view that is given up here.
-        let ring = unsafe { CqRing::new(memory) };
-        let capacity = memory.entries - CqRing::SPARE;
-        let roster = Roster::new(capacity, ring.consumed(), move |index| view.span(index));
-        Self { ring, id: roster.id, staged: Default::default(), roster, _register: register }
+    pub(crate) fn new(mut view: CqView, number: u32, register: Register) -> Self {
+        // SAFETY: the poller keeps the register and, through the roster, the view.
+        let ring = unsafe { view.start(number, register.page()) };
+        let roster = Roster::new(ring.memory().entries - CqRing::SPARE, view);
+        Self {
+            ring,
+            id: roster.id,
+            staged: (Found::plain(0, 0, 0), Cqe64::new()),
+            roster,
+            _register: register,
+            directory: Directory::new(),
+        }
     }
 
     pub(crate) fn roster(&self) -> Arc<Roster> {
@@ -89,38 +92,70 @@ impl Poller {
     ) -> Option<Result<Completion, CompletionError>> {
         if self.ring.is_window_done(*cursor) {
             cold_path();
-            let is_open = self.next_window();
+            let is_open = outlined(self, Self::next_window);
             *cursor = self.ring.cursor();
             if !is_open {
                 return None;
             }
         }
-        // SAFETY: the cursor is within its window, and the CQE is read only if it is written.
-        let (found, cqe) = unsafe {
-            let (at, glance) = (*cursor, self.ring.glance(*cursor));
-            let found = if glance.is_sent(CqeFormat::PLAIN) {
-                self.sent(self.ring.cqe(at)).map(|(_, found)| found)
-            } else if glance.is_received(CqeFormat::PLAIN) {
-                self.received(at, glance)
-            } else if glance.is_unwritten() {
-                return None;
-            } else {
-                self.with_data(at, glance)
+        let at = *cursor;
+        // Each path ends by itself, so that in a caller's loop the compiler can lead those that
+        // have no message past the test for one.
+        macro_rules! attempt {
+            ($found:expr) => {
+                if let Some(found) = $found {
+                    self.ring.step(cursor);
+                    break (found, self.ring.cqe(at));
+                }
             };
-            if let Some(found) = found {
-                self.ring.step(cursor);
-                (found, self.ring.cqe(at))
-            } else {
+        }
+        // SAFETY: the cursor is within its window, and the CQE is read only if it is written. A
+        // target is read only if its route has a kind for this CQ, and is then of that kind.
+        #[expect(clippy::never_loop, reason = "a macro cannot name a label outside it")]
+        let (found, cqe) = unsafe {
+            loop {
+                let glance = self.ring.glance(at);
+                if glance.is_sent(CqeFormat::PLAIN) {
+                    attempt!(self.sent(self.ring.cqe(at)).map(|(_, found)| found));
+                } else if glance.is_received(CqeFormat::PLAIN) {
+                    let cqe = self.ring.cqe(at);
+                    let route = self.directory.recv_route(cqe);
+                    let posted =
+                        |cookie| Found::plain(cookie, route.target().context, cqe.byte_cnt().get());
+                    // Opaque, or the compiler would make a jump table, which costs each kind more.
+                    let kind = route.kind(self.id);
+                    if kind == kind::LIST {
+                        attempt!(
+                            tracker(route.target())
+                                .complete_on_list(scaled_counter(cqe))
+                                .map(posted)
+                        );
+                    } else if opaque(kind) == kind::CYCLIC {
+                        attempt!(
+                            tracker(route.target())
+                                .complete_oldest(scaled_counter(cqe))
+                                .map(posted)
+                        );
+                    } else {
+                        attempt!(self.message(at, route, kind));
+                    }
+                } else if glance.is_unwritten() {
+                    return None;
+                } else if glance.is_received(CqeFormat::SCATTER_32) {
+                    attempt!(self.short_message(self.ring.cqe(at)));
+                } else if glance.is_sent(CqeFormat::SCATTER_32) {
+                    attempt!(self.short_reply(self.ring.cqe(at)));
+                }
                 cold_path();
-                let outcome = self.next_in_general();
+                let outcome = outlined(self, Self::next_in_general);
                 *cursor = self.ring.cursor();
                 if let Err(error) = outcome? {
                     return Some(Err(error));
                 }
-                (self.staged.0, &self.staged.1)
+                break (self.staged.0, &self.staged.1);
             }
         };
-        Some(Ok(Completion::new(cqe, found.cookie, found.context, found.pass, found.ticket)))
+        Some(Ok(Completion::new(found, cqe)))
     }
 
     /// # Safety
@@ -128,91 +163,89 @@ impl Poller {
     /// `cqe` must be the ring's present one.
     #[inline(always)]
     unsafe fn sent(&self, cqe: &Cqe64) -> Option<(Mark, Found)> {
-        let (route, _) = routes_of(cqe);
-        if route.route.kind(self.id) != 0 {
+        let route = self.directory.send_route(cqe);
+        if !route.route.is_plain(self.id) {
             return None;
         }
         // SAFETY: the route leads from this CQ, whose CQE is not yet consumed.
         let target = unsafe { route.route.target() };
         let (mark, cookie) = target.complete(&route.freed, cqe)?;
-        Some((mark, Found::plain(cookie, target.context)))
+        Some((mark, Found::plain(cookie, target.context, cqe.byte_cnt().get())))
     }
 
-    /// # Safety
-    ///
-    /// `at` must be the ring's present entry, and written.
-    #[inline(always)]
-    unsafe fn received(&self, at: Cursor, glance: Glance) -> Option<Found> {
-        // SAFETY: the CQE is not yet consumed. A target is read only if the route has a kind for
-        // this CQ, and is then of that kind.
-        unsafe {
-            let cqe = self.ring.cqe(at);
-            let (_, route) = routes_of(cqe);
-            let kind = route.kind(self.id);
-            if kind == kind::LIST {
-                let cookie = tracker(route.target()).complete_on_list(cqe.wqe_counter())?;
-                return Some(Found::plain(cookie, route.target().context));
-            }
-            // Hides that these are comparisons of one value, of which the compiler would make a
-            // jump table that costs each more than the comparisons do.
-            let kind = opaque(kind);
-            if kind == kind::CYCLIC {
-                let cookie = tracker(route.target()).complete_oldest(cqe.wqe_counter())?;
-                return Some(Found::plain(cookie, route.target().context));
-            }
-            let ticket = if matches!(kind, kind::INBOX_LIST | kind::INBOX_CYCLIC) {
-                let may_stall = kind == kind::INBOX_CYCLIC;
-                lender(route.target()).lend_whole(cqe, glance.is_write(), may_stall).ok()?
-            } else if kind == kind::INBOX_BY_MESSAGE {
-                let lender = lender(route.target());
-                let (ticket, sent) = lender.lend_strides(cqe, glance.is_write(), false).ok()?;
-                self.ring.set_len(at, sent);
-                ticket
-            } else {
-                return None;
-            };
-            Some(Found::lent(lender(route.target()), ticket, route.target().context))
-        }
-    }
-
-    /// Takes a reply or a message of up to 32 bytes that came in the CQE.
+    /// Takes a message that lies in an inbox's buffer.
     ///
     /// # Safety
     ///
-    /// As for [`Poller::received`].
+    /// `at` must be the ring's present entry, and written; `kind` must be that of its `route`.
     #[inline(always)]
-    unsafe fn with_data(&self, at: Cursor, glance: Glance) -> Option<Found> {
-        // SAFETY: as in `received`; and the ticket is new when the data is delivered.
+    unsafe fn message(&self, at: Cursor, route: &Route<RecvTarget>, kind: u64) -> Option<Found> {
+        // SAFETY: the CQE is not yet consumed. The target is read only if the route has an inbox's
+        // kind for this CQ.
         unsafe {
             let cqe = self.ring.cqe(at);
-            let (data, len) = (cqe.scatter_32_ref(), cqe.byte_cnt().get());
-            if glance.is_received(CqeFormat::SCATTER_32) {
-                let (_, route) = routes_of(cqe);
-                let kind = route.kind(self.id);
-                if !matches!(kind, kind::INBOX_LIST | kind::INBOX_CYCLIC) || len > data.len() as u32
-                {
-                    return None;
-                }
-                let (lender, may_stall) = (lender(route.target()), kind == kind::INBOX_CYCLIC);
-                let ticket = lender.lend_whole(cqe, glance.is_write(), may_stall).ok()?;
-                lender.deliver(&ticket, data);
-                return Some(Found::lent(lender, ticket, route.target().context));
+            if kind == kind::INBOX {
+                let (lender, len) = (lender(route.target()), cqe.byte_cnt().get());
+                let loan = lender.fits(cqe).then(|| lender.lend_whole(cqe, true))?.ok()?;
+                return Some(lent(lender, loan, route.target().context, len));
             }
-            let is_read = cqe.wqe_opcode() == WqeOpcode::RDMA_READ;
-            if !glance.is_sent(CqeFormat::SCATTER_32) || (is_read && len > data.len() as u32) {
+            if kind != kind::INBOX_BY_MESSAGE || cqe.opcode() == CqeOpcode::RESP_WR_IMM {
                 return None;
             }
-            let (mark, found) = self.sent(cqe)?;
-            if !is_read {
-                self.ring.set_len(at, atomic_len(mark));
-            }
-            Some(found)
+            let lender = lender(route.target());
+            let (loan, len) = lender.lend_some_strides(cqe)?;
+            self.ring.set_len(at, len);
+            Some(lent(lender, loan, route.target().context, len))
         }
+    }
+
+    /// Takes a message of up to 32 bytes that came in the CQE.
+    ///
+    /// # Safety
+    ///
+    /// `cqe` must be the ring's present one.
+    #[inline(always)]
+    unsafe fn short_message(&self, cqe: &Cqe64) -> Option<Found> {
+        let (route, len) = (self.directory.recv_route(cqe), cqe.byte_cnt().get());
+        if route.kind(self.id) != kind::INBOX {
+            return None;
+        }
+        // SAFETY: as in `message`; and the loan is new, of a buffer that holds all of the data.
+        unsafe {
+            let lender = lender(route.target());
+            let loan = (len < lender.small).then(|| lender.lend_whole(cqe, true))?.ok()?;
+            lender.deliver(loan, cqe.scatter_32_ref());
+            Some(lent(lender, loan, route.target().context, len))
+        }
+    }
+
+    /// Takes a read or atomic whose reply of up to 32 bytes came in the CQE.
+    ///
+    /// # Safety
+    ///
+    /// `cqe` must be the ring's present one.
+    #[inline(always)]
+    unsafe fn short_reply(&self, cqe: &Cqe64) -> Option<Found> {
+        let is_read = cqe.wqe_opcode() == WqeOpcode::RDMA_READ;
+        if is_read && cqe.byte_cnt().get() > Cqe64::SCATTER_32.count() as u32 {
+            return None;
+        }
+        // SAFETY: `cqe` is the present one.
+        let (mark, found) = unsafe { self.sent(cqe) }?;
+        Some(if is_read { found } else { Found { len: Len::new(atomic_len(mark)), ..found } })
     }
 
     /// Starts the ring's next window, and says whether there is one.
-    #[inline(never)]
+    #[inline(always)]
     fn next_window(&mut self) -> bool {
+        if self.ring.is_lap_done() || self.roster.seats.load(Relaxed) >= CROWD {
+            return self.next_window_in_general();
+        }
+        self.ring.next_window().is_some()
+    }
+
+    #[inline(never)]
+    fn next_window_in_general(&mut self) -> bool {
         let is_open = self.ring.next_window().is_some();
         if self.roster.seats.load(Relaxed) >= CROWD {
             self.prefetch_window();
@@ -225,14 +258,14 @@ impl Poller {
     #[inline(never)]
     fn prefetch_window(&self) {
         for cqe in self.ring.ahead() {
-            match (cqe.opcode(), routes_of(cqe)) {
-                (CqeOpcode::REQ, (send, _)) => prefetch(send),
-                (_, (_, receive)) => prefetch(receive),
+            match cqe.opcode() {
+                CqeOpcode::REQ => prefetch(self.directory.send_route(cqe)),
+                _ => prefetch(self.directory.recv_route(cqe)),
             }
         }
         for cqe in self.ring.ahead().filter(|cqe| cqe.opcode() == CqeOpcode::REQ) {
             // SAFETY: this is the CQ's poller, and the CQE is not yet consumed.
-            if let Some(target) = unsafe { routes_of(cqe).0.route.follow(self.id) } {
+            if let Some(target) = unsafe { self.directory.send_route(cqe).route.follow(self.id) } {
                 prefetch(target.entry(cqe));
             }
         }
@@ -273,7 +306,9 @@ impl Poller {
     /// `cqe` must be the ring's present one, and `data` its entry's.
     #[inline(always)]
     unsafe fn take(&mut self, cqe: &Cqe64, data: &[u8]) -> Outcome<()> {
-        let ((sends, receives), (found, staged)) = (routes_of(cqe), &mut self.staged);
+        self.directory.learn(cqe);
+        let (sends, receives, (found, staged)) =
+            (self.directory.send_route(cqe), self.directory.recv_route(cqe), &mut self.staged);
         // SAFETY: this is the CQ's poller, and the CQE is not yet consumed.
         let (send, receive) = unsafe { (sends.route.follow(self.id), receives.follow(self.id)) };
         let mut set_len = |len| *staged = cqe.with_byte_cnt(mlx5_prm::Bytes::new(len));
@@ -293,15 +328,14 @@ impl Poller {
                     return Outcome::corrupt(cqe, "it claims more data than it holds");
                 }
                 set_len(len);
-                let mut ticket = Ticket::default();
-                // A long reply takes the ticket's place, and runs on into the CQE after it.
-                if let Ok((start, rest)) = Ticket::read_from_prefix(data)
+                let mut lead = Lead::anything();
+                if let Ok((start, rest)) = Lead::read_from_prefix(data)
                     && !rest.is_empty()
                 {
-                    ticket = start;
+                    lead = start;
                     staged.as_mut_bytes()[..rest.len()].copy_from_slice(rest);
                 }
-                let done = |cookie| Found { ticket, ..Found::plain(cookie, target.context) };
+                let done = |cookie| Found { lead, ..Found::plain(cookie, target.context, len) };
                 target.succeed(&sends.freed, cqe).map(done)
             }
             (CqeOpcode::REQ_ERR, Some(target), _) => {
@@ -316,16 +350,17 @@ impl Poller {
                 cookie.and_then(|cookie| Outcome::Failed(error(cookie))).in_context(*context)
             }
             (opcode, _, Some(RecvTarget { queue, context })) if is_receive(opcode) => match queue {
-                Receiver::Lent(lender) => lender.succeed(cqe, data).map(|(ticket, sent)| {
+                Receiver::Lent(lender) => lender.succeed(cqe, data).map(|(loan, sent)| {
                     set_len(sent);
-                    Found::lent(lender, ticket, *context)
+                    lent(lender, loan, *context, sent)
                 }),
                 Receiver::Posted(_) if holds_data => {
                     Outcome::corrupt(cqe, "it holds data, which its queue did not ask for")
                 }
                 Receiver::Posted(tracker) => {
                     *staged = *cqe;
-                    complete(tracker, cqe).map(|cookie| Found::plain(cookie, *context))
+                    complete(tracker, cqe)
+                        .map(|cookie| Found::plain(cookie, *context, cqe.byte_cnt().get()))
                 }
             },
             (CqeOpcode::REQ | CqeOpcode::REQ_ERR | CqeOpcode::RESP_ERR, ..) => Outcome::stray(cqe),
@@ -338,7 +373,7 @@ impl Poller {
 
 #[inline(always)]
 fn complete(tracker: &Tracker, cqe: &Cqe64) -> Outcome<u64> {
-    tracker.complete(cqe.wqe_counter()).map_or_else(|| Outcome::stray(cqe), Outcome::Done)
+    tracker.complete(scaled_counter(cqe)).map_or_else(|| Outcome::stray(cqe), Outcome::Done)
 }
 
 #[inline(always)]

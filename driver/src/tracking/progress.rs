@@ -12,7 +12,7 @@ use mlx5_prm::Cqe64;
 
 use super::mark::{Flags, Mark, Serial};
 use super::outcome::Outcome;
-use crate::ring::{AtomicU32, AtomicU64, Busy, SendView, Table, scaled_counter, yield_now};
+use crate::ring::{AtomicU32, AtomicU64, Busy, SendView, Table, own, scaled_counter, yield_now};
 use crate::values::{CompletionError, TransportKind};
 
 /// What the ring does not hold of a request. Written by the queue's owner, before the doorbell.
@@ -188,7 +188,7 @@ impl SendTarget {
     pub(super) fn complete(&self, freed: &AtomicU64, cqe: &Cqe64) -> Option<(Mark, u64)> {
         let entry = self.entry(cqe);
         let mark = entry.mark();
-        if !mark.is_visibly_after(Mark(freed.load(Relaxed))) {
+        if !mark.is_visibly_after(Mark(own(freed))) {
             return None;
         }
         let cookie = entry.cookie();

@@ -15,15 +15,15 @@ pub(crate) enum Receiver {
     Lent(Arc<Lender>),
 }
 
-/// The kinds of [`Receiver`] that have a fast path each. A route holds the kind beside its CQ, so
+/// The kinds of [`Receiver`] that the poller tells apart. A route holds the kind beside its CQ, so
 /// that one comparison checks both.
 pub(super) mod kind {
     pub(crate) const LIST: u64 = 0;
     pub(crate) const CYCLIC: u64 = 1;
-    pub(crate) const INBOX_LIST: u64 = 2;
-    pub(crate) const INBOX_CYCLIC: u64 = 3;
-    pub(crate) const INBOX_BY_MESSAGE: u64 = 4;
-    pub(crate) const INBOX_BY_PACKET: u64 = 5;
+    /// An inbox that is not striding.
+    pub(crate) const INBOX: u64 = 2;
+    pub(crate) const INBOX_BY_MESSAGE: u64 = 3;
+    pub(crate) const INBOX_BY_PACKET: u64 = 4;
 }
 
 impl Receiver {
@@ -32,8 +32,7 @@ impl Receiver {
             Self::Posted(tracker) if tracker.is_list => kind::LIST,
             Self::Posted(_) => kind::CYCLIC,
             Self::Lent(lender) => match lender.geometry.topology {
-                Topology::List => kind::INBOX_LIST,
-                Topology::Cyclic | Topology::EmulatedCyclic => kind::INBOX_CYCLIC,
+                Topology::List | Topology::Cyclic | Topology::EmulatedCyclic => kind::INBOX,
                 Topology::MessageBased(_) => kind::INBOX_BY_MESSAGE,
                 Topology::PerPacket(_) => kind::INBOX_BY_PACKET,
             },

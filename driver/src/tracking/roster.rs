@@ -20,7 +20,7 @@ use super::progress::{Entry, Failures, SendProgress, SendTarget};
 use super::receives::RecvTarget;
 use super::routes::CqId;
 use super::tags::Tag;
-use crate::ring::{Consumed, Table, fence};
+use crate::ring::{Extent, Table, fence};
 use crate::values::{Error, Result, lock};
 
 /// The most entries that the tables of one allocation have together, unless one table has more.
@@ -29,9 +29,7 @@ const SLAB_ENTRIES: usize = 1 << 14;
 pub(crate) struct Roster {
     pub(super) id: CqId,
     capacity: u64,
-    consumed: Consumed,
-    /// How many indices the ring's entry at an index stands for; 0 if it is not written.
-    span: Box<dyn Fn(u64) -> u64 + Send + Sync>,
+    extent: Box<dyn Extent>,
     /// How many seats are taken, by which the poller judges whether to prefetch.
     pub(super) seats: AtomicUsize,
     state: Mutex<State>,
@@ -81,16 +79,11 @@ impl Tenant {
 }
 
 impl Roster {
-    pub(crate) fn new(
-        capacity: u32,
-        consumed: Consumed,
-        span: impl Fn(u64) -> u64 + Send + Sync + 'static,
-    ) -> Arc<Self> {
+    pub(crate) fn new(capacity: u32, extent: impl Extent + 'static) -> Arc<Self> {
         Arc::new(Self {
             id: CqId::new(),
             capacity: capacity.into(),
-            consumed,
-            span: Box::new(span),
+            extent: Box::new(extent),
             seats: AtomicUsize::new(0),
             state: Mutex::default(),
         })
@@ -117,21 +110,21 @@ impl Roster {
     /// once, however often this is asked.
     fn produced(&self, state: &mut State) -> u64 {
         loop {
-            let mut index = state.produced.max(self.consumed.load(Acquire));
-            while let span @ 1.. = (self.span)(index) {
+            let mut index = state.produced.max(self.extent.consumed());
+            while let span @ 1.. = self.extent.span(index) {
                 index += span;
             }
             state.produced = index;
             // An entry of a later lap looks unwritten too, but only if the poller has passed it.
             fence(Acquire);
-            if self.consumed.load(Acquire) <= index {
+            if self.extent.consumed() <= index {
                 return index;
             }
         }
     }
 
     fn reap(&self, state: &mut State) {
-        let consumed = self.consumed.load(Acquire);
+        let consumed = self.extent.consumed();
         let is_past = |(index, _): &mut (u64, Tenant)| *index <= consumed;
         let gone: Vec<_> = std::iter::from_fn(|| state.leaving.pop_front_if(is_past)).collect();
         if !gone.is_empty() {

@@ -8,9 +8,9 @@
 #![allow(unsafe_code)]
 
 use std::mem::MaybeUninit;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use crate::ring::{AtomicU64, Line, UnsafeCell};
+use crate::ring::{AtomicU64, Line, UnsafeCell, acquire};
 
 /// Names a CQ in the routes that lead from it. No two CQs of a process ever have the same.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -55,7 +55,13 @@ impl<T> Route<T> {
     /// The kind of its target if it leads from `cq`, and else a number that is no kind.
     #[inline(always)]
     pub(super) fn kind(&self, cq: CqId) -> u64 {
-        self.owner.load(Acquire).wrapping_sub(cq.0)
+        acquire(&self.owner, |owner| owner.wrapping_sub(cq.0))
+    }
+
+    /// Whether [`Route::kind`] is 0, in fewer instructions.
+    #[inline(always)]
+    pub(super) fn is_plain(&self, cq: CqId) -> bool {
+        acquire(&self.owner, |owner| owner == cq.0)
     }
 
     /// # Safety

@@ -12,7 +12,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use mlx5_prm::WqeSrqNextSeg;
 use mlx5_prm::wqe::SEGMENT_BYTES;
 
-use crate::ring::{AtomicU32, AtomicU64, RecvRing, RecvWriter, Scaled, Table};
+use super::loan::{Loan, MAX_INBOX_BYTES, Return};
+use crate::ring::{AtomicU32, AtomicU64, LINE, Link, RecvRing, RecvWriter, Scaled, Table};
 use crate::values::{LocalSlice, Topology};
 
 /// The bytes of an inbox's WQE: a link and one buffer.
@@ -37,7 +38,7 @@ impl Geometry {
             None => (max_message, 1),
         };
         let buffer_len = stride * strides;
-        let spacing = (buffer_len as usize).next_multiple_of(64);
+        let spacing = (buffer_len as usize).next_multiple_of(LINE);
         Self { topology, stride, strides, buffers, buffer_len, spacing }
     }
 }
@@ -47,8 +48,15 @@ impl Geometry {
 pub(super) struct Posting {
     /// How many WQEs had been posted with this one; 0 if it never was.
     pub(super) count: AtomicU64,
-    /// Of its buffer in the inbox's memory.
-    pub(super) offset: AtomicU64,
+    /// The loan of its whole buffer.
+    loan: AtomicU64,
+}
+
+impl Posting {
+    #[inline(always)]
+    pub(super) fn loan(&self) -> Loan {
+        Loan(self.loan.load(Relaxed))
+    }
 }
 
 /// What the device has done with a WQE. Written by the poller.
@@ -61,16 +69,6 @@ pub(super) struct Usage {
     pub(super) strides: AtomicU32,
 }
 
-/// Strides of one buffer that are not the device's.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Loan {
-    /// The WQE that the buffer was posted with, within the ring.
-    pub(super) wqe: Scaled,
-    /// Of the first stride in the inbox's memory.
-    pub(super) offset: usize,
-    pub(super) strides: u32,
-}
-
 #[derive(Debug)]
 #[repr(align(64))]
 pub(crate) struct Shelf {
@@ -81,14 +79,13 @@ pub(crate) struct Shelf {
     /// The device's address of the inbox's memory.
     address: u64,
     strides: u32,
-    is_list: bool,
     /// The WQE to fill next. On a list it is the only one that is free and has no buffer waiting.
     tail: Scaled,
     count: u64,
     /// By WQE: the strides of its buffer that have come back.
     returned: Table<AtomicU32>,
-    /// The offsets of buffers that wait for a cyclic ring's stalled WQE. It has room for all.
-    idle: Vec<usize>,
+    /// The offsets, in cache lines, of buffers that wait for a cyclic ring's stalled WQE. It has room for all.
+    idle: Vec<u32>,
 }
 
 impl Shelf {
@@ -99,8 +96,8 @@ impl Shelf {
     /// The ring must outlive the shelf, and nothing else may post to it.
     pub(crate) unsafe fn new(ring: RecvRing<true>, memory: LocalSlice, geometry: Geometry) -> Self {
         let (wqes, buffers) = (ring.memory().wqes as usize, geometry.buffers as usize);
-        assert!(ring.memory().stride == WQE_BYTES && buffers < wqes);
-        assert!((buffers * geometry.spacing) as u64 <= memory.len);
+        assert!(ring.memory().stride == WQE_BYTES && buffers < wqes && wqes <= 1 << 15);
+        assert!((buffers * geometry.spacing) as u64 <= memory.len.min(MAX_INBOX_BYTES));
         let is_list = geometry.topology.relinks();
         let mut shelf = Self {
             writer: ring.into_writer(),
@@ -109,7 +106,6 @@ impl Shelf {
             // Without buffers, a WQE holds only the end of a list, which has no address.
             address: if geometry.buffer_len == 0 { 0 } else { memory.address },
             strides: geometry.strides,
-            is_list,
             tail: Scaled::of(0),
             count: 0,
             returned: Table::zeroed(wqes),
@@ -122,7 +118,13 @@ impl Shelf {
         }
         for buffer in 0..buffers {
             // SAFETY: the ring has more WQEs than buffers, all of them free.
-            unsafe { shelf.post(buffer * geometry.spacing, Scaled::of(buffer + 1)) };
+            unsafe {
+                shelf.post(
+                    (buffer * geometry.spacing / LINE) as u32,
+                    Scaled::of(buffer + 1),
+                    !is_list,
+                )
+            };
         }
         shelf
     }
@@ -133,43 +135,47 @@ impl Shelf {
     ///
     /// The loan must be one that this inbox's poller made, and must not have been given back yet.
     #[inline(always)]
-    pub(super) unsafe fn take_back(&mut self, Loan { wqe, mut offset, strides }: Loan) {
+    pub(super) unsafe fn take_back(&mut self, loan: Loan) {
         // SAFETY: a loan's WQE is within the ring. On a list it stays out of use until the whole
         // buffer is back, and so becomes the next tail.
         unsafe {
-            if strides != self.strides {
-                let returned = self.returned.borrow().get_scaled(wqe);
-                let total = returned.load(Relaxed) + strides;
-                if total != self.strides {
-                    return returned.store(total, Relaxed);
+            let (lines, wqe) = match loan.way_back() {
+                Return::List(wqe) => (loan.lines(), wqe),
+                Return::Cyclic => return self.take_back_cyclic(loan.lines()),
+                Return::Strides(wqe, strides) => {
+                    let returned = self.returned.borrow().get_scaled(wqe);
+                    let total = returned.load(Relaxed) + strides;
+                    if total != self.strides {
+                        return returned.store(total, Relaxed);
+                    }
+                    returned.store(0, Relaxed);
+                    (self.postings.borrow().get_scaled(wqe).loan().lines(), wqe)
                 }
-                returned.store(0, Relaxed);
-                offset = self.postings.borrow().get_scaled(wqe).offset.load(Relaxed) as usize;
-            }
-            let mut next = wqe;
-            if !self.is_list {
-                if !self.is_tail_free() {
-                    return self.set_aside(offset);
-                }
-                next = self.postings.borrow().wrap_scaled(self.tail.next());
-            }
-            self.post(offset, next);
+            };
+            self.post(lines, wqe, false);
         }
     }
 
-    #[cold]
+    /// # Safety
+    ///
+    /// The ring must be cyclic, and nobody may hold any of the buffer.
     #[inline(never)]
-    fn set_aside(&mut self, offset: usize) {
-        self.idle.push(offset);
+    unsafe fn take_back_cyclic(&mut self, lines: u32) {
+        if !self.is_tail_free() {
+            std::hint::cold_path();
+            return self.idle.push(lines);
+        }
+        // SAFETY: the tail is free, and the position after it is wrapped.
+        unsafe { self.post(lines, self.postings.borrow().wrap_scaled(self.tail.next()), true) };
     }
 
     /// Posts the buffers that waited for a stalled WQE, as far as the ring has room.
     pub(super) fn post_idle(&mut self) {
         while self.is_tail_free()
-            && let Some(offset) = self.idle.pop()
+            && let Some(lines) = self.idle.pop()
         {
-            // SAFETY: only a cyclic ring has idle buffers, and its tail is free.
-            unsafe { self.post(offset, self.postings.borrow().wrap_scaled(self.tail.next())) };
+            // SAFETY: only a cyclic ring has idle buffers, which nobody holds.
+            unsafe { self.take_back_cyclic(lines) };
         }
     }
 
@@ -185,22 +191,26 @@ impl Shelf {
         usage.finished.load(Acquire) == posting.count.load(Relaxed)
     }
 
-    /// Posts the buffer at `offset` in the tail, and makes `next` the tail.
+    /// Posts the buffer that is `lines` cache lines into the memory in the tail, and makes `next` the tail.
     ///
     /// # Safety
     ///
     /// Nobody may hold any of the buffer, the tail must be free, and `next` within the ring.
     #[inline(always)]
-    unsafe fn post(&mut self, offset: usize, next: Scaled) {
+    unsafe fn post(&mut self, lines: u32, next: Scaled, is_cyclic: bool) {
         let (wqe, count) = (self.tail, self.count + 1);
+        let loan = Loan::whole(lines, wqe, is_cyclic);
         (self.tail, self.count) = (next, count);
         // SAFETY: the tail is within the ring, and is not the device's.
         let posting = unsafe {
-            self.writer.set_address(wqe.times(WQE_BYTES), self.address + offset as u64);
-            self.writer.link(wqe.times(WQE_BYTES), next.index() as u16);
+            self.writer
+                .set_address(wqe.times(WQE_BYTES), self.address + u64::from(lines) * LINE as u64);
+            if !is_cyclic {
+                self.writer.link(wqe.times(WQE_BYTES), Link::to(next.index()));
+            }
             self.postings.borrow().get_scaled(wqe)
         };
-        posting.offset.store(offset as u64, Relaxed);
+        posting.loan.store(loan.0, Relaxed);
         // Also keeps the reading of the buffer's last message ahead of the doorbell.
         posting.count.store(count, Release);
         self.writer.publish(count as u16);

@@ -9,32 +9,82 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::ring::{AtomicU16, AtomicU64, Line, Table, TableRef};
+use crate::ring::{AtomicU32, AtomicU64, Line, Link, Scaled, Table, TableRef, own};
 
-/// In a cyclic ring's `turns`: the oldest WQE, with finished ones waiting behind it.
+/// In a cyclic ring's slots: the oldest WQE, with finished ones waiting behind it.
 const BLOCKING: u64 = 1 << 62;
-/// In a cyclic ring's `turns`: finished, and waiting for those before it.
+/// In a cyclic ring's slots: finished, and waiting for those before it.
 const FINISHED: u64 = 1 << 61;
 
-/// Its three tables are as long as the ring.
+/// Written by the poller.
+#[derive(Debug)]
+pub(crate) struct Slot {
+    /// Of the WQE at this position: the turn in which it was or will be posted.
+    turn: AtomicU64,
+    /// Of the turn at this position: the WQE that it fills. Only a list changes it.
+    wqe: AtomicU32,
+    /// Of the WQE at this position. It never changes, and is quicker to load than to make.
+    pub(crate) link: Link,
+}
+
+impl Slot {
+    #[inline(always)]
+    pub(crate) fn wqe(&self) -> Scaled {
+        Scaled::from_scaled(self.wqe.load(Relaxed) as usize)
+    }
+}
+
+/// A turn's number is kept scaled, so that it is also a position in the tables.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Turn(u64);
+
+impl Turn {
+    const STEP: u64 = Scaled::STEP as u64;
+
+    #[inline(always)]
+    pub(crate) fn position(self) -> Scaled {
+        Scaled::from_scaled(self.0 as usize)
+    }
+
+    #[inline(always)]
+    pub(crate) fn number(self) -> u64 {
+        self.0 / Self::STEP
+    }
+
+    #[inline(always)]
+    pub(crate) fn next(self) -> Self {
+        Self(self.0 + Self::STEP)
+    }
+
+    /// How many turns after `earlier` it comes.
+    #[inline(always)]
+    pub(crate) fn since(self, earlier: Self) -> u64 {
+        (self.0 - earlier.0) / Self::STEP
+    }
+
+    #[inline(always)]
+    pub(crate) fn back(self, turns: u64) -> Self {
+        Self(self.0 - turns * Self::STEP)
+    }
+}
+
+/// Its two tables are as long as the ring.
 #[derive(Debug)]
 pub(crate) struct Tracker {
     /// By WQE. Written by the poster.
     cookies: Table<AtomicU64>,
-    /// By WQE: the turn in which it was or will be posted. For the poller alone.
-    turns: Table<AtomicU64>,
-    /// By turn: the WQE that it fills. Written by the poller, and only for a list.
-    order: Table<AtomicU16>,
-    wqes: u64,
+    slots: Table<Slot>,
+    /// The turns of one lap.
+    lap: u64,
     pub(super) is_list: bool,
-    /// How many turns have been posted. Written by the poster, ahead of the doorbell record.
+    /// The first turn that has not been posted. Written by the poster, ahead of the doorbell record.
     posted: Line<AtomicU64>,
     poller: Line<PollerWords>,
 }
 
 #[derive(Debug)]
 struct PollerWords {
-    /// How many turns have a WQE.
+    /// The first turn that has no WQE.
     assigned: AtomicU64,
     /// How many WQEs are [`FINISHED`].
     waiting: AtomicU64,
@@ -42,19 +92,23 @@ struct PollerWords {
 
 impl Tracker {
     pub(crate) fn new(wqes: u32, is_list: bool) -> Self {
-        let len = wqes as usize;
+        let (len, lap) = (wqes as usize, u64::from(wqes) * Turn::STEP);
+        let slot = |at: usize| Slot {
+            turn: AtomicU64::new((at * Scaled::STEP) as u64),
+            wqe: AtomicU32::new((at * Scaled::STEP) as u32),
+            link: Link::to(at),
+        };
         Self {
             cookies: Table::zeroed(len),
-            turns: Table::new(len, |wqe| AtomicU64::new(wqe as u64)),
-            order: Table::new(len, |turn| AtomicU16::new(turn as u16)),
-            wqes: wqes.into(),
+            slots: Table::new(len, slot),
+            lap,
             is_list,
             posted: Line::default(),
-            poller: Line(PollerWords { assigned: AtomicU64::new(wqes.into()), waiting: 0.into() }),
+            poller: Line(PollerWords { assigned: AtomicU64::new(lap), waiting: AtomicU64::new(0) }),
         }
     }
 
-    /// The length of the ring. Every WQE that [`Tracker::order`] names is less.
+    /// The length of the ring. Every WQE that a slot names is within it.
     pub(crate) fn wqes(&self) -> usize {
         self.cookies.len()
     }
@@ -65,96 +119,108 @@ impl Tracker {
     }
 
     #[inline(always)]
-    pub(crate) fn order(&self) -> TableRef<'_, AtomicU16> {
-        self.order.borrow()
+    pub(crate) fn slots(&self) -> TableRef<'_, Slot> {
+        self.slots.borrow()
     }
 
     #[inline(always)]
-    pub(crate) fn posted(&self) -> u64 {
-        self.posted.load(Acquire)
+    pub(crate) fn posted(&self) -> Turn {
+        Turn(self.posted.load(Acquire))
     }
 
     #[inline(always)]
-    pub(crate) fn set_posted(&self, posted: u64) {
-        self.posted.store(posted, Release);
+    pub(crate) fn set_posted(&self, posted: Turn) {
+        self.posted.store(posted.0, Release);
     }
 
-    /// How many turns have a WQE that is free to be filled, or has been.
+    /// The first turn that has no WQE. Those of the turns before it are free, or have been filled.
     #[inline(always)]
-    pub(crate) fn assigned(&self) -> u64 {
-        self.poller.assigned.load(Acquire)
+    pub(crate) fn assigned(&self) -> Turn {
+        Turn(self.poller.assigned.load(Acquire))
     }
 
     /// Starts over, for a cyclic ring that has nothing outstanding.
     pub(crate) fn restart(&self) {
-        self.set_posted(0);
-        self.turns.iter().zip(0..).for_each(|(turn, first)| turn.store(first, Relaxed));
-        self.poller.assigned.store(self.wqes, Release);
+        self.set_posted(Turn(0));
+        self.slots.iter().for_each(|slot| slot.turn.store(slot.wqe.load(Relaxed).into(), Relaxed));
+        self.poller.assigned.store(self.lap, Release);
     }
 
     /// Frees the WQE of a list that a CQE's counter names and gives its cookie, if it is outstanding.
     #[inline(always)]
-    pub(super) fn complete_on_list(&self, counter: u16) -> Option<u64> {
-        let (wqe, turn, cookie) = self.find(counter);
-        if turn.load(Relaxed) >= self.posted() {
+    pub(super) fn complete_on_list(&self, counter: Scaled) -> Option<u64> {
+        let (slots, posted) = (self.slots(), self.posted());
+        let (wqe, turn, cookie) = self.find(slots, counter);
+        if posted.0 <= own(turn) {
             return None;
         }
         let (cookie, next) = (cookie.load(Relaxed), self.poller.assigned.load(Relaxed));
         turn.store(next, Relaxed);
-        // SAFETY: the tables have the same length.
-        let place = unsafe { self.order.borrow().get(self.turns.borrow().wrap(next as usize)) };
-        place.store(wqe as u16, Relaxed);
-        self.poller.assigned.store(next + 1, Release);
+        let slot = self.slots().wrap_scaled(Turn(next).position());
+        // SAFETY: the position was wrapped for this table.
+        unsafe { slots.get_scaled(slot) }.wqe.store(wqe.times(Scaled::STEP) as u32, Relaxed);
+        self.assign_one();
         Some(cookie)
     }
 
     /// The same on a cyclic ring, if the WQE is the oldest and none waits behind it.
     #[inline(always)]
-    pub(crate) fn complete_oldest(&self, counter: u16) -> Option<u64> {
-        let (_, turn, cookie) = self.find(counter);
-        let (last, next) = (turn.load(Relaxed), self.poller.assigned.load(Relaxed));
-        if last >= self.posted() || last + self.wqes != next {
+    pub(crate) fn complete_oldest(&self, counter: Scaled) -> Option<u64> {
+        let (_, turn, cookie) = self.find(self.slots(), counter);
+        let last = turn.load(Relaxed);
+        let next = last + self.lap;
+        if next != own(&self.poller.assigned) || Turn(last) >= self.posted() {
             return None;
         }
         let cookie = cookie.load(Relaxed);
         turn.store(next, Relaxed);
-        self.poller.assigned.store(next + 1, Release);
+        self.assign_one();
         Some(cookie)
     }
 
     /// Frees the WQE that a CQE's counter names and gives its cookie, if it is outstanding.
     #[inline]
-    pub(crate) fn complete(&self, counter: u16) -> Option<u64> {
+    pub(crate) fn complete(&self, counter: Scaled) -> Option<u64> {
         if self.is_list {
             return self.complete_on_list(counter);
         }
-        let (_, turn, cookie) = self.find(counter);
-        if turn.load(Relaxed) & !BLOCKING >= self.posted() {
+        let (_, turn, cookie) = self.find(self.slots(), counter);
+        if Turn(turn.load(Relaxed) & !BLOCKING) >= self.posted() {
             return None;
         }
         let (cookie, PollerWords { assigned, waiting }) = (cookie.load(Relaxed), &*self.poller);
         turn.store(FINISHED, Relaxed);
-        let (mut next, mut count) = (assigned.load(Relaxed), waiting.load(Relaxed) + 1);
+        let (mut next, mut count) = (Turn(assigned.load(Relaxed)), waiting.load(Relaxed) + 1);
         loop {
-            let oldest = self.turns.at(next as usize);
+            let oldest = &self.slots().at_scaled(next.position()).turn;
             let turn = oldest.load(Relaxed);
             if turn != FINISHED {
                 oldest.store(if count > 0 { turn | BLOCKING } else { turn }, Relaxed);
                 break;
             }
-            oldest.store(next, Relaxed);
-            (next, count) = (next + 1, count - 1);
+            oldest.store(next.0, Relaxed);
+            (next, count) = (next.next(), count - 1);
         }
         waiting.store(count, Relaxed);
-        assigned.store(next, Release);
+        assigned.store(next.0, Release);
         Some(cookie)
+    }
+
+    /// Loads the count anew, so that the compiler makes one instruction of it.
+    #[inline(always)]
+    fn assign_one(&self) {
+        self.poller.assigned.store(self.poller.assigned.load(Relaxed) + Turn::STEP, Release);
     }
 
     /// The WQE that a CQE's counter names, its turn and its cookie.
     #[inline(always)]
-    fn find(&self, counter: u16) -> (usize, &AtomicU64, &AtomicU64) {
-        let wqe = self.turns.borrow().wrap(counter.into());
-        // SAFETY: the tables have the same length, to which the index was wrapped.
-        unsafe { (wqe, self.turns.borrow().get(wqe), self.cookies.borrow().get(wqe)) }
+    fn find<'a>(
+        &'a self,
+        slots: TableRef<'a, Slot>,
+        counter: Scaled,
+    ) -> (Scaled, &'a AtomicU64, &'a AtomicU64) {
+        let wqe = slots.wrap_scaled(counter);
+        // SAFETY: the tables have the same length, to which the position was wrapped.
+        unsafe { (wqe, &slots.get_scaled(wqe).turn, self.cookies().get_scaled(wqe)) }
     }
 }

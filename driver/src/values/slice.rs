@@ -1,5 +1,7 @@
 //! Descriptions of registered bytes, ours and a peer's.
 
+use std::hint::cold_path;
+
 /// A range does not lie within the region or slice that it was to be cut from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 #[error("{len} bytes at offset {offset} do not fit in {size} bytes")]
@@ -15,10 +17,12 @@ pub struct OutOfBounds {
 
 #[inline(always)]
 pub(crate) fn check_range(offset: u64, len: u64, size: u64) -> Result<(), OutOfBounds> {
-    if len <= size && offset <= size - len {
-        Ok(())
-    } else {
-        Err(OutOfBounds { offset, len, size })
+    match offset.checked_add(len) {
+        Some(end) if end <= size => Ok(()),
+        _ => {
+            cold_path();
+            Err(OutOfBounds { offset, len, size })
+        }
     }
 }
 

@@ -4,10 +4,13 @@
 
 mod connection;
 mod datagram;
+mod doorbells;
+mod dropped;
 mod fences;
 mod garbage;
 mod lifetimes;
 mod lists;
+mod messages;
 mod ordering;
 mod relaxed_only;
 mod shared;

@@ -34,6 +34,7 @@ use crate::values::Result;
 /// # Ok::<(), mlx5::Error>(())
 /// ```
 #[derive(Debug)]
+#[repr(C)]
 pub struct Cq {
     poller: Poller,
     handle: CqHandle,

@@ -110,6 +110,7 @@ impl Region {
     }
 
     /// Copies bytes out. Those that the device is writing meanwhile may be old or new.
+    #[inline]
     pub fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), OutOfBounds> {
         let from = self.at(offset, into.len())?;
         // SAFETY: `at` checked the range, and `into` is ours.
@@ -125,6 +126,7 @@ impl Region {
     }
 
     /// Copies bytes in.
+    #[inline]
     pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<(), OutOfBounds> {
         let to = self.at(offset, bytes.len())?;
         // SAFETY: `at` checked the range, to which safe code can refer only as words.

@@ -40,7 +40,9 @@ impl<T: super::Transport> Qp<T> {
             address: path.address_vector(u24::new(peer.number), key),
             mtu: peer.mtu.min(self.setup.endpoint.mtu).bytes(),
             // The service level goes with the address, to whichever queue uses it.
-            disorder: Fences::of(peer) | Fences::of(&self.setup.endpoint),
+            disorder: Fences::of(peer)
+                | Fences::of(&self.setup.endpoint)
+                | peer.flush_word.map_or(Fences::empty(), |_| Fences::UNUSUAL),
             flush_word: peer.flush_word,
             transport: PhantomData,
         })
@@ -155,13 +157,16 @@ impl Qp<Dc> {
         request: Request<O, P>,
         ring: Ring,
     ) -> Result<(), PostError> {
-        self.sender.add_disorder(to.disorder);
-        // A fence that is due always takes a queue off its fast path.
-        if request.op.class() == Class::Write
-            && !self.sender.is_clear_for(1)
-            && let Some(word) = to.flush_word
-        {
-            return self.write_after_flush(&to.address, word, request.copied(), ring);
+        if !self.sender.knows(to.disorder) {
+            std::hint::cold_path();
+            self.sender.add_disorder(to.disorder - Fences::UNUSUAL);
+            // A fence that is due always takes a queue off its fast path.
+            if request.op.class() == Class::Write
+                && !self.sender.is_clear_for(1)
+                && let Some(word) = to.flush_word
+            {
+                return self.write_after_flush(&to.address, word, &request.copied(), ring);
+            }
         }
         self.submit(Some(&to.address), request, Flags::NONE, ring)
     }

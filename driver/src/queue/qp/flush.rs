@@ -59,7 +59,7 @@ impl Qp<Dc> {
         &mut self,
         to: &WqeAv,
         word: FlushWord,
-        write: Request<O, P>,
+        &write: &Request<O, P>,
         ring: Ring,
     ) -> Result<(), PostError> {
         if self.sender.take_fence_due() {

@@ -137,9 +137,7 @@ impl Sender {
             let places = count.max(cookie.is_some().into()) as u64;
             if !self.has_room_until(self.posted() + places, completed, cookie.is_some()) {
                 requests.try_for_each(|request| self.check(None, &request))?;
-                self.reserve(places, cookie.is_some())?;
-                // The elements are used up, so room that has only just come is for the next call.
-                return Err(PostError::Full);
+                return Err(self.refuse(places, completed));
             }
             admission = self.admission(class, FenceMode::NONE, completed);
         }

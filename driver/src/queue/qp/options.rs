@@ -149,7 +149,9 @@ impl Options {
         };
 
         let needed = header.saturating_add(inline.max(slices).max(atomic)).max(1 + key);
-        let needed_bytes = (needed.max(BLOCK_SEGMENTS) as u64).saturating_mul(SEGMENT_BYTES as u64);
+        // Posting takes one block for granted, and two where there is an address.
+        let least = if address == 0 { BLOCK_SEGMENTS } else { 2 * BLOCK_SEGMENTS };
+        let needed_bytes = (needed.max(least) as u64).saturating_mul(SEGMENT_BYTES as u64);
         at_most(
             "the largest WQE, in bytes,",
             needed_bytes,

@@ -1,8 +1,8 @@
 //! The checks and the bookkeeping that make a send ring safe.
 //!
 //! A post has three paths. Below `limit` it needs no look at the poller or at fences. At `limit`,
-//! which a pending fence closes, it takes that look, still inline. Only what is refused, changes a
-//! key, has an empty slice or crosses the end of the ring goes to [`Sender::post_in_general`].
+//! which a pending fence closes, it takes that look, still inline. Only what is wrong, changes a
+//! key, has an empty slice or many, or crosses the end of the ring goes to [`Sender::post_in_general`].
 
 #![allow(unsafe_code)]
 
@@ -11,7 +11,7 @@ use std::hint::cold_path;
 use mlx5_prm::{FenceMode, WqeAv};
 
 use crate::ring::op::{Class, Nop, Operation};
-use crate::ring::{BLOCK_SEGMENTS, Payload, Place, Request, Ring, SendRing};
+use crate::ring::{BLOCK_SEGMENTS, Draft, Payload, Place, Request, Ring, SendRing};
 use crate::tracking::{Fences, Flags, Mark, SendProgress, Serial};
 use crate::values::{MAX_MESSAGE, PostError};
 
@@ -24,12 +24,14 @@ pub(super) struct Admission {
 }
 
 #[derive(Debug)]
-#[repr(C)]
+#[repr(C, align(64))]
 pub(crate) struct Sender {
     /// The number of the next request.
     pub(super) next: Serial,
     /// Requests numbered below this need no further look.
     limit: Serial,
+    /// What `limit` would be if no fence were pending: the last place, as far as is known.
+    room: Serial,
     /// The last signalled request.
     pub(super) signalled: Serial,
     /// The last read or atomic.
@@ -40,7 +42,7 @@ pub(crate) struct Sender {
     pub(super) depth: u64,
     /// The same, or 0 while the device would take no request.
     open_depth: u64,
-    /// At least one block's worth.
+    /// At least one block's worth, or two if requests have addresses.
     max_segments: usize,
     fences: Fences,
     /// Whether a NOP takes the address of the request before it, as UCX's does on DC.
@@ -64,6 +66,7 @@ impl Sender {
         Self {
             next: Serial::NONE + 1,
             limit: Serial::NONE,
+            room: Serial::NONE,
             signalled: Serial::NONE,
             fetched: Serial::NONE,
             ring,
@@ -101,42 +104,76 @@ impl Sender {
     pub(super) fn post<O: Operation, P: Payload>(
         &mut self,
         to: Option<&WqeAv>,
-        mut request: Request<O, P>,
+        request: Request<O, P>,
+        flags: Flags,
+        ring: Ring,
+    ) -> Result<(), PostError> {
+        let flags = flags | Flags::NARROW.when(request.op.is_narrow());
+        match self.draft(to, &request, P::IS_SLICES) {
+            Some(draft) => self.post_draft(draft, &request, flags, ring),
+            None => self.post_in_general(to, &mut request.copied(), flags, ring),
+        }
+    }
+
+    /// The WQE of a request that is ordinary and has no permanent reason to be refused.
+    #[inline(always)]
+    fn draft<O: Operation, P: Payload>(
+        &self,
+        to: Option<&WqeAv>,
+        request: &Request<O, P>,
+        in_registers: bool,
+    ) -> Option<Draft<P>> {
+        if request.op.class() == Class::Key {
+            return None;
+        }
+        let draft = self.ring.draft(to, request, self.max_segments, in_registers)?;
+        request.op.check(draft.len).is_ok().then_some(draft)
+    }
+
+    #[inline(always)]
+    fn post_draft<O: Operation, P: Payload>(
+        &mut self,
+        mut draft: Draft<P>,
+        request: &Request<O, P>,
         flags: Flags,
         ring: Ring,
     ) -> Result<(), PostError> {
         let (class, number) = (request.op.class(), self.next);
-        let flags = flags | Flags::NARROW.when(request.op.is_narrow());
-        'ordinary: {
-            let Some(place) = self.ring.place_for(to, &request, self.max_segments) else {
-                break 'ordinary;
-            };
-            let len = request.payload.ordinary_bytes();
-            if class == Class::Key || len.is_none_or(|len| request.op.check(len).is_err()) {
-                break 'ordinary;
-            }
-            let mut mark = Mark::new(number, flags);
-            if number >= self.limit {
-                cold_path();
-                let completed = self.progress.completed();
-                if !self.has_room_until(number, completed, request.signalled) {
-                    break 'ordinary;
+        let mut mark = Mark::new(number, flags);
+        if number >= self.limit {
+            cold_path();
+            // A fence on an orderly queue, with room and nothing to wait for, is the common case.
+            let is_simple = self.fences == Fences::DUE
+                && number < self.room
+                && self.fetched + self.depth <= self.room;
+            'refreshed: {
+                if !is_simple {
+                    let completed = self.progress.completed();
+                    if !self.has_room_until(number, completed, request.signalled) {
+                        return Err(self.refuse(1, completed));
+                    }
+                    self.room = completed + self.open_depth;
+                    if !self.fences.intersects(Fences::PENDING) {
+                        self.limit = self.room;
+                        break 'refreshed;
+                    }
+                    draft.set_fence(self.admission(class, request.fence, completed).fence);
                 }
-                if self.fences.intersects(Fences::PENDING) {
-                    let admission = self.admission(class, request.fence, completed);
-                    mark = mark.with(admission.apply(&mut request));
+                if self.fences.holds_back(class) {
+                    mark = mark.with(Flags::FENCED);
+                    request.op.strict_key().into_iter().for_each(|key| draft.set_remote_key(key));
                 }
-                self.take_fence(class, completed);
+                self.pass_fence(class, self.room);
             }
-            self.record(place, number, mark, class, request.cookie);
-            let on_signal = || self.signalled = number;
-            // SAFETY: at most `depth` requests are outstanding with this one, and none is larger
-            // than `max_segments`, so the ring has room. Safe code can make slices only of memory
-            // that it reaches by copying.
-            unsafe { self.ring.write_ordinary(place, to, request, ring, on_signal) };
-            return Ok(());
         }
-        self.post_in_general(to, &mut request.copied(), flags, ring)
+        self.record(draft.place, number, mark, class, request.cookie);
+        let on_signal = || self.signalled = self.next;
+        // SAFETY: at most `depth` requests are outstanding with this one, and none is larger than
+        // `max_segments`, so the ring has room. Safe code can make slices only of memory that it
+        // reaches by copying.
+        unsafe { self.ring.commit(draft, ring, on_signal) };
+        self.next = self.next + 1;
+        Ok(())
     }
 
     /// Finds room for the request and takes the fence that is due, or changes nothing.
@@ -149,6 +186,11 @@ impl Sender {
         flags: Flags,
         ring: Ring,
     ) -> Result<(), PostError> {
+        if P::MAY_BE_LONG
+            && let Some(draft) = self.draft(to, request, false)
+        {
+            return self.post_draft(draft, request, flags, ring);
+        }
         self.check(to, request)?;
         self.reserve(1, request.signalled)?;
         let (class, number, completed) = (request.op.class(), self.next, self.progress.completed());
@@ -159,8 +201,9 @@ impl Sender {
         if request.signalled {
             self.signalled = number;
         }
-        // SAFETY: as in `post`.
+        // SAFETY: as in `post_draft`.
         unsafe { self.ring.write_any(to, request, ring) };
+        self.next = number + 1;
         Ok(())
     }
 
@@ -172,7 +215,6 @@ impl Sender {
         if class == Class::Fetch {
             self.fetched = number;
         }
-        self.next = number + 1;
     }
 
     /// The number of the last request posted.
@@ -192,9 +234,14 @@ impl Sender {
     /// Notes that a request of this class has been given its [`Sender::admission`].
     #[inline(always)]
     pub(super) fn take_fence(&mut self, class: Class, completed: Serial) {
+        self.room = completed + self.open_depth;
+        self.pass_fence(class, self.room);
+    }
+
+    #[inline(always)]
+    fn pass_fence(&mut self, class: Class, room: Serial) {
         self.fences = self.fences.after(class);
-        let is_pending = self.fences.intersects(Fences::PENDING);
-        self.limit = if is_pending { Serial::NONE } else { completed + self.open_depth };
+        self.limit = if self.fences.intersects(Fences::PENDING) { Serial::NONE } else { room };
     }
 
     #[inline]
@@ -217,6 +264,12 @@ impl Sender {
 
     pub(super) fn set_disorder(&mut self, disorder: Fences) {
         self.fences = self.fences & Fences::PENDING | disorder;
+    }
+
+    /// Whether it reckons with all of this already.
+    #[inline(always)]
+    pub(super) fn knows(&self, disorder: Fences) -> bool {
+        self.fences.contains(disorder)
     }
 
     /// Reckons with a further peer's disorder from now on.
@@ -244,28 +297,39 @@ impl Sender {
     #[inline(always)]
     pub(super) fn has_room_until(&self, last: Serial, completed: Serial, signalled: bool) -> bool {
         let end = completed + self.open_depth;
-        last < end || (last == end && (signalled || self.signalled > completed))
+        if last < end {
+            return true;
+        }
+        cold_path();
+        last == end && (if signalled { last } else { self.signalled }) > completed
     }
 
     /// Finds room for `count` requests that must go together, the last of them `signalled` or not.
-    #[inline(never)]
+    #[inline]
     pub(super) fn reserve(&mut self, count: u64, signalled: bool) -> Result<(), PostError> {
         if count > self.depth {
             return Err(PostError::TooLarge);
         }
-        if self.open_depth == 0 {
-            return Err(PostError::Failed);
-        }
         let completed = self.progress.completed();
-        if self.has_room_until(self.posted() + count, completed, signalled) {
-            return Ok(());
+        match self.has_room_until(self.posted() + count, completed, signalled) {
+            true => Ok(()),
+            false => Err(self.refuse(count, completed)),
         }
-        // Sees to it that polling the CQ will make that room.
+    }
+
+    /// Says why `count` requests had no room when the poller had got to `completed`, and sees to it
+    /// that polling the CQ will make it.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn refuse(&mut self, count: u64, completed: Serial) -> PostError {
+        if self.open_depth == 0 {
+            return PostError::Failed;
+        }
         self.ring.ring();
         if self.signalled <= completed || self.free_after(self.signalled) < count {
             self.ask_for_completion(completed);
         }
-        Err(PostError::Full)
+        PostError::Full
     }
 
     /// Posts a hidden, signalled NOP, unless the last request is signalled or the queue is full.
@@ -281,7 +345,7 @@ impl Sender {
             self.addresses_nops.then(|| last.next()).flatten().map(|at| self.ring.address_at(at));
         let (number, place) = (self.next, self.ring.place_of(head));
         self.record(place, number, Mark::new(number, Flags::HIDDEN), Class::Nop, 0);
-        self.signalled = number;
+        (self.signalled, self.next) = (number, number + 1);
         // SAFETY: a request is free, and a NOP has one block and touches no memory.
         unsafe { self.ring.post(to.as_ref(), Request::new(Nop, ()).signalled()) };
     }
@@ -298,7 +362,7 @@ impl Sender {
 
     /// Refuses every request until [`Sender::restart`]. The queue must be drained.
     pub(super) fn close(&mut self) {
-        (self.open_depth, self.limit) = (0, Serial::NONE);
+        (self.open_depth, self.limit, self.room) = (0, Serial::NONE, Serial::NONE);
     }
 
     /// Starts over after the device has reset the drained queue.

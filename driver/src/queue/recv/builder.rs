@@ -13,7 +13,7 @@ use crate::device::{DmaBuffer, FirmwareObject, Numbered, Pd, Record, Uses};
 use crate::queue::cq::CqHandle;
 use crate::queue::memory::Region;
 use crate::ring::{RecvMemory, RecvRing, address_in};
-use crate::tracking::{Geometry, Lender, Receiver, Seat, Shelf, Tracker};
+use crate::tracking::{Geometry, Lender, MAX_INBOX_BYTES, Receiver, Seat, Shelf, Tracker};
 use crate::values::{
     Access, Error, Feature, MAX_MESSAGE, PlacementPolicy, Resolved, Result, Subject, Topology,
     TransportKind, at_most, log2,
@@ -132,6 +132,11 @@ impl SrqBuilder {
         let geometry = Geometry::new(topology, self.depth, max_message.get());
         let (ring, parts) = self.prepare(topology, 1)?;
         let bytes = (geometry.spacing * self.depth as usize).max(1);
+        if bytes as u64 > MAX_INBOX_BYTES {
+            let why =
+                format!("an inbox can have {MAX_INBOX_BYTES} bytes of buffers, and not {bytes}");
+            return Err(Error::invalid(why));
+        }
         let region = Region::new(&self.pd, bytes, Access::LOCAL_WRITE)?;
         // SAFETY: the shelf goes to the inbox, which drops it before its handle to the ring. Should
         // a step below fail, nothing has posted through it since.

@@ -67,8 +67,7 @@ impl Inbox {
     /// If the message is another inbox's.
     #[inline(always)]
     pub fn release(&mut self, message: Message) {
-        assert!(self.owns(&message), "the message is another inbox's");
-        message.release();
+        message.release(&self.shelf);
     }
 
     /// Does nothing, as every buffer that nobody holds goes back to the device by itself.
@@ -77,7 +76,7 @@ impl Inbox {
     /// Whether the message came from this inbox.
     #[inline(always)]
     pub fn owns(&self, message: &Message) -> bool {
-        message.is_of(self.shelf.pass())
+        message.is_of(&self.shelf)
     }
 
     /// The bytes of all its buffers.

@@ -6,8 +6,8 @@ use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::ring::{AtomicU16, AtomicU64, Buffers, RecvMemory, RecvRing, RecvWriter, TableRef};
-use crate::tracking::Tracker;
+use crate::ring::{AtomicU64, Buffers, RecvMemory, RecvRing, RecvWriter, Scaled, TableRef};
+use crate::tracking::{Slot, Tracker, Turn};
 use crate::values::{MAX_MESSAGE, PostError};
 
 /// The checks and the bookkeeping that make a receive ring safe.
@@ -32,10 +32,12 @@ impl<const SHARED: bool> Poster<SHARED> {
     #[inline(always)]
     pub(super) fn batch(&mut self) -> RecvBatch<'_> {
         let (writer, tracker) = (self.writer, &*self.tracker);
-        let (limit, next) = (tracker.assigned() - self.spare, tracker.posted());
-        let (cookies, order) = (tracker.cookies(), tracker.order());
-        let linked = SHARED.then(|| (order, order.at(next as usize).load(Relaxed).into()));
-        RecvBatch { writer, tracker, cookies, linked, next, limit }
+        let (limit, next) = (tracker.assigned().back(self.spare), tracker.posted());
+        let (cookies, slots) = (tracker.cookies(), tracker.slots());
+        let (position, left) = (cookies.wrap_scaled(next.position()), limit.since(next));
+        // SAFETY: both tables are as long as the ring.
+        let linked = SHARED.then(|| (slots, unsafe { slots.get_scaled(position) }.wqe()));
+        RecvBatch { writer, tracker, cookies, linked, position, left, limit }
     }
 
     pub(super) fn memory(&self) -> RecvMemory {
@@ -43,7 +45,8 @@ impl<const SHARED: bool> Poster<SHARED> {
     }
 
     pub(super) fn outstanding(&self) -> u32 {
-        (self.tracker.posted() + self.tracker.wqes() as u64 - self.tracker.assigned()) as u32
+        (self.tracker.posted().number() + self.tracker.wqes() as u64
+            - self.tracker.assigned().number()) as u32
     }
 }
 
@@ -57,10 +60,12 @@ pub struct RecvBatch<'a> {
     tracker: &'a Tracker,
     cookies: TableRef<'a, AtomicU64>,
     /// For a shared ring: the WQE of each turn, and that of the next.
-    linked: Option<(TableRef<'a, AtomicU16>, usize)>,
-    /// The next turn, and the first for which there is no room.
-    next: u64,
-    limit: u64,
+    linked: Option<(TableRef<'a, Slot>, Scaled)>,
+    /// Of the next turn, in the tables.
+    position: Scaled,
+    /// How many turns have room, and the first that has none.
+    left: u64,
+    limit: Turn,
 }
 
 impl RecvBatch<'_> {
@@ -81,34 +86,48 @@ impl RecvBatch<'_> {
         if segments > 1 && segments > self.writer.capacity() {
             return Err(PostError::TooLarge);
         }
-        if self.next >= self.limit {
+        if self.left == 0 {
             return Err(PostError::Full);
         }
-        let (turn, stride) = (self.next as usize, self.writer.memory().stride);
-        self.next += 1;
-        // SAFETY: the tracker's tables are as long as the ring, and name only its WQEs. The poller
-        // has freed this turn's, and on a shared ring the next turn's too. The buffers fit.
+        // Most queues have WQEs of the least size, whose place needs no multiplication.
+        // SAFETY: there is room, the buffers fit, and a WQE that holds one has that size.
         unsafe {
-            let wqe = match &mut self.linked {
-                Some((order, next)) => {
-                    let following = order.at(turn + 1).load(Relaxed);
-                    self.writer.link(*next * stride, following);
-                    std::mem::replace(next, following.into())
-                }
-                None => self.cookies.wrap(turn),
-            };
-            self.writer.write(wqe * stride, buffers);
-            self.cookies.get(wqe).store(cookie, Relaxed);
+            match (self.writer.capacity() == 1, self.linked.is_some()) {
+                (true, true) => self.fill(RecvRing::<true>::stride_for(1), buffers, cookie),
+                (true, false) => self.fill(RecvRing::<false>::stride_for(1), buffers, cookie),
+                (false, _) => self.fill(self.writer.memory().stride, buffers, cookie),
+            }
         }
         Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// The next turn must have room, the buffers must fit, and `stride` must be the ring's.
+    #[inline(always)]
+    unsafe fn fill(&mut self, stride: usize, buffers: impl Buffers, cookie: u64) {
+        // SAFETY: the tracker's tables are as long as the ring, and name only its WQEs. The poller
+        // has freed this turn's, and on a shared ring the next turn's too.
+        unsafe {
+            let wqe = self.linked.map_or(self.position, |(_, wqe)| wqe);
+            self.cookies.get_scaled(wqe).store(cookie, Relaxed);
+            self.writer.write(wqe.times(stride), buffers);
+            (self.position, self.left) =
+                (self.cookies.wrap_scaled(self.position.next()), self.left - 1);
+            if let Some((slots, following)) = &mut self.linked {
+                *following = slots.get_scaled(self.position).wqe();
+                self.writer.link(wqe.times(stride), slots.get_scaled(*following).link);
+            }
+        }
     }
 }
 
 impl Drop for RecvBatch<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.tracker.set_posted(self.next);
-        self.writer.publish(self.next as u16);
+        let next = self.limit.back(self.left);
+        self.tracker.set_posted(next);
+        self.writer.publish(next.number() as u16);
     }
 }
 
@@ -177,5 +196,7 @@ impl RecvQueue {
     }
 }
 
+#[cfg(all(test, mlx5_loom))]
+mod protocol;
 #[cfg(all(test, not(mlx5_loom)))]
 mod tests;

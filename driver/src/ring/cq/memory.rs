@@ -1,6 +1,8 @@
 //! Where a completion ring is, and which of its entries the device has written.
 
 use std::ptr::NonNull;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU16, AtomicU32};
 
 use mlx5_prm::{
     CompressedCqe, CqArm, CqDoorbellRecord, Cqe64, Cqe128, CqeFormat, CqeOpcode, Field, u2,
@@ -71,11 +73,29 @@ impl CqMemory {
         assert!(matches!(self.entry_bytes, Cqe64::BYTES | Cqe128::BYTES), "not an entry's size");
     }
 
+    /// # Safety
+    ///
+    /// The record must be mapped for as long as the reference is used.
+    #[inline(always)]
+    pub(super) unsafe fn consumer_word(&self) -> &AtomicU32 {
+        // SAFETY: the word is aligned, and the program reaches it only through this.
+        unsafe {
+            AtomicU32::from_ptr(
+                self.record.add(CqDoorbellRecord::CONSUMER.byte_offset()).cast().as_ptr(),
+            )
+        }
+    }
+
     /// The CQE of the entry at an index that never wraps.
     #[inline]
     pub(super) fn cqe(&self, index: u64) -> *mut Cqe64 {
         let end = (self.slot(index) + 1) * self.entry_bytes;
         self.ring.as_ptr().wrapping_add(end - Cqe64::BYTES).cast()
+    }
+
+    /// Where the CQE of an entry after the last would be.
+    pub(super) fn end(&self) -> *mut Cqe64 {
+        self.cqe(0).wrapping_byte_add(self.entries as usize * self.entry_bytes)
     }
 
     #[inline]
@@ -96,10 +116,8 @@ impl CqMemory {
     /// The ring must be mapped.
     #[inline]
     pub(super) unsafe fn span(&self, index: u64) -> u64 {
-        let (mut cqe, lap) = (Cqe64::new(), self.lap(index));
-        // SAFETY: two aligned bytes of an entry. One load gets both of the same lap.
-        let ending = unsafe { self.ending(index).read_volatile() };
-        cqe.as_mut_bytes()[ENDING.byte_offset()..].copy_from_slice(ending.as_bytes());
+        // SAFETY: the entry is in the ring.
+        let (cqe, lap) = (unsafe { Self::ending_of(self.cqe(index)) }, self.lap(index));
         if !self.compressed {
             return (cqe.owner() == (lap % 2 == 1)).into();
         }
@@ -112,6 +130,20 @@ impl CqMemory {
         }
     }
 
+    /// A CQE that has only the last two bytes of this one. One load gets both of the same lap.
+    ///
+    /// # Safety
+    ///
+    /// `cqe` must be an entry's of a mapped ring.
+    #[inline(always)]
+    pub(super) unsafe fn ending_of(cqe: *mut Cqe64) -> Cqe64 {
+        // SAFETY: they are two aligned bytes of the entry.
+        let ending = unsafe { AtomicU16::from_ptr(cqe.byte_add(ENDING.byte_offset()).cast()) };
+        let mut cqe = Cqe64::new();
+        cqe.as_mut_bytes()[ENDING.byte_offset()..].copy_from_slice(ending.load(Relaxed).as_bytes());
+        cqe
+    }
+
     /// Makes an entry that a compressed block has skipped look written in this lap. Left alone for
     /// 256 laps, it would pass for new.
     ///
@@ -122,12 +154,14 @@ impl CqMemory {
     pub(super) unsafe fn mark_skipped(&self, index: u64) {
         let cqe = Cqe64::new().with_validity_iteration_count(self.lap(index));
         let ending = cqe.as_bytes().last_chunk().expect("a CQE is longer");
-        // SAFETY: the device leaves the entry alone until the consumer index has passed it.
-        unsafe { self.ending(index).write_volatile(u16::from_ne_bytes(*ending)) };
+        // SAFETY: two aligned bytes of an entry, which the device leaves alone until the consumer
+        // index has passed it. Other threads may be asking for its span.
+        unsafe { AtomicU16::from_ptr(self.ending(index)) }
+            .store(u16::from_ne_bytes(*ending), Relaxed);
     }
 
     #[inline]
-    fn ending(&self, index: u64) -> *mut u16 {
+    pub(super) fn ending(&self, index: u64) -> *mut u16 {
         self.cqe(index).wrapping_byte_add(ENDING.byte_offset()).cast()
     }
 }

@@ -6,28 +6,28 @@ mod view;
 
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Release;
 
-pub(crate) use entry::{Glance, scaled_counter};
+pub(crate) use entry::{EntryCopy, Lead, scaled_counter};
 pub use memory::CqMemory;
 use mlx5_prm::cqe::Cqe;
 use mlx5_prm::{
     Bytes, CompressedCqe, CqArm, CqConsumerIndex, CqDoorbell, CqDoorbellRecord, Cqe64, Cqe128,
     CqeFormat, UarPage, u2, u24,
 };
-pub(crate) use view::CqView;
+#[cfg(mlx5_loom)]
+pub(crate) use view::widened;
+pub(crate) use view::{CqView, Extent};
 use zerocopy::{IntoBytes, transmute};
 
-use self::entry::OWNER;
+use self::entry::{Glance, OWNER};
 use super::sync::{AtomicU64, Line};
 use crate::backend::barrier;
 
 /// The consumer index is published at least this often.
 const WINDOW: usize = 64;
-
-/// How many entries the poller has dealt with, for other threads to read. It never wraps.
-pub(crate) type Consumed = Arc<Line<AtomicU64>>;
+/// The bits of a word that a consumer index leaves.
+const BELOW_INDEX: u32 = u64::BITS - u24::BITS as u32;
 
 /// A copy of where a [`CqRing`] is, which a loop keeps in a register.
 #[derive(Debug, Clone, Copy)]
@@ -67,16 +67,29 @@ struct Expansion {
 pub struct CqRing {
     at: *mut Cqe64,
     window_end: *mut Cqe64,
-    /// Where the cursor was when the consumer index was last published.
-    published: *mut Cqe64,
+    /// Where the cursor was when the consumer index was last published, unless that was at the end
+    /// of a window. There is nothing to do while the `awaited_bits` of its last byte differ from
+    /// `awaited`. An idle compressed ring points it so that this byte is the next entry's lap.
+    /// The bits are the owner's for just as long as a window is open.
+    watched: *mut Cqe64,
+    awaited_bits: u8,
+    awaited: u8,
     /// The owner bit of a written entry in this window.
     owner: u8,
     /// Of an entry's bytes.
     shift: u32,
     /// What turns an address in this window, shifted, into its index.
     bias: u64,
+    /// The same in one step: an address times the first plus the second has the low 24 bits of its
+    /// index as its highest.
+    to_record: (u64, u64),
+    /// Where a window cannot just follow the last: at the end of the ring, or anywhere in a
+    /// compressed one.
+    lap_end: *mut Cqe64,
+    window_bytes: usize,
     memory: CqMemory,
-    consumed: Consumed,
+    /// The index at which the window starts, by which other threads widen the consumer index.
+    window_start: Arc<Line<AtomicU64>>,
     /// A leaked box, for a compressed ring; else null.
     expansion: *mut Expansion,
 }
@@ -113,15 +126,22 @@ impl CqRing {
     pub unsafe fn new(memory: CqMemory) -> Self {
         memory.check();
         let blank = || Expansion { entries: [Cqe128::new(); WINDOW], title: Cqe64::new() };
+        // As at the end of a lap before the first.
+        let (shift, end) = (memory.entry_bytes.trailing_zeros(), memory.end());
         Self {
-            at: ptr::null_mut(),
-            window_end: ptr::null_mut(),
-            published: ptr::null_mut(),
+            at: end,
+            window_end: end,
+            watched: memory.cqe(0),
+            awaited_bits: 0,
+            awaited: 0,
             owner: 0,
-            shift: memory.entry_bytes.trailing_zeros(),
-            bias: 0,
+            shift,
+            bias: ((end.addr() >> shift) as u64).wrapping_neg(),
+            to_record: (1 << (BELOW_INDEX - shift), 0),
+            lap_end: end,
+            window_bytes: WINDOW.min(memory.entries as usize) << shift,
             memory,
-            consumed: Consumed::default(),
+            window_start: Arc::default(),
             expansion: if memory.compressed {
                 Box::into_raw(blank().into())
             } else {
@@ -189,8 +209,8 @@ impl CqRing {
         barrier::flush_stores();
     }
 
-    pub(crate) fn consumed(&self) -> Consumed {
-        self.consumed.clone()
+    pub(super) fn window_start(&self) -> Arc<Line<AtomicU64>> {
+        self.window_start.clone()
     }
 
     #[inline(always)]
@@ -207,25 +227,63 @@ impl CqRing {
     /// that its cache line can stay with the device.
     #[inline(always)]
     pub(crate) fn publish_at(&mut self, cursor: Cursor) {
-        if cursor.0 == self.published {
-            return;
+        if cursor.0 != self.watched {
+            self.publish_anyway(cursor);
         }
-        self.published = cursor.0;
-        let index = self.index(cursor);
+    }
+
+    /// The same, for a caller that expects the cursor to have moved.
+    #[inline(always)]
+    pub(crate) fn publish_anyway(&mut self, cursor: Cursor) {
+        if self.is_window_done(cursor) {
+            std::hint::cold_path();
+            return self.publish_window();
+        }
+        self.watched = cursor.0;
+        let (scale, offset) = self.to_record;
+        self.record(
+            (cursor.0.addr() as u64).wrapping_mul(scale).wrapping_add(offset) >> BELOW_INDEX,
+        );
+    }
+
+    /// Publishes the index at the end of a window, unless it is so already.
+    #[inline(never)]
+    fn publish_window(&mut self) {
+        self.close_window();
+    }
+
+    #[inline(always)]
+    fn close_window(&mut self) {
+        if self.awaited_bits == OWNER {
+            let index = self.index(self.cursor());
+            // What `watched` points to is about to be the device's.
+            (self.awaited_bits, self.awaited) = (0, 0);
+            self.record(index);
+            self.window_start.store(index, Release);
+        }
+    }
+
+    #[inline(always)]
+    fn record(&mut self, index: u64) {
         let word = CqConsumerIndex::new().with_consumer_index(u24::extract_u64(index, 0));
         barrier::from_device();
-        // In this order: whoever sees an entry that the device has reused sees the count too.
-        self.consumed.store(index, Release);
-        // SAFETY: the record is mapped and aligned, and only this ring writes the word.
-        unsafe {
-            let place = self.memory.record.add(CqDoorbellRecord::CONSUMER.byte_offset());
-            AtomicU32::from_ptr(place.cast().as_ptr()).store(transmute!(word), Release);
-        }
+        // SAFETY: the record is mapped while `self` is used.
+        unsafe { self.memory.consumer_word() }.store(transmute!(word), Release);
     }
 
     #[inline(always)]
     pub(crate) fn is_window_done(&self, cursor: Cursor) -> bool {
         cursor.0 == self.window_end
+    }
+
+    /// Whether it is certain at a glance that there is nothing to poll or to publish.
+    #[inline(always)]
+    pub(crate) fn is_idle(&self) -> bool {
+        // SAFETY: the byte lies in the ring or in the expansion.
+        let byte = unsafe {
+            self.watched.cast::<u8>().wrapping_add(Cqe64::OP_OWN.byte_offset()).read_volatile()
+        };
+        byte & self.awaited_bits != self.awaited
     }
 
     /// Looks at an entry's last byte. If that shows it written, the rest may be read.
@@ -310,62 +368,95 @@ impl CqRing {
 
     /// Publishes the consumer index and starts the next window, once the present one is done.
     /// Gives its first entry, or `None` if a compressed ring has nothing to put in it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn next_window(&mut self) -> Option<Cursor> {
-        self.publish();
-        let index = self.index(self.cursor());
-        let (first, len) = if self.memory.compressed {
-            self.has_entry().then(|| self.expand(index))?
-        } else {
-            self.owner = self.memory.lap(index) & OWNER;
-            (self.memory.cqe(index), WINDOW.min(self.memory.entries as usize))
-        };
-        (self.at, self.published) = (first, first);
-        self.window_end = first.wrapping_byte_add(len << self.shift);
-        self.bias = index.wrapping_sub((first.addr() >> self.shift) as u64);
+        if self.is_lap_done() {
+            return self.next_lap();
+        }
+        self.close_window();
+        self.open_window(self.window_bytes);
         Some(self.cursor())
     }
 
-    /// Fills the expansion from the entry at `index` on, and gives its first CQE and their count.
-    #[inline(never)]
-    fn expand(&mut self, index: u64) -> (*mut Cqe64, usize) {
+    /// Whether the next window takes more than a few instructions to start.
+    #[inline(always)]
+    pub(crate) fn is_lap_done(&self) -> bool {
+        self.at == self.lap_end
+    }
+
+    #[inline(always)]
+    fn open_window(&mut self, bytes: usize) {
+        (self.watched, self.awaited_bits, self.awaited) = (self.at, OWNER, self.owner);
+        self.window_end = self.at.wrapping_byte_add(bytes);
+    }
+
+    #[inline]
+    fn next_lap(&mut self) -> Option<Cursor> {
+        self.close_window();
+        let index = self.index(self.cursor());
+        let (first, bytes) = if !self.memory.compressed {
+            self.owner = self.memory.lap(index) & OWNER;
+            (self.memory.cqe(index), self.window_bytes)
+        } else if self.has_entry() {
+            let (first, end) = self.expand(index);
+            self.lap_end = end;
+            (first, end.addr() - first.addr())
+        } else {
+            let lap = self.memory.ending(index).wrapping_byte_sub(Cqe64::OP_OWN.byte_offset());
+            (self.watched, self.awaited_bits) = (lap.cast(), u8::MAX);
+            self.awaited = self.memory.lap(index);
+            return None;
+        };
+        self.at = first;
+        self.open_window(bytes);
+        self.bias = index.wrapping_sub((first.addr() >> self.shift) as u64);
+        self.to_record.1 = self.bias << BELOW_INDEX;
+        Some(self.cursor())
+    }
+
+    /// Fills the expansion from the entry at `index` on, and gives its first CQE and its end.
+    #[inline(always)]
+    fn expand(&mut self, index: u64) -> (*mut Cqe64, *mut Cqe64) {
         let memory = self.memory;
         // SAFETY: a compressed ring has the box, and with the window done nothing refers to it.
         let Expansion { entries, title } = unsafe { &mut *self.expansion };
         let first = entries.as_mut_ptr().cast::<Cqe64>();
         let first = first.wrapping_byte_add(memory.entry_bytes - Cqe64::BYTES);
-        let (mut len, mut last) = (0, *title);
-        while len + CompressedCqe::MINIS.count() <= WINDOW {
-            // SAFETY: the ring is mapped, and an entry is read only once it is written. The
-            // expansion has room for it, or for a whole block.
-            unsafe {
-                let at = index + len as u64;
-                if memory.span(at) == 0 {
-                    break;
-                }
+        // It stops at the end of the ring, so the lap stays the same; and leaves room for a block.
+        let (lap, step, slot) = (memory.lap(index), memory.entry_bytes, memory.slot(index));
+        let most = (memory.entries as usize - slot).min(WINDOW + 1 - CompressedCqe::MINIS.count());
+        let (mut from, mut to) = (memory.cqe(index), first);
+        let end = first.wrapping_byte_add(most * step);
+        // SAFETY: `from` stays within the ring, and an entry is read only once it is written.
+        // Before `end`, the expansion has room for it, or for a whole block.
+        unsafe {
+            while to < end && CqMemory::ending_of(from).validity_iteration_count() == lap {
                 barrier::from_device();
-                let (from, place) = (memory.cqe(at), |len| first.byte_add(len << self.shift));
                 if (*from).format() == CqeFormat::COMPRESSED
                     && let Ok(Cqe::Compressed(block)) = Cqe::parse((*from).as_bytes())
                 {
+                    let at = index + (to.byte_offset_from_unsigned(first) >> self.shift) as u64;
+                    let last = if to == first { *title } else { *to.byte_sub(step) };
                     for (skipped, cqe) in (0..).zip(block.expand(&last)) {
-                        place(len).write(cqe);
-                        len += 1;
+                        to.write(cqe);
+                        (from, to) = (from.wrapping_byte_add(step), to.wrapping_byte_add(step));
                         if skipped > 0 {
                             memory.mark_skipped(at + skipped);
                         }
                     }
-                } else {
-                    if memory.entry_bytes == Cqe128::BYTES {
-                        place(len).sub(1).write(from.sub(1).read());
-                    }
-                    place(len).write((*from).with_owner(false));
-                    len += 1;
+                    continue;
                 }
-                last = place(len - 1).read();
+                if (*from).format() == CqeFormat::SCATTER_64 && step == Cqe128::BYTES {
+                    to.sub(1).write(from.sub(1).read());
+                }
+                to.write(from.read());
+                (*to).set_owner(false);
+                (from, to) = (from.wrapping_byte_add(step), to.wrapping_byte_add(step));
+            }
+            if to != first {
+                *title = *to.wrapping_byte_sub(step);
             }
         }
-        *title = last;
-        (first, len)
+        (first, to)
     }
 }

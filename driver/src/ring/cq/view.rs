@@ -1,17 +1,22 @@
 //! A completion ring as the control path looks at it.
 
 use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
 
-use mlx5_prm::CqDoorbellRecord;
+use mlx5_prm::{CqConsumerIndex, CqDoorbellRecord, u24};
+use zerocopy::transmute;
 
-use super::CqMemory;
+use super::{CqMemory, CqRing};
 use crate::device::{DmaBuffer, Record};
+use crate::ring::sync::{AtomicU64, Line};
 use crate::ring::view::address_in;
 
 /// Keeps a completion ring mapped, for any thread to see how far the device has written.
 #[derive(Debug)]
 pub(crate) struct CqView {
     memory: CqMemory,
+    window_start: Arc<Line<AtomicU64>>,
     _owners: (DmaBuffer, Record),
 }
 
@@ -34,17 +39,54 @@ impl CqView {
         let memory = CqMemory { entry_bytes, compressed, ..plain };
         // SAFETY: the ring and the record lie within their owners, which no CQ has yet.
         unsafe { memory.clear() };
-        Self { memory, _owners: (buffer, record) }
+        Self { memory, window_start: Arc::default(), _owners: (buffer, record) }
     }
 
-    /// Where it is, once it has a number and a UAR page.
-    pub(crate) fn memory(&self, cqn: u32, uar_page: NonNull<u8>) -> CqMemory {
-        CqMemory { cqn, uar_page, ..self.memory }
+    /// The poller's end, once the CQ has a number and a register, which must outlive it.
+    ///
+    /// # Safety
+    ///
+    /// The ring that this gives must not be used once the view is gone.
+    pub(crate) unsafe fn start(&mut self, cqn: u32, uar_page: NonNull<u8>) -> CqRing {
+        // SAFETY: the view keeps the memory, and nothing has polled it.
+        let ring = unsafe { CqRing::new(CqMemory { cqn, uar_page, ..self.memory }) };
+        self.window_start = ring.window_start();
+        ring
+    }
+}
+
+impl Extent for CqView {
+    fn consumed(&self) -> u64 {
+        widened(&self.window_start, || {
+            // SAFETY: the view keeps the record mapped.
+            let word: CqConsumerIndex =
+                transmute!(unsafe { self.memory.consumer_word() }.load(Acquire));
+            word.consumer_index()
+        })
     }
 
-    /// How many indices the entry at `index` stands for; 0 if the device has not written it.
-    pub(crate) fn span(&self, index: u64) -> u64 {
+    fn span(&self, index: u64) -> u64 {
         // SAFETY: the view keeps the ring mapped.
         unsafe { self.memory.span(index) }
+    }
+}
+
+/// How far the poller and the device have got in a completion ring, as any thread may ask.
+pub(crate) trait Extent: Send + Sync {
+    /// How many entries the poller has dealt with and published.
+    fn consumed(&self) -> u64;
+    /// How many indices the entry at `index` stands for; 0 if the device has not written it.
+    fn span(&self, index: u64) -> u64;
+}
+
+/// The whole of an index whose low bits `published` gives. The poller publishes an index before it
+/// starts a window there, and is never 2^24 past the start of its window.
+pub(crate) fn widened(window_start: &AtomicU64, published: impl Fn() -> u24) -> u64 {
+    loop {
+        let start = window_start.load(Acquire);
+        let ahead = published().wrapping_sub(u24::extract_u64(start, 0));
+        if window_start.load(Acquire) == start {
+            return start + u64::from(ahead);
+        }
     }
 }

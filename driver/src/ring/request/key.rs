@@ -5,7 +5,7 @@ use mlx5_prm::{
     Bytes, Klm, Mkc, Mkey, UmrFreeCheck, UmrMkeyMask, WqeCtrlSeg, WqeOpcode, WqeUmrCtrlSeg, u24,
 };
 
-use super::op::{Class, Encode, Operation};
+use super::encode::{Class, Encode, Operation};
 use super::{Segment, put};
 use crate::device::Lease;
 use crate::values::{Access, LocalSlice};

@@ -1,5 +1,6 @@
 //! Requests for a send queue: what to do, with which bytes, and how to complete.
 
+mod encode;
 mod key;
 pub mod op;
 mod payload;

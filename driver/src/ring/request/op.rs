@@ -5,16 +5,15 @@ use mlx5_prm::{
     MaskedAtomicSize, WqeAtomicSeg, WqeCtrlSeg, WqeMaskedCs32Seg, WqeMaskedCs64Seg,
     WqeMaskedFa32Seg, WqeMaskedFa64Seg, WqeOpcode, WqeRaddrSeg, u24,
 };
-use zerocopy::{Immutable, IntoBytes};
+use zerocopy::{Immutable, IntoBytes, transmute};
 
-pub(crate) use self::sealed::{Class, Encode, Word};
+pub(crate) use self::sealed::Word;
+pub use super::encode::Operation;
+pub(crate) use super::encode::{Class, Encode};
 pub use super::key::{Bind, Invalidate, Map};
 use super::{Masked, Segment, put};
-use crate::device::Lease;
+use crate::ring::vector::remote_segment;
 use crate::values::{PostError, RemoteSlice};
-
-/// Anything that a reliable connection can do.
-pub trait Operation: Encode {}
 
 /// What a DC initiator can do too: send, write, read and atomics.
 pub trait RemoteOperation: Operation {}
@@ -24,65 +23,6 @@ pub trait AtomicWord: sealed::Word {}
 
 mod sealed {
     use super::*;
-
-    /// What ordering and packet counting need to know of an operation.
-    #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-    pub enum Class {
-        Send,
-        Write,
-        /// A read or an atomic.
-        Fetch,
-        /// Changes a local memory key.
-        Key,
-        Nop,
-    }
-
-    /// How an operation goes into a WQE.
-    pub trait Encode: Copy {
-        fn class(&self) -> Class;
-
-        /// The key that it changes.
-        #[inline(always)]
-        fn lease(&self) -> Option<Lease> {
-            None
-        }
-
-        /// The same, but naming a key that does not exist.
-        fn without_key(self) -> Self {
-            self
-        }
-
-        /// Its part of the control segment.
-        fn control(&self) -> WqeCtrlSeg;
-
-        /// How many segments come between the address and the payload.
-        #[inline(always)]
-        fn segments(&self) -> usize {
-            0
-        }
-
-        /// Fills those segments, for the QP numbered `_qpn`.
-        #[inline(always)]
-        fn write(&self, _out: &mut [Segment], _qpn: u24) {}
-
-        /// Whether it can go with a payload of `_len` bytes.
-        #[inline(always)]
-        fn check(&self, _len: u64) -> Result<(), PostError> {
-            Ok(())
-        }
-
-        /// Whether it is an atomic on 4 bytes.
-        #[inline(always)]
-        fn is_narrow(&self) -> bool {
-            false
-        }
-
-        /// The form that it takes behind a fence.
-        #[inline(always)]
-        fn after_fence(self) -> Self {
-            self
-        }
-    }
 
     pub trait Word: Copy {
         fn compare_swap(remote: RemoteSlice, compare: Masked<Self>, swap: Masked<Self>) -> Atomic;
@@ -99,8 +39,8 @@ fn control(plain: WqeOpcode, with_immediate: WqeOpcode, immediate: Option<u32>) 
 }
 
 #[inline(always)]
-fn address(remote: &RemoteSlice) -> WqeRaddrSeg {
-    WqeRaddrSeg::new().with_raddr(remote.address).with_rkey(remote.key)
+fn address(remote: &RemoteSlice) -> Segment {
+    transmute!(remote_segment(remote.address, remote.key))
 }
 
 #[inline(always)]
@@ -183,6 +123,11 @@ impl Encode for Write {
     #[inline(always)]
     fn check(&self, len: u64) -> Result<(), PostError> {
         covers(&self.remote, len)
+    }
+
+    #[inline(always)]
+    fn strict_key(&self) -> Option<u32> {
+        Some(self.remote.strict_key)
     }
 
     /// Only a write through the strict key stays behind earlier ones on the peer's PCI bus.

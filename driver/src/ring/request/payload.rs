@@ -4,9 +4,9 @@ use std::ptr::NonNull;
 
 use mlx5_prm::wqe::SEGMENT_BYTES;
 use mlx5_prm::{Bytes, WqeDataSeg, WqeInlineSeg, u10};
-use zerocopy::{Immutable, IntoBytes, transmute};
+use zerocopy::{Immutable, IntoBytes};
 
-use crate::ring::vector::{BLOCK_SEGMENTS, Segment, Vector, copy_short};
+use crate::ring::vector::{BLOCK_SEGMENTS, Segment, Vector, copy_short, data_segment};
 use crate::values::{LocalSlice, MAX_MESSAGE};
 
 /// Stores `value` in the segments at the start of `out`, and returns those after it.
@@ -29,8 +29,11 @@ pub trait Buffers: Payload {}
 /// A payload is ordinary if no part of it is empty and it is no longer than a message may be. Its
 /// size is then known before it is read, and it is written by inlined code.
 pub trait WritePayload: Copy {
-    /// Whether all ordinary payloads of the type have the same few segments.
-    const HAS_FIXED_SIZE: bool;
+    /// Whether it is only slices. A few of those are built in registers, each by
+    /// [`WritePayload::nth_slice`]; anything else is written straight into the ring.
+    const IS_SLICES: bool;
+    /// Whether their number is known only at run time, or is large.
+    const MAY_BE_LONG: bool = false;
 
     /// Saturates.
     fn bytes(&self) -> u64;
@@ -44,9 +47,14 @@ pub trait WritePayload: Copy {
     fn ordinary_bytes(&self) -> Option<u64>;
     /// # Safety
     ///
-    /// It must be ordinary, and `out` must have room for its segments. Unless its size is fixed,
-    /// `out` must be aligned to a segment.
+    /// It must be ordinary, and `out` must be aligned and have room for its segments.
     unsafe fn write_ordinary(&self, out: NonNull<Segment>);
+
+    /// The slice at an index below [`WritePayload::ordinary_segments`], if it is only slices.
+    #[inline(always)]
+    fn nth_slice(&self, _index: usize) -> Option<LocalSlice> {
+        None
+    }
 }
 
 #[inline(always)]
@@ -62,7 +70,12 @@ impl Buffers for LocalSlice {}
 
 /// An empty slice gets no segment, as the device reads a length of 0 as 2 GiB.
 impl WritePayload for LocalSlice {
-    const HAS_FIXED_SIZE: bool = true;
+    const IS_SLICES: bool = true;
+
+    #[inline(always)]
+    fn nth_slice(&self, index: usize) -> Option<LocalSlice> {
+        (index == 0).then_some(*self)
+    }
 
     #[inline(always)]
     fn bytes(&self) -> u64 {
@@ -102,7 +115,13 @@ impl Payload for &[LocalSlice] {}
 impl Buffers for &[LocalSlice] {}
 
 impl WritePayload for &[LocalSlice] {
-    const HAS_FIXED_SIZE: bool = false;
+    const IS_SLICES: bool = true;
+    const MAY_BE_LONG: bool = true;
+
+    #[inline(always)]
+    fn nth_slice(&self, index: usize) -> Option<LocalSlice> {
+        self.get(index).copied()
+    }
 
     #[inline(always)]
     fn bytes(&self) -> u64 {
@@ -141,7 +160,7 @@ impl WritePayload for &[LocalSlice] {
         for slice in *self {
             // SAFETY: `out` is aligned and has room. Volatile, so that BlueFlame's load finds one store.
             unsafe {
-                out.write_volatile(transmute!(pointer(slice)));
+                out.write_volatile(data_segment(slice.address, slice.len as u32, slice.key));
                 out = out.add(1);
             }
         }
@@ -152,7 +171,13 @@ impl<const N: usize> Payload for &[LocalSlice; N] {}
 impl<const N: usize> Buffers for &[LocalSlice; N] {}
 
 impl<const N: usize> WritePayload for &[LocalSlice; N] {
-    const HAS_FIXED_SIZE: bool = N <= BLOCK_SEGMENTS;
+    const IS_SLICES: bool = true;
+    const MAY_BE_LONG: bool = N > BLOCK_SEGMENTS;
+
+    #[inline(always)]
+    fn nth_slice(&self, index: usize) -> Option<LocalSlice> {
+        self.get(index).copied()
+    }
 
     #[inline(always)]
     fn bytes(&self) -> u64 {
@@ -192,7 +217,7 @@ impl Payload for () {}
 impl Buffers for () {}
 
 impl WritePayload for () {
-    const HAS_FIXED_SIZE: bool = true;
+    const IS_SLICES: bool = true;
 
     #[inline(always)]
     fn bytes(&self) -> u64 {
@@ -276,7 +301,7 @@ impl Inline<'_> {
 impl Payload for Inline<'_> {}
 
 impl WritePayload for Inline<'_> {
-    const HAS_FIXED_SIZE: bool = false;
+    const IS_SLICES: bool = false;
 
     #[inline(always)]
     fn bytes(&self) -> u64 {
@@ -315,7 +340,7 @@ impl WritePayload for Inline<'_> {
 impl Payload for InlineList<'_> {}
 
 impl WritePayload for InlineList<'_> {
-    const HAS_FIXED_SIZE: bool = false;
+    const IS_SLICES: bool = false;
 
     #[inline(always)]
     fn bytes(&self) -> u64 {
@@ -363,7 +388,7 @@ impl WritePayload for InlineList<'_> {
 impl<B: Buffers> Payload for (Inline<'_>, B) {}
 
 impl<B: Buffers> WritePayload for (Inline<'_>, B) {
-    const HAS_FIXED_SIZE: bool = false;
+    const IS_SLICES: bool = false;
 
     #[inline(always)]
     fn bytes(&self) -> u64 {

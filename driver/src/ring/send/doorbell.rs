@@ -7,7 +7,7 @@ use mlx5_prm::wqe::SEGMENT_BYTES;
 use zerocopy::transmute;
 
 use crate::backend::barrier;
-use crate::ring::vector::{BLOCK_SEGMENTS, Vector};
+use crate::ring::vector::{Block, Vector};
 
 /// When a request is rung.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -51,35 +51,41 @@ impl Doorbell {
         counter.counter()
     }
 
-    #[inline(always)]
-    pub(super) fn record(&mut self, head: u16) {
+    /// Clears what an earlier user left in the record.
+    pub(super) fn reset(&mut self, head: u16) {
         let counter = transmute!(DoorbellCounter::new().with_counter(head));
-        barrier::to_device();
         // SAFETY: the record is mapped and aligned.
         unsafe { self.record.write_volatile(counter) };
+    }
+
+    #[inline(always)]
+    fn record(&mut self, head: u16) {
+        barrier::to_device();
+        // SAFETY: the record is mapped and aligned, and the counter lies within it.
+        unsafe {
+            let counter = self.record.byte_add(DoorbellCounter::COUNTER.byte_offset());
+            counter.cast::<u16>().write_volatile(head.to_be());
+        }
+        barrier::flush_stores();
     }
 
     /// Makes the WQEs up to `head` the device's, and rings with the first 8 bytes of the last.
     #[inline(always)]
     pub(super) fn ring(&mut self, head: u16, first_word: u64) {
         self.record(head);
-        barrier::flush_stores();
         self.knock(first_word);
     }
 
-    /// As [`Doorbell::ring`], for one WQE of `segments`, which goes to the register whole if it
-    /// fits. `block` gives its blocks in turn, and `control` is its first segment.
+    /// As [`Doorbell::ring`], for one WQE of `segments` that starts with `control`. If it fits in
+    /// the register, `copy` is to write its blocks there, whole and in order.
     #[inline(always)]
     pub(super) fn ring_alone(
         &mut self,
         ring: Ring,
-        head: u16,
-        control: Vector,
-        segments: usize,
-        mut block: impl FnMut() -> [Vector; BLOCK_SEGMENTS],
+        (head, control, segments): (u16, Vector, usize),
+        copy: impl FnOnce(*mut Block),
     ) {
         self.record(head);
-        barrier::flush_stores();
         let half = self.half;
         // A lone control segment gains nothing from BlueFlame.
         if segments == 1 || segments * SEGMENT_BYTES > half {
@@ -87,33 +93,33 @@ impl Doorbell {
             let [first_word, _]: [u64; 2] = transmute!(control);
             return self.knock(first_word);
         }
-        let register = self.register;
-        let mut to = ptr::with_exposed_provenance_mut::<Vector>(register);
-        let end = to.wrapping_add(segments);
-        loop {
-            for segment in block() {
-                // SAFETY: a half is whole blocks, and holds those of the WQE.
-                unsafe { to.write_volatile(segment) };
-                to = to.wrapping_add(1);
-            }
-            if to >= end {
-                break;
-            }
-        }
-        self.register = register ^ half;
+        copy(self.next_half());
         match ring {
             Ring::NowOnThisThread => barrier::gather_stores(),
             Ring::Now | Ring::Later => barrier::flush_stores(),
         }
+        self.change_half(half);
+    }
+
+    #[inline(always)]
+    fn next_half<T>(&self) -> *mut T {
+        // SAFETY: it is a field. Volatile, as in `change_half`.
+        ptr::with_exposed_provenance_mut(unsafe { (&raw const self.register).read_volatile() })
+    }
+
+    #[inline(always)]
+    fn change_half(&mut self, half: usize) {
+        let register = &raw mut self.register;
+        // SAFETY: it is a field. Volatile, so that it stays in memory and this is one instruction.
+        unsafe { register.write_volatile(register.read_volatile() ^ half) };
     }
 
     #[inline(always)]
     fn knock(&mut self, first_word: u64) {
-        // SAFETY: the register is mapped and aligned; one 8-byte store is safe on a shared one.
-        unsafe {
-            ptr::with_exposed_provenance_mut::<u64>(self.register).write_volatile(first_word)
-        };
-        self.register ^= self.half;
+        // SAFETY: the register is mapped and aligned. A shared one is not write-combining, so
+        // each thread's 8 bytes arrive whole.
+        unsafe { self.next_half::<u64>().write_volatile(first_word) };
         barrier::flush_stores();
+        self.change_half(self.half);
     }
 }

@@ -1,13 +1,15 @@
 //! The send ring.
 //!
-//! An ordinary request is written straight into the ring by inlined code. One that has an empty
+//! An ordinary request goes by way of a [`Draft`], in inlined code. One that has an empty
 //! slice, or that crosses the end of the ring, is put together aside and copied in.
 
 mod doorbell;
+mod draft;
 
 use std::ptr::NonNull;
 
 pub(crate) use doorbell::Ring;
+pub(crate) use draft::Draft;
 use mlx5_prm::wqe::{BLOCK_BYTES, SEGMENT_BYTES};
 use mlx5_prm::{CompletionMode, FenceMode, WqeAv, WqeCtrlSeg, u6, u24};
 use zerocopy::transmute;
@@ -16,12 +18,9 @@ use self::doorbell::Doorbell;
 use super::request::op::Operation;
 use super::request::{Payload, Request, put};
 use super::table::Scaled;
-use super::vector::{BLOCK_SEGMENTS, Segment, Vector, or};
-
-/// A WQE of up to this many segments, whose size is a constant, is built in registers.
-const SHORT: usize = 2 * BLOCK_SEGMENTS;
-
-type Block = [Vector; BLOCK_SEGMENTS];
+use super::vector::{
+    BLOCK_SEGMENTS, Block, Segment, Vector, indexed_control, store_block, vector, xor,
+};
 
 /// Where a send queue is.
 #[derive(Debug, Clone, Copy)]
@@ -75,21 +74,16 @@ pub struct SendRing {
     /// The index of the last WQE that was pushed.
     last_pushed: u16,
     qpn: u24,
-    /// The first 8 bytes of a control segment that holds only the QP's number and, by position,
-    /// one of the common sizes.
-    addressed: [u64; SHORT + 1],
+    /// A control segment that holds only the QP's number.
+    addressed: Vector,
 }
 
 // SAFETY: the ring's memory is written only through `&mut self`, and each doorbell leaves the
 // core before the call returns, or before the queue can leave the thread.
 unsafe impl Send for SendRing {}
-// SAFETY: `&self` only reads the ring, which the device does not write.
+// SAFETY: the device does not write the ring, and `&self` only reads it, but for `stage`, whose
+// caller has the queue to itself.
 unsafe impl Sync for SendRing {}
-
-#[inline(always)]
-fn first_word(control: WqeCtrlSeg) -> u64 {
-    u64::from_ne_bytes(control.doorbell())
-}
 
 impl SendRing {
     /// The most 16-byte segments that a WQE can have.
@@ -119,9 +113,7 @@ impl SendRing {
             head: 0,
             last_pushed: 0,
             qpn,
-            addressed: std::array::from_fn(|ds| {
-                first_word(WqeCtrlSeg::new().with_qpn(qpn).with_ds(u6::new(ds as u8)))
-            }),
+            addressed: vector(WqeCtrlSeg::new().with_qpn(qpn)),
         };
         ring.seek(0);
         ring
@@ -148,7 +140,7 @@ impl SendRing {
     /// Sets the index of the next WQE, and the doorbell record to match.
     pub fn seek(&mut self, index: u16) {
         self.head = index;
-        self.doorbell.record(index);
+        self.doorbell.reset(index);
     }
 
     /// The size of the WQE for a request, in 16-byte segments.
@@ -234,10 +226,12 @@ impl SendRing {
         let mut at = Scaled::of(last_pushed.into());
         let control = block(at)[0];
         let segments = WqeCtrlSeg::from_array(transmute!(control)).ds().value().into();
-        self.doorbell.ring_alone(Ring::Now, head, control, segments, || {
-            let this = block(at);
-            at = at.next();
-            this
+        self.doorbell.ring_alone(Ring::Now, (head, control, segments), |register| {
+            for to in 0..segments.div_ceil(BLOCK_SEGMENTS) {
+                // SAFETY: the register has room for the WQE's blocks.
+                unsafe { store_block(register.add(to), block(at)) };
+                at = at.next();
+            }
         });
     }
 
@@ -251,110 +245,13 @@ impl SendRing {
         request: Request<O, P>,
         ring: Ring,
     ) {
-        // SAFETY: there is room, and the place and the payload suit the method that gets them.
+        // SAFETY: there is room, and nothing has moved the ring since the draft was made.
         unsafe {
-            match self.place_for(to, &request, Self::MAX_SEGMENTS) {
-                Some(place) if request.payload.ordinary_bytes().is_some() => {
-                    self.write_ordinary(place, to, request, ring, || ());
-                }
-                _ => self.write_any(to, &request.copied(), ring),
+            match self.draft(to, &request, Self::MAX_SEGMENTS, P::IS_SLICES) {
+                Some(draft) => self.commit(draft, ring, || ()),
+                None => self.write_any(to, &request.copied(), ring),
             }
         }
-    }
-
-    /// The next place, if a request whose payload is ordinary fits there without crossing the end
-    /// of the ring, and has at most `most` segments. That is a block's worth or more.
-    #[inline(always)]
-    pub(crate) fn place_for<O: Operation, P: Payload>(
-        &self,
-        to: Option<&WqeAv>,
-        request: &Request<O, P>,
-        most: usize,
-    ) -> Option<Place> {
-        let segments = header_segments(to, request) + request.payload.ordinary_segments();
-        let place = self.place_of(self.head);
-        // The first test lets the compiler drop the others for a WQE that always has one block.
-        let is_one = P::HAS_FIXED_SIZE && segments <= BLOCK_SEGMENTS;
-        let fits = || place.block.plus((segments - 1) / BLOCK_SEGMENTS) <= self.last;
-        (is_one || (segments <= most && fits())).then_some(place)
-    }
-
-    /// Calls `on_signal` if the request is signalled, so that its caller shares the branch.
-    ///
-    /// # Safety
-    ///
-    /// As for [`SendRing::push`]; the payload must be ordinary, and `place` must have come from
-    /// [`SendRing::place_for`] for this request.
-    #[inline(always)]
-    pub(crate) unsafe fn write_ordinary<O: Operation, P: Payload>(
-        &mut self,
-        place: Place,
-        to: Option<&WqeAv>,
-        request: Request<O, P>,
-        ring: Ring,
-        on_signal: impl FnOnce(),
-    ) {
-        let header = header_segments(to, &request);
-        let segments = header + request.payload.ordinary_segments();
-        let out = self.block(place).cast::<Vector>();
-        let head = after(place.index, segments);
-        let is_short = P::HAS_FIXED_SIZE && segments <= SHORT;
-        if ring == Ring::Later || !is_short {
-            // SAFETY: the WQE's blocks are free and adjacent.
-            unsafe {
-                let control = control_of(&request, false);
-                let out = std::slice::from_raw_parts_mut(out.cast::<Segment>().as_ptr(), header);
-                self.start(out, control, place.index, segments, is_short);
-                fill_header(&mut out[1..], to, &request, self.qpn);
-                if request.signalled {
-                    on_signal();
-                    out[0] = control_of(&request, true)
-                        .with_doorbell(out[0].first_chunk().copied().expect("it is longer"))
-                        .to_array();
-                }
-            }
-            // SAFETY: as above.
-            unsafe { request.payload.write_ordinary(out.add(header).cast()) };
-            self.head = head;
-            if ring == Ring::Later {
-                self.last_pushed = place.index;
-                return;
-            }
-            let mut from = out.cast::<Block>();
-            // SAFETY: the doorbell reads only the WQE's blocks.
-            unsafe {
-                return self.doorbell.ring_alone(ring, head, out.read(), segments, || {
-                    let this = from.read();
-                    from = from.add(1);
-                    this
-                });
-            }
-        }
-
-        // Built aside, where the compiler keeps it in vector registers for both the ring and
-        // BlueFlame. Loading it back from the ring would stall the CPU at each segment.
-        let mut wqe = [Segment::default(); SHORT];
-        self.start(&mut wqe, control_of(&request, false), place.index, segments, true);
-        fill_header(&mut wqe[1..header], to, &request, self.qpn);
-        // SAFETY: the payload's segments lie within the array.
-        unsafe { request.payload.write_ordinary(NonNull::from(&mut wqe[header..]).cast()) };
-        let mut wqe: [Vector; SHORT] = wqe.map(|segment| transmute!(segment));
-        if request.signalled {
-            on_signal();
-            let signal = WqeCtrlSeg::new().with_ce(completion_mode(true));
-            // SAFETY: every CPU of the architecture has it.
-            wqe[0] = unsafe { or(wqe[0], transmute!(signal)) };
-        }
-        for (i, segment) in wqe.into_iter().enumerate() {
-            if i < segments {
-                // SAFETY: the blocks are free. Volatile, or the compiler would store it in pieces.
-                unsafe { out.add(i).write_volatile(segment) };
-            }
-        }
-        self.head = head;
-        let [mut first, second]: [Block; 2] = transmute!(wqe);
-        self.doorbell
-            .ring_alone(ring, head, wqe[0], segments, || std::mem::replace(&mut first, second));
     }
 
     /// # Safety
@@ -395,7 +292,7 @@ impl SendRing {
     ///
     /// # Safety
     ///
-    /// As for [`SendRing::push`].
+    /// As for [`SendRing::push`]; and no other thread may be using the ring.
     #[inline(always)]
     pub(crate) unsafe fn stage<O: Operation, P: Payload>(
         &self,
@@ -405,7 +302,9 @@ impl SendRing {
         let (header, segments) = (header_segments(None, request), Self::segments(None, request));
         // SAFETY: the caller knows the block to be free.
         let out = unsafe { self.block(place).cast::<[Segment; BLOCK_SEGMENTS]>().as_mut() };
-        self.start(out, control_of(request, request.signalled), place.index, segments, true);
+        let control = control_of(request, request.signalled).with_ds(u6::new(segments as u8));
+        out[0] =
+            transmute!(xor(xor(indexed_control(place.index), self.addressed), vector(control)));
         fill_header(&mut out[1..header], None, request, self.qpn);
         request.payload.write(&mut out[header..segments]);
     }
@@ -430,26 +329,6 @@ impl SendRing {
     fn block(&self, place: Place) -> NonNull<Block> {
         // SAFETY: a place is within the ring.
         unsafe { self.ring.byte_add(place.block.times(BLOCK_BYTES)) }
-    }
-
-    /// Completes the control segment of a WQE of `segments`, and puts it at the start of `out`.
-    #[inline(always)]
-    fn start(
-        &self,
-        out: &mut [Segment],
-        control: WqeCtrlSeg,
-        index: u16,
-        segments: usize,
-        is_short: bool,
-    ) {
-        let (addressed, size) = if is_short {
-            (self.addressed[segments], 0)
-        } else {
-            (self.addressed[0], segments as u8)
-        };
-        let control = control.with_wqe_index(index).with_ds(u6::extract_u8(size, 0));
-        let [first, second]: [u64; 2] = transmute!(control);
-        put(out, [first | addressed, second]);
     }
 }
 

@@ -59,6 +59,10 @@ impl Encode for Any {
         whichever!(self, op => op.is_narrow())
     }
 
+    fn strict_key(&self) -> Option<u32> {
+        whichever!(self, op => op.strict_key())
+    }
+
     fn after_fence(self) -> Self {
         if let Self::Write(write) = self { Self::Write(write.after_fence()) } else { self }
     }

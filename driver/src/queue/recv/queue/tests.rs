@@ -10,7 +10,7 @@ use zerocopy::FromBytes;
 
 use super::{Poster, RecvBatch};
 use crate::device::{Device, DmaBuffer};
-use crate::ring::{RecvMemory, RecvRing, address_in};
+use crate::ring::{RecvMemory, RecvRing, Scaled, address_in};
 use crate::tracking::Tracker;
 use crate::values::{LocalSlice, PostError};
 
@@ -128,9 +128,9 @@ impl Rig {
 
     /// Takes a CQE as the poller does: by the fast path if that will have it.
     fn cqe(&self, counter: u16, random: &mut Rng) -> Option<u64> {
-        let fast =
-            (!self.is_list && random.u8(..4) > 0).then(|| self.tracker.complete_oldest(counter));
-        fast.flatten().or_else(|| self.tracker.complete(counter))
+        let fast = (!self.is_list && random.u8(..4) > 0)
+            .then(|| self.tracker.complete_oldest(Scaled::of(counter.into())));
+        fast.flatten().or_else(|| self.tracker.complete(Scaled::of(counter.into())))
     }
 
     fn complete(&mut self, which: usize, random: &mut Rng) {
@@ -212,7 +212,7 @@ fn once_nothing_waits_the_fast_path_is_back() {
         rig.post();
         rig.fetch();
         let Taken { counter, address } = rig.taken.remove(0);
-        assert_eq!(rig.tracker.complete_oldest(counter), Some(address));
+        assert_eq!(rig.tracker.complete_oldest(Scaled::of(counter.into())), Some(address));
         let index = rig.index(counter);
         rig.busy[index] = false;
     }
