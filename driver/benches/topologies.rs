@@ -8,7 +8,6 @@
 
 #![allow(unsafe_code)]
 
-#[allow(dead_code, reason = "only instructions are counted here")]
 mod common;
 
 use std::hint::black_box;

@@ -1,12 +1,5 @@
-//! CPU cost per operation of the safe data path, by the method of `tests/peer/peer_bench.c`.
-//!
-//! Usage: `cargo bench -q -p mlx5 --bench datapath -- [--json | --against=PEER.json] [WORKLOAD…]`
-//!
-//! The queues are made on the model, which then stands still: the harness plays the card.
+//! The workloads, and how they are timed and counted.
 
-mod card;
-#[path = "../common/mod.rs"]
-mod common;
 mod report;
 mod steps;
 
@@ -19,8 +12,8 @@ use mlx5::sim::{Fabric, Profile};
 use mlx5::{Access, Cq, Device, Pd, Qp, QpBuilder, Rc, Region, SrqBuilder, Unconnected};
 use serde_json::json;
 
-use self::card::Card;
 use self::steps::{Bench, LENGTH, OPS, Step};
+use crate::common::{self, Card};
 
 /// Enough to wrap every 16-bit counter.
 const WARMUP_ROUNDS: u64 = 300;
@@ -163,7 +156,7 @@ fn time(code: &mut dyn FnMut()) -> Duration {
     start.elapsed()
 }
 
-fn main() -> mlx5::Result<()> {
+pub(crate) fn run() -> mlx5::Result<()> {
     let (flags, names): (Vec<_>, Vec<_>) =
         std::env::args().skip(1).partition(|arg| arg.starts_with("--"));
     let chosen = workloads()
@@ -177,7 +170,8 @@ fn main() -> mlx5::Result<()> {
     }
     // Short interleaved passes give every trial a share of the quiet moments.
     let mut empty = Duration::MAX;
-    for _ in 0..PASSES {
+    let only_counts = flags.iter().any(|flag| flag == "--counts");
+    for _ in 0..if only_counts { 1 } else { PASSES } {
         for trial in trials.iter_mut() {
             for _ in 0..ROUNDS_PER_PASS {
                 trial.best = trial.round(time).min(trial.best);
@@ -202,6 +196,7 @@ fn main() -> mlx5::Result<()> {
     let rows: Vec<_> = rows.collect();
     match flags.iter().find_map(|flag| flag.strip_prefix("--against=")) {
         Some(peer) => report::against(&rows, peer),
+        None if only_counts => report::counts(&rows),
         None if flags.iter().any(|flag| flag == "--json") => report::json(&rows),
         None => report::table(&rows),
     }

@@ -6,8 +6,8 @@ use fastrand::Rng;
 use mlx5::sim::{Fabric, LinkFault, Traffic};
 use mlx5::{Access, Mtu, Region, Request, SrqBuilder};
 
-use crate::meter::{heap, resident};
-use crate::{Node, Result, connect};
+use super::meter::{heap, resident};
+use super::{Node, Result, connect};
 
 const OPERATIONS: u64 = 10_000_000;
 const QPS: u64 = 8;

@@ -7,8 +7,9 @@ use std::process::Command;
 use mlx5::sim::Fabric;
 use mlx5::{Qp, Request, Srq, SrqBuilder};
 
-use crate::meter::{resident, timed};
-use crate::{Node, Result, common, connect};
+use super::meter::{resident, timed};
+use super::{Node, Result, connect};
+use crate::common;
 
 const SIZES: [usize; 2] = [1_000, 10_000];
 const SEND_DEPTH: u32 = 16;

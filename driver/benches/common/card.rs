@@ -31,11 +31,14 @@ pub(crate) struct Card {
     /// The ring, whether it is linked, and how many WQEs it has given.
     receiver: Option<(RecvMemory, bool, u16)>,
     next_linked: u16,
+    /// Reorders the receives of one run before they complete.
+    pub(crate) reorder: fn(&mut [u16]),
 }
 
 impl Card {
     pub(crate) fn new(cq: &Cq) -> Self {
-        Self { cq: cq.memory(), produced: 0, senders: Vec::new(), receiver: None, next_linked: 0 }
+        let (cq, senders) = (cq.memory(), Vec::new());
+        Self { cq, produced: 0, senders, receiver: None, next_linked: 0, reorder: |_| () }
     }
 
     pub(crate) fn add_sender<T: Transport, R: Tracking>(&mut self, qp: &Qp<T, R>) {
@@ -51,7 +54,13 @@ impl Card {
 
     /// Completes all that has been posted, with receives of `len` bytes.
     pub(crate) fn run(&mut self, len: u32) {
-        for at in 0..self.senders.len() {
+        self.run_senders(0..self.senders.len());
+        self.run_receiver(len);
+    }
+
+    /// Completes the requests of these senders, in this order.
+    pub(crate) fn run_senders(&mut self, senders: impl Iterator<Item = usize>) {
+        for at in senders {
             let Sender { memory, mut consumed, blank } = self.senders[at];
             while consumed != read::<DoorbellCounter>(memory.record, 0).counter() {
                 let block = usize::from(consumed) % memory.blocks as usize;
@@ -66,6 +75,10 @@ impl Card {
             }
             self.senders[at].consumed = consumed;
         }
+    }
+
+    fn run_receiver(&mut self, len: u32) {
+        let mut taken = Vec::new();
         while let Some((memory, linked, consumed)) = &mut self.receiver
             && *consumed != read::<DoorbellCounter>(memory.record, 0).counter()
         {
@@ -75,6 +88,10 @@ impl Card {
                 self.next_linked = link.next_wqe_index();
             }
             *consumed = consumed.wrapping_add(1);
+            taken.push(index);
+        }
+        (self.reorder)(&mut taken);
+        for index in taken {
             let cqe = self.senders[0].blank.with_opcode(CqeOpcode::RESP_SEND);
             self.complete(cqe.with_wqe_counter(index).with_byte_cnt(Bytes::new(len)));
         }

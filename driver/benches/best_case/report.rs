@@ -21,6 +21,13 @@ pub(crate) fn table(rows: &[Value]) {
     }
 }
 
+/// Only the instructions, for `tests/peer/run counts`.
+pub(crate) fn counts(rows: &[Value]) {
+    for row in rows.iter().filter(|row| names(row)[1] == "mlx5") {
+        println!("{}\t{:.1}", names(row)[0], row["instructions"].as_f64().unwrap());
+    }
+}
+
 /// A Markdown table that sets each row beside the better of libmlx5's two APIs, and the floor.
 pub(crate) fn against(rows: &[Value], peer_file: &str) {
     let peer: Value = serde_json::from_slice(&std::fs::read(peer_file).unwrap()).unwrap();

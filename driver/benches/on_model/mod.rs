@@ -1,10 +1,5 @@
-//! The software ConnectX under the safe API: its speed, 10,000 QPs, and ten million operations.
-//!
-//! `cargo bench -p mlx5 --bench model -- [speed] [scale] [soak]`. No figure here is a card's.
+//! The parts of the benchmark, and the nodes that they run on.
 
-#[path = "../common/mod.rs"]
-#[allow(dead_code, reason = "the other benchmarks count barriers too")]
-mod common;
 mod meter;
 mod scale;
 mod soak;
@@ -13,7 +8,7 @@ mod speed;
 use mlx5::sim::{Fabric, Function, Profile};
 use mlx5::{Access, Cq, Device, Pd, Qp, QpBuilder, Region, Unconnected};
 
-type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+pub(crate) type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// A function, with what every workload needs on it.
 struct Node {
@@ -41,7 +36,7 @@ fn connect(a: Unconnected, b: Unconnected) -> Result<[Qp; 2]> {
     Ok([a.connect(&to_b)?, b.connect(&to_a)?])
 }
 
-fn main() -> Result {
+pub(crate) fn run() -> Result {
     let parts = [("speed", speed::run as fn() -> _), ("scale", scale::run), ("soak", soak::run)];
     let chosen = Vec::from_iter(std::env::args().skip(1).filter(|word| word != "--bench"));
     if let Some(word) = chosen.iter().find(|word| parts.iter().all(|(name, _)| name != word)) {

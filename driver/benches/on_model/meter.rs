@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use crate::Result;
+use super::Result;
 
 /// The time for which all its threads have run. Other programs hardly affect it.
 pub(crate) fn cpu_time() -> Duration {

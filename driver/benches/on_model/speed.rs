@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use mlx5::sim::Fabric;
 use mlx5::{Request, SrqBuilder};
 
-use crate::meter::cpu_time;
-use crate::{Node, Result, connect};
+use super::meter::cpu_time;
+use super::{Node, Result, connect};
 
 const DEPTH: u64 = 128;
 /// Requests under one doorbell, of which the last is signalled.
