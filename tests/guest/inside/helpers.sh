@@ -111,6 +111,13 @@ selftest() {
     prints ' 0 failed, 0 skipped' as_user "timeout -s KILL 600 mlx5 selftest --device $1 --peer $2"
 }
 
+# probe DEVICE PEER: nothing differs, and the report names no address and serves as a model.
+probe() {
+    prints ' 0 differed' as_user "timeout -s KILL 600 mlx5 probe --device $1 --peer $2 --save /tmp/card.json" &&
+        ! grep -E '192\.0\.2\.|fe80:|[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]' /tmp/card.json &&
+        prints ' 0 failed' limited mlx5 selftest --device sim:/tmp/card.json rc_write
+}
+
 unload_drivers() {
     limited rmmod mlx5_ib mlx5_core
 }

@@ -16,6 +16,8 @@ check opened_twice refuses 'already open' mlx5 selftest --device "$second" --pee
 
 check devices prints 'active' limited mlx5 devices --device "$second"
 check selftest selftest "$second" "$first"
+# The probe sends commands that no driver should, so it is given the function that is not compared.
+check probe probe "$first" "$second"
 for case in own_memory read_only huge_pages events fork killed; do
     check $case limited embedder $case "$second" "$first"
 done
