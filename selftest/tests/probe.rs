@@ -52,6 +52,7 @@ both_ways! {
     strong_ordering: "sim:cx8", "strong-order-passes-reads";
     sequence_numbers: "sim:cx8", "nop-takes-psn";
     failed_qp: "sim:cx8", "failed-qp-forgets-psn";
+    stopped_qp: "sim:cx8", "late-stop";
     no_receive_queue: "sim:cx8", "rnr-without-queue";
     srq_events: "sim:cx8", "no-srq-events";
     srq_flush: "sim:cx8", "no-last-wqe-event";
@@ -59,6 +60,7 @@ both_ways! {
     message_fillers: "sim:cx8", "late-fillers";
     message_too_long: "sim:cx8", "long-messages-fit";
     dc_wrong_key: "sim:cx8", "dc-ignores-wrong-keys";
+    dc_reads: "sim:cx8", "dc-one-read";
     dc_abandoned_message: "sim:cx8", "dc-keeps-buffers";
     flush_order: "sim:cx8", "flushes-only-signalled";
     atomic_reply_order: "sim:cx8", "host-order-replies";

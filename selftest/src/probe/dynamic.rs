@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use mlx5::prm::CqeSyndrome;
 use mlx5::{DcTarget, Feature, Request, Srq, SrqBuilder, TransportKind};
 
@@ -36,6 +36,29 @@ pub(super) fn dc_wrong_key(lab: &Lab) -> Result<()> {
     );
     ensure!(error.syndrome() == Some(CqeSyndrome::REMOTE_ACCESS_ERR), found);
     lab.note(found);
+    Ok(())
+}
+
+pub(super) fn dc_reads(lab: &Lab) -> Result<()> {
+    const READS: u64 = 32;
+    const LEN: u64 = 8 << 10;
+    let (mut near, far) = lab.ends()?;
+    let (_srq, target) = target(lab, &far)?;
+    let mut qp = lab.dc(&near).create_initiator()?;
+    let (to, bytes) = (qp.destination(&target.endpoint())?, far.fill(0, READS * LEN, 1)?);
+    let mut batch = qp.batch();
+    for n in 0..READS {
+        let from = far.memory.remote().slice(n * LEN, LEN)?;
+        let read = Request::read(near.memory.slice(n * LEN, LEN)?, from);
+        batch.push_to(&to, read.signalled_if(n + 1 == READS))?;
+    }
+    drop(batch);
+    if let Err(error) = near.outcome()? {
+        lab.quirk("dc-one-read", error.syndrome() == Some(CqeSyndrome::REMOTE_INVAL_REQ_ERR));
+        bail!("one of {READS} reads gave {}", bare::codes(error.cqe()));
+    }
+    near.holds(0, &bytes)?;
+    lab.note(format_args!("it answered {READS} reads that were posted at once"));
     Ok(())
 }
 

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use mlx5::prm::{Ads, CqeSyndrome, FenceMode, QpOptParams, QpState, Qpc, WqeOpcode};
-use mlx5::{Grh, Inline, Qp, QpBuilder, RecvQueue, Request, Ud};
+use mlx5::{Feature, Grh, Inline, Qp, QpBuilder, RecvQueue, Request, Ud};
 
 use super::bare::{self, Bench, BlankKey};
-use super::lab::{Lab, is_refused};
+use super::lab::{Lab, is_refused, within};
 use crate::rig::{End, Link, connect, pattern};
 
 /// Sends one datagram from a QP to itself.
@@ -73,19 +73,42 @@ pub(super) fn strong_ordering(lab: &Lab) -> Result<()> {
     const LEN: u64 = 200 << 10;
     let Link { mut near, far, mut qp, peer: _peer, .. } = lab.link(|qp| qp)?;
     let (into, from) = (near.memory.slice(0, LEN)?, far.memory.remote().slice(0, LEN)?);
+    let (last, beyond) = (from.slice(LEN - 8, 8)?, far.memory.remote().slice(LEN, 8)?);
+    let write = |to| Request::write(Inline(&[0xff; 8]), to);
+    let strong = |to| write(to).fence_mode(FenceMode::STRONG_ORDERING);
     for round in 0..ROUNDS {
         let bytes = far.fill(LEN - 8, 8, round)?;
-        let overwrite = Request::write(Inline(&[0; 8]), from.slice(LEN - 8, 8)?);
         let mut batch = qp.batch();
         batch.push(Request::read(into, from))?;
-        batch.push(overwrite.fence_mode(FenceMode::STRONG_ORDERING).signalled())?;
+        let culprit = if round % 2 == 0 {
+            batch.push(strong(last).signalled())?;
+            "the strongly ordered write"
+        } else {
+            batch.push(strong(beyond))?;
+            batch.push(write(last).signalled())?;
+            "a write behind the strongly ordered one"
+        };
         drop(batch);
         near.expect(0)?;
         let passed = near.holds(LEN - 8, &bytes).is_err();
         lab.quirk("strong-order-passes-reads", passed);
-        ensure!(!passed, "in round {round}, the read saw the later write");
+        ensure!(!passed, "in round {round}, the read saw {culprit}");
     }
-    lab.note(format_args!("none of {ROUNDS} long reads saw the write behind it"));
+    lab.note(format_args!("none of {ROUNDS} long reads saw a later write"));
+
+    if lab.device().caps().supports(Feature::Atomics) {
+        for round in 0..ROUNDS {
+            far.memory.write(LEN - 8, &[0; 8])?;
+            let mut batch = qp.batch();
+            batch.push(Request::fetch_add(near.memory.slice(0, 8)?, last, 1))?;
+            batch.push(strong(last).signalled())?;
+            drop(batch);
+            near.expect(0)?;
+            (near.holds(0, &[0; 8]).and_then(|()| far.holds(LEN - 8, &[0xff; 8])))
+                .with_context(|| format!("in round {round}, the write passed an atomic"))?;
+        }
+        lab.note("nor did as many atomics");
+    }
     Ok(())
 }
 
@@ -138,6 +161,22 @@ pub(super) fn failed_qp(lab: &Lab) -> Result<()> {
     far.holds(0, &bytes).context("a write to the failed QP landed")?;
     ensure!(received()? == count, "a write to the failed QP was counted");
     lab.note(format_args!("it counted 2 packets, and a third gave {}", bare::codes(error.cqe())));
+    Ok(())
+}
+
+pub(super) fn stopped_qp(lab: &Lab) -> Result<()> {
+    let Link { mut near, mut far, mut qp, peer: _peer, mut receives } = lab.link(|qp| qp)?;
+    // With no buffer for it, the send is tried again and again.
+    qp.post(Request::send(()).signalled())?;
+    let early = within(lab.patience / 100, || Ok(near.cq.poll().next()))?;
+    ensure!(early.is_none(), "a send with no buffer did not wait: {early:?}");
+    qp.fail()?;
+    receives.post((), 0)?;
+    let sent = near.outcome()?;
+    let ran = sent.is_ok() || within(lab.patience / 20, || Ok(far.cq.poll().next()))?.is_some();
+    lab.quirk("late-stop", ran);
+    ensure!(!ran, "a waiting send took a buffer that was posted after 2ERR had returned");
+    lab.note("a waiting send failed, and did not take the buffer that was posted after 2ERR");
     Ok(())
 }
 

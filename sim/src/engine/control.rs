@@ -273,7 +273,7 @@ impl Engine {
     }
 
     pub(crate) fn create_dct(&mut self, dctn: u32, context: &Dctc) {
-        self.dcts.insert(dctn, Dct::new(dctn, context));
+        self.dcts.insert(dctn, Dct::new(&self.core, dctn, context));
     }
 
     pub(crate) fn query_dct(&self, dctn: u32) -> Option<Dctc> {

@@ -45,9 +45,9 @@ pub(super) struct Dct {
 }
 
 impl Dct {
-    pub(super) fn new(dctn: u32, context: &Dctc) -> Self {
+    pub(super) fn new(core: &Core, dctn: u32, context: &Dctc) -> Self {
         let (number, context) = (u24::new(dctn), context.with_state(DctState::ACTIVE));
-        let target = Target::of_dct(number, &context);
+        let target = Target::of_dct(core, number, &context);
         Self {
             context,
             number,

@@ -33,6 +33,8 @@ pub(super) struct Qp {
     established: bool,
     /// The half-filled buffer of its SRQ that it has yet to flush.
     unflushed: Option<Slot>,
+    /// Has been told to fail, and will once it has nothing left to send.
+    stopping: bool,
     ticket: Ticket,
 }
 
@@ -72,6 +74,7 @@ impl Qp {
             responder: None,
             established: false,
             unflushed: None,
+            stopping: false,
             ticket: Ticket::default(),
         })
     }
@@ -96,6 +99,9 @@ impl Qp {
     pub(super) fn modify(&mut self, core: &mut Core, context: &Qpc) {
         let (old, new) = (self.context.state(), context.state());
         match new {
+            QpState::ERR if core.has(Quirk::LateStop) && self.wants_turn() => {
+                return self.stopping = true;
+            }
             QpState::ERR => {
                 let lingers = matches!(self.target.source, Source::Shared(_))
                     && old != QpState::ERR
@@ -271,10 +277,14 @@ impl Qp {
     pub(super) fn request(&mut self, core: &mut Core) -> bool {
         let (sending, fetch) = (self.is_sending(), self.context.state() == QpState::RTS);
         let Some(requester) = self.requester.as_mut().filter(|_| sending) else { return false };
-        requester.turn(core, fetch).unwrap_or_else(|Failed| {
+        let busy = requester.turn(core, fetch).unwrap_or_else(|Failed| {
             self.fail_sending(core);
             false
-        })
+        });
+        if self.stopping && !self.wants_turn() {
+            self.fail(core, None);
+        }
+        busy
     }
 
     /// Sends a burst of responses. Returns whether another turn is needed.

@@ -98,6 +98,8 @@ quirks! {
     UdRefusesRepeats = "ud-refuses-repeats",
     /// A QP in the error state gives 0 as its `next_rcv_psn`.
     FailedQpForgetsPsn = "failed-qp-forgets-psn",
+    /// After 2ERR has returned, a QP goes on until it has finished the requests that it was given.
+    LateStop = "late-stop",
     /// A QP's `hw_sq_wqebb_counter` moves only with its completions.
     LazySendCounter = "lazy-send-counter",
     /// Whatever is wrong with a command, firmware answers `BAD_PARAM`.
@@ -124,6 +126,8 @@ quirks! {
     // Requests and completions.
     /// A DC target does not answer an initiator that has the wrong access key.
     DcIgnoresWrongKeys = "dc-ignores-wrong-keys",
+    /// A DC target takes one read or atomic at a time from each initiator.
+    DcOneRead = "dc-one-read",
     /// A NOP on a UD QP fails as a malformed WQE.
     NoUdNop = "no-ud-nop",
     /// A NOP on an RC QP travels as an empty write.

@@ -102,11 +102,11 @@ impl Target {
         })
     }
 
-    pub(in crate::engine) fn of_dct(dctn: u24, context: &Dctc) -> Self {
+    pub(in crate::engine) fn of_dct(core: &Core, dctn: u24, context: &Dctc) -> Self {
         target!(dctn, context, context, {
             source: Source::Shared(context.srqn_xrqn()),
             cqn: context.cqn().value(),
-            max_replies: DCT_REPLIES,
+            max_replies: if core.has(Quirk::DcOneRead) { 1 } else { DCT_REPLIES },
             names_sender: true,
         })
     }
