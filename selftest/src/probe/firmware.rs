@@ -24,12 +24,15 @@ pub(super) fn refusals(lab: &Lab) -> Result<()> {
     expect("RTR2RTS on a QP in RTS", CommandStatus::BAD_QP_STATE, bare::modify(&link.qp, &again));
     let stray = BlankKey::new(&lab.pd, |key| key.with_pd(u24::new(0xff_fffe)));
     expect("a key in a PD that does not exist", CommandStatus::BAD_RESOURCE, stray.map(drop));
-    let askew = UmemKey::new(&lab.pd, 4096, |own| own + 8);
-    expect(
-        "a key that starts elsewhere in its page than its umem",
-        CommandStatus::BAD_PARAM,
-        askew.map(drop),
-    );
+    // A card that makes no key over a umem would refuse this one for another reason.
+    if UmemKey::new(&lab.pd, 4096, |own| own).is_ok() {
+        let askew = UmemKey::new(&lab.pd, 4096, |own| own + 8);
+        expect(
+            "a key that starts elsewhere in its page than its umem",
+            CommandStatus::BAD_PARAM,
+            askew.map(drop),
+        );
+    }
 
     if caps.supports(Feature::DirectPlacementRc) {
         let cyclic = SrqBuilder::new(&far.pd, &far.cq, 2).prefer(&[Topology::Cyclic]).create()?;

@@ -8,7 +8,7 @@ use mlx5::prm::{CqeSyndrome, DpOrdering, PortStatus, u4};
 use mlx5::{Feature, Inline, LinkLayer, Pd, PortState, Qp, Rc, Request};
 
 use super::bare::{self, Claim, CounterSet};
-use super::lab::{Lab, is_refused, only_if, within};
+use super::lab::{Lab, Skip, is_refused, only_if, within};
 use crate::rig::{End, Link, connect, pattern};
 
 /// Has one write cross a connection.
@@ -160,7 +160,8 @@ pub(super) fn counter_set(lab: &Lab) -> Result<()> {
             let (name, port) = (lab.device().name(), lab.device().port()?.number);
             let path =
                 format!("/sys/class/infiniband/{name}/ports/{port}/hw_counters/out_of_buffer");
-            Ok(fs::read_to_string(path).context("the port's `hw_counters`")?.trim().parse()?)
+            let count = fs::read_to_string(path).context(Skip("the port has no `hw_counters`"))?;
+            Ok(count.trim().parse()?)
         }
     };
     // Sends to an empty receive queue in this set, and gives the set and whether the count moved.
@@ -181,6 +182,7 @@ pub(super) fn counter_set(lab: &Lab) -> Result<()> {
         Ok((bare::query(&peer)?.counter_set_id(), moved))
     };
     lab.ends()?;
+    count()?;
     let zero = counted(Some(0), lab.patience / 20);
     lab.quirk("refuses-counter-set-0", is_refused(&zero));
     if let Some((_, moved)) = lab.attempt("set 0", zero) {

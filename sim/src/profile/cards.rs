@@ -7,7 +7,7 @@
 use mlx5_prm::{
     AdvRdmaCap, AtomicCaps, AtomicSize, Bytes, CapType, CmdHcaCap, CmdHcaCap2, FlowTableNicCap,
     Log2, PerProtocolNetworkingOffloadCaps, PortSelectionCap, PortType, RoceCap, RoceVersion,
-    Strides, u2, u4, u5, u6, u7,
+    Strides, u2, u4, u5, u6, u7, u10,
 };
 use zerocopy::IntoBytes;
 
@@ -134,6 +134,8 @@ impl Card {
         reported
             .with_log_max_uctx(log(16))
             .with_log_max_umem(log(24))
+            // Counter sets. With none, Linux gives a port no `hw_counters`.
+            .with_max_qp_cnt(u10::new(255))
             .with_device_frequency_mhz(1000)
             .with_device_frequency_khz(1_000_000)
             .with_log_max_wq_sz(log(15))

@@ -31,7 +31,7 @@ pub(crate) const CHOSEN: &[&str] = &[
     "dc_access_key", "q_key", "rgid_rip", "rlid", "rmac_47_32", "rmac_31_0", "udp_sport",
     "hop_limit", "min_rnr_nak", "log_sq_size", "log_rq_size", "log_cq_size", "log_wq_sz",
     "log_eq_size", "log_max_qp", "num_of_mtt", "input_num_entries", "translations_octword_size",
-    "translations_octword_actual_size",
+    "translations_octword_actual_size", "counter_set_id",
 ];
 
 /// Choices of which zero is as good as any other, or that depend on where memory happens to lie.

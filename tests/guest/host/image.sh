@@ -45,6 +45,10 @@ pack_stock() {
         [[ $file = "$userland"/* ]] || die "a guest program needs $file, which is not in $userland"
         [[ ${file#"$userland"} = */ucx/* ]] || cp -L "$file" "$root/$libraries"
     done <"$1/needed"
+    # `mlx5 probe` reads the version of rdma-core from the name of the file behind this link.
+    file=$(readlink "$userland/$libraries/libibverbs.so.1")
+    mv "$root/$libraries"/{libibverbs.so.1,"$file"}
+    ln -s "$file" "$root/$libraries/libibverbs.so.1"
 
     for module in mlx5_ib ib_uverbs vfio_pci vfio_iommu_type1; do
         add_module $module "$root/usr/lib/modules/$release"

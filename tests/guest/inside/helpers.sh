@@ -111,10 +111,19 @@ selftest() {
     prints ' 0 failed, 0 skipped' as_user "timeout -s KILL 600 mlx5 selftest --device $1 --peer $2"
 }
 
-# probe DEVICE PEER: nothing differs, and the report names no address and serves as a model.
+# probe DEVICE PEER [OPTION]...: nothing differs, and no more is skipped than the three experiments
+# that ask for a bond, for InfiniBand with no kernel driver, and for RoCE with none.
 probe() {
-    prints ' 0 differed' as_user "timeout -s KILL 600 mlx5 probe --device $1 --peer $2 --save /tmp/card.json" &&
+    local device=$1 peer=$2
+    shift 2
+    prints ' 0 differed, [23] skipped' as_user "timeout -s KILL 600 mlx5 probe --device $device --peer $peer $*"
+}
+
+# report_is_usable: the probe's report names no address, and serves as capabilities and as a model.
+report_is_usable() {
+    grep -q '"kernel": "'"$(uname -r)" /tmp/card.json &&
         ! grep -E '192\.0\.2\.|fe80:|[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]' /tmp/card.json &&
+        prints ConnectX limited mlx5 caps --load /tmp/card.json dct &&
         prints ' 0 failed' limited mlx5 selftest --device sim:/tmp/card.json rc_write
 }
 

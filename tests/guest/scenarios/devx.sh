@@ -8,7 +8,6 @@ check selftest selftest mlx5_0 mlx5_1
 
 speaker nobody
 check probe probe mlx5_0 mlx5_1
-check probe_versions grep -q '"rdma_core": "[0-9]' /tmp/card.json
 common="-n 20 -s 20000 ${gid:+-g $gid}"
 check our_client between "ibv_rc_pingpong -c $common -d mlx5_0" "rc_pingpong $common -d mlx5_1 127.0.0.1"
 check our_server between "rc_pingpong $common -d mlx5_0" "ibv_rc_pingpong -c $common -d mlx5_1 127.0.0.1"

@@ -7,8 +7,12 @@
 # packages: libgcc-s1
 
 check load load_drivers
-check selftest prints '^srq_message_based +skipped .*capability' limited mlx5 selftest --device mlx5_0 --peer mlx5_1 \
-    rc_send rc_read masked_atomic srq_message_based ud_send dc_send indirect_key cq_event
+# With --save the probe also runs the self-test.
+check probe prints ' 0 differed' limited mlx5 probe --device mlx5_0 --peer mlx5_1 --save /tmp/card.json
+check report report_is_usable
+check report_has_version grep -q '"rdma_core": "44\.' /tmp/card.json
+grep -A 2 '"name": "srq_message_based"' /tmp/card.json >/tmp/lacking
+check report_has_skip grep -q '"detail": .*capability' /tmp/lacking
 check old_kernel prints 'refused [1-9][0-9]* umems' limited env LD_PRELOAD=/usr/bin/old_kernel.so embedder own_memory mlx5_0 mlx5_1
 for case in adopt dma_buf events; do
     check $case limited embedder $case mlx5_0 mlx5_1

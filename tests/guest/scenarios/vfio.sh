@@ -15,9 +15,15 @@ check low_memlock refuses 'ulimit -l unlimited' as_user "ulimit -l 16; mlx5 self
 check opened_twice refuses 'already open' mlx5 selftest --device "$second" --peer "$second"
 
 check devices prints 'active' limited mlx5 devices --device "$second"
-check selftest selftest "$second" "$first"
 # The probe sends commands that no driver should, so it is given the function that is not compared.
-check probe probe "$first" "$second"
+# With --save it also runs the self-test.
+if [ -n "${saves:-}" ]; then
+    check probe probe "$first" "$second" --save /tmp/card.json
+    check report report_is_usable
+else
+    check selftest selftest "$second" "$first"
+    check probe probe "$first" "$second"
+fi
 for case in own_memory read_only huge_pages events fork killed; do
     check $case limited embedder $case "$second" "$first"
 done

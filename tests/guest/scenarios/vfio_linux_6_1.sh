@@ -4,4 +4,5 @@
 # iommu: yes
 
 check release prints '^6\.1\.' uname -r
+saves=yes
 . /scenarios/vfio.sh
