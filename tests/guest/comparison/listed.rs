@@ -118,17 +118,15 @@ pub(crate) const LISTED: &[Listed] = &[
     Listed { purposes: &["CREATE_CQ compressed"], fields: &[("cqe_sz", Theirs)] },
     // The self-test asks for neither right on its indirect keys.
     Listed { purposes: &["CREATE_MKEY indirect"], fields: &[("rr", Theirs), ("a", Theirs)] },
-    // Linux makes an empty key and fills it with a UMR. Ours lie over a umem and are complete at
-    // once. They have the fields of the key in rdma-core's `test_mlx5_cuda_umem.py`, which leaves the
-    // size of the table and of its pages zero too.
+    // Linux makes an empty key and fills it with a UMR. Through VFIO ours carry their pages and are
+    // complete at once, with the fields of `mlx5_vfio_reg_mr` in rdma-core.
     Listed {
         purposes: &["CREATE_MKEY MTT"],
         fields: &[
             ("free", Theirs),
             ("umr_en", Theirs),
-            ("translations_octword_size", Theirs),
-            ("mkey_umem_id", Ours(1)),
-            ("mkey_umem_valid", Ours(1)),
+            ("pg_access", Ours(1)),
+            ("translations_octword_actual_size", Ours(1)),
             ("start_addr", Ours(1)),
             ("len", Ours(1)),
             ("lw", Ours(1)),
@@ -137,6 +135,14 @@ pub(crate) const LISTED: &[Listed] = &[
             ("a", Ours(1)),
             ("relaxed_ordering_write", Ours(1)),
         ],
+    },
+    // On RoCE v2, Linux writes a traffic class to both `dscp` and `tclass`, as we do. UCX, whose
+    // default class is ours, writes only the first, and the verbs programs here use class 0.
+    Listed { purposes: &["INIT2RTR_QP RC"], fields: &[("tclass", Ours(106))] },
+    // The probe's peer gives up quickly on a port that is meant not to answer.
+    Listed {
+        purposes: &["RTR2RTS_QP RC"],
+        fields: &[("ack_timeout", Ours(15)), ("retry_count", Ours(1))],
     },
     // Without masked atomics we ask for the standard's. So do Linux and UCX on a card that lacks them.
     Listed { purposes: &["INIT2RTR_QP", "CREATE_DCT"], fields: &[("atomic_mode", Ours(1))] },
