@@ -11,7 +11,7 @@ mod packets;
 mod poller;
 mod progress;
 #[cfg(all(test, mlx5_loom))]
-mod protocols;
+pub(crate) mod protocols;
 mod receives;
 mod roster;
 mod routes;

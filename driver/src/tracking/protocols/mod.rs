@@ -12,12 +12,27 @@ mod roster;
 mod sends;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use loom::thread;
 
+use crate::ring::AtomicU64;
+
 /// Runs the two on threads of their own, and gives what each gave.
-fn race<A: 'static, B>(first: impl FnOnce() -> A + 'static, second: impl FnOnce() -> B) -> (A, B) {
-    let first = thread::spawn(first);
+///
+/// Loom compares an access only with the last one to its word, so it misses a race with a thread
+/// that loads a word before it stores it. A relaxed word, which orders nothing, makes it also try
+/// the other thread first.
+pub(crate) fn race<A: 'static, B>(
+    first: impl FnOnce() -> A + 'static,
+    second: impl FnOnce() -> B,
+) -> (A, B) {
+    let (ours, theirs) = shared(AtomicU64::new(0));
+    let first = thread::spawn(move || {
+        theirs.store(1, Relaxed);
+        first()
+    });
+    ours.load(Relaxed);
     let second = second();
     (first.join().unwrap(), second)
 }

@@ -72,10 +72,7 @@ fn a_dropped_queues_last_cqe_finds_it_though_the_ring_laps_during_the_scan() {
             ring.consume(2);
             found
         };
-        let (found, ()) = race(poller, || {
-            drop(seat);
-            drop(roster.reserve(0));
-        });
+        let (found, ()) = race(poller, || drop(seat));
         assert_eq!(found, Some(CONTEXT));
         assert!(roster.reserve(ENTRIES).is_ok(), "its entries are free again");
     });
