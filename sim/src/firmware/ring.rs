@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use mlx5_prm::wqe::BLOCK_BYTES;
 use mlx5_prm::{Bytes, CreateUmemIn, CreateUmemOut, DestroyUmemIn, DestroyUmemOut, Mtt, Pow2, u24};
 use zerocopy::big_endian::U64;
 
@@ -14,7 +15,7 @@ use crate::refusal::{Refusal, Result, require};
 /// A context's `page_offset` counts in this fraction of a page.
 const OFFSET_STEPS: u64 = 64;
 /// The unit of a send queue, to which every work queue is aligned.
-pub(crate) const BASIC_BLOCK: u64 = 64;
+pub(crate) const BASIC_BLOCK: u64 = BLOCK_BYTES as u64;
 /// Why the data path cannot find a queue's memory too small.
 pub(crate) const SIZED: &str = "the memory was cut to the queue's size";
 
@@ -47,7 +48,7 @@ impl Shape {
 
     /// A ring of WQEs.
     pub(crate) fn work_queue(len: u64) -> Self {
-        Self { len, align: BASIC_BLOCK as usize, device_writes: false }
+        Self { len, align: BLOCK_BYTES, device_writes: false }
     }
 }
 
