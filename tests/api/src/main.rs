@@ -51,6 +51,9 @@ fn list(json: &Path, directory: &Path) -> Result<Vec<Demand>> {
             generated.add(&item.to_string());
         } else {
             lines += &format!("{item}\n");
+            if can_be_built(&document, item) {
+                lines += &format!("has no private field: {item}\n");
+            }
         }
     }
     if !generated.0.is_empty() {
@@ -88,6 +91,14 @@ fn is_demanded(document: &Value, parent: &PublicItem, item: &PublicItem) -> bool
     !is_open && ["variant", "struct_field"].iter().any(|kind| inner.get(kind).is_some())
 }
 
+/// Whether `item` is a struct that a program can write as a literal. Its own line does not tell,
+/// unless it is a tuple.
+fn can_be_built(document: &Value, item: &PublicItem) -> bool {
+    let kind = &entry(document, item.id().0)["inner"]["struct"]["kind"];
+    (kind == "unit" || kind["plain"]["has_stripped_fields"] == false)
+        && !item.to_string().contains("#[non_exhaustive]")
+}
+
 /// Whether one of a trait's bounds is, or has among its own, a private trait of this crate.
 fn seal(document: &Value, bounds: &Value) -> bool {
     let bounds = bounds.as_array().into_iter().flatten();
@@ -121,8 +132,8 @@ fn is_generated(document: &Value, item: &PublicItem) -> bool {
     subject["span"]["filename"].as_str().is_some_and(|file| file.ends_with("/out/layouts.rs"))
 }
 
-/// The types, getters and named values of the built-in layouts. All else follows from these, by
-/// rules that the listing of `mlx5-own-layouts` shows.
+/// The types, sizes, getters and named values of the built-in layouts. All else follows from these,
+/// by rules that the listing of `mlx5-own-layouts` shows.
 #[derive(Default)]
 struct Generated(String);
 
@@ -132,7 +143,8 @@ impl Generated {
         let line = line.trim_start_matches("pub ").trim_start_matches("const ");
         let is_getter =
             line.starts_with("fn ") && line.contains("(&self") && !line.contains("_ref(");
-        if is_getter || line.starts_with("struct ") || line.ends_with(": Self") {
+        let is_size = line.contains("::to_array(");
+        if is_getter || is_size || line.starts_with("struct ") || line.ends_with(": Self") {
             self.0 += &format!("{line}\n");
         }
     }

@@ -6,6 +6,9 @@ use std::sync::LazyLock;
 
 use regex_lite::{Captures, Regex};
 
+/// A type may gain this, but not lose it.
+const REPR_C: &str = "#[repr(C)] ";
+
 /// The text of each listing, by the name of its file.
 pub type Listings = BTreeMap<String, String>;
 
@@ -21,16 +24,20 @@ pub fn breaks(released: &Listings, current: &Listings, demands: &[Demand]) -> Ve
     let (then, now) = (Side::new(released), Side::new(current));
     let mut found = Vec::new();
     for (listing, text) in released {
-        // A function may become `const`.
+        // A function may become `const`, and a type may gain an auto trait.
         let kept = |line: &str| {
             let line = then.normal(line);
-            now.has(listing, &line) || now.has(listing, &line.replacen("pub ", "pub const ", 1))
+            let is_lack = line.starts_with("impl") && line.contains(" !core::");
+            is_lack
+                || now.has(listing, &line)
+                || now.has(listing, &line.replacen("pub ", "pub const ", 1))
         };
         let gone = text.lines().filter(|line| !kept(line));
         found.extend(gone.map(|line| format!("{listing}: gone or changed: {line}")));
     }
     for Demand { listing, parent, member } in demands {
-        if then.has(listing, &now.normal(parent)) && !then.has(listing, &now.normal(member)) {
+        let parent = now.normal(parent).replace(REPR_C, "");
+        if then.has(listing, &parent) && !then.has(listing, &now.normal(member)) {
             found.push(format!("{listing}: new, and programs would have to name it: {member}"));
         }
     }
@@ -49,7 +56,10 @@ impl<'a> Side<'a> {
             listings.iter().flat_map(|(name, text)| text.lines().map(move |line| (name, line)));
         let public_modules = all.clone().filter_map(|(_, line)| line.strip_prefix("pub mod "));
         let mut side = Self { public_modules: public_modules.collect(), lines: HashSet::new() };
-        side.lines = all.map(|(name, line)| (name.clone(), side.normal(line))).collect();
+        let forms = |(name, line): (&String, &str)| {
+            [line, &line.replace(REPR_C, "")].map(|form| (name.clone(), side.normal(form)))
+        };
+        side.lines = all.flat_map(forms).collect();
         side
     }
 
@@ -57,13 +67,17 @@ impl<'a> Side<'a> {
         self.lines.contains(&(listing.to_owned(), normal.to_owned()))
     }
 
-    /// `line` without what no program can write: private modules, and the names of parameters.
+    /// `line` without what no program can write: private modules, the names of parameters, and the
+    /// number of a tuple struct's private fields.
     fn normal(&self, line: &str) -> String {
         static PATH: LazyLock<Regex> =
             LazyLock::new(|| Regex::new(r"\b((mlx5\w*)(?:::[a-z]\w*)+)(::[A-Z])").unwrap());
         static PARAMETER: LazyLock<Regex> =
             LazyLock::new(|| Regex::new(r"(\(|, )[a-z_]\w*: ").unwrap());
-        let line = PATH.replace_all(line, |path: &Captures<'_>| {
+        static PRIVATE: LazyLock<Regex> =
+            LazyLock::new(|| Regex::new(r"(\(|, )_(, _)+\)").unwrap());
+        let line = PRIVATE.replace_all(line, "${1}_)");
+        let line = PATH.replace_all(&line, |path: &Captures<'_>| {
             let module = if self.public_modules.contains(&path[1]) { 1 } else { 2 };
             format!("{}{}", &path[module], &path[3])
         });
@@ -80,6 +94,8 @@ pub mod mlx5::raw
 pub enum mlx5::Mtu
 pub mlx5::Mtu::Bytes256
 pub struct mlx5::raw::Ring
+impl !core::marker::Sync for mlx5::Qp
+#[repr(C)] pub struct mlx5::Pair(pub u8, _)
 pub fn mlx5::Qp::post(&mut self, cookie: u64) -> mlx5_prm::wqe::send::Wqe
 pub trait mlx5::Payload: mlx5::request::payload::Write";
 
@@ -96,6 +112,9 @@ pub trait mlx5::Payload: mlx5::request::payload::Write";
             ("wqe::send::", "parse::"),
             ("cookie", "tag"),
             ("pub fn", "pub const fn"),
+            ("pub struct mlx5::raw", "#[repr(C)] pub struct mlx5::raw"),
+            ("!core", "core"),
+            (", _)", ", _, _)"),
             ("Ring", "Ring\npub struct mlx5::New"),
         ] {
             assert_eq!(after(from, to, &[]), [""; 0], "{to}");
@@ -107,6 +126,8 @@ pub trait mlx5::Payload: mlx5::request::payload::Write";
         for (from, to) in [
             ("raw::Ring", "Ring"),
             ("u64", "u32"),
+            ("#[repr(C)] ", ""),
+            ("pub u8, _", "_, _"),
             ("&mut self", "self"),
             ("pub fn", "pub unsafe fn"),
             ("pub enum", "#[non_exhaustive] pub enum"),
@@ -129,8 +150,9 @@ pub trait mlx5::Payload: mlx5::request::payload::Write";
         let cases = [
             ("pub enum mlx5::Mtu", "pub mlx5::Mtu::Bytes256"),
             ("pub enum mlx5::Mtu", "pub mlx5::Mtu::Bytes8192"),
+            ("#[repr(C)] pub enum mlx5::Mtu", "pub mlx5::Mtu::Bytes8192"),
             ("pub enum mlx5::New", "pub mlx5::New::One"),
         ];
-        assert_eq!(cases.map(count), [0, 1, 0]);
+        assert_eq!(cases.map(count), [0, 1, 1, 0]);
     }
 }
