@@ -63,7 +63,6 @@ impl Scanner {
         mut take: impl FnMut(Event, Place<'_>) -> Result<()>,
     ) -> Result<bool> {
         let (mut lines, mut memory) = (Lines::new(input), Memory::default());
-        let mut cache = self.starts.create_cache();
         let mut text = Vec::new();
         // `text` is searched from `at`. It starts at `dropped`, and `text[counted]` is in `line`.
         let (mut at, mut dropped, mut counted, mut line) = (0, 0, 0, 1);
@@ -73,8 +72,7 @@ impl Scanner {
                 has_more = lines.append_to(&mut text);
             }
             let limit = text.len() - if matches!(has_more, Ok(true)) { LOOK_AHEAD } else { 0 };
-            while let Some(found) =
-                self.starts.search_with(&mut cache, &Input::new(&text).range(at..))
+            while let Some(found) = self.starts.search(&Input::new(&text).range(at..))
                 && found.start() < limit
             {
                 let (start, end) = (Cursor { text: &text, at: found.start() }, found.end());
