@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use mlx5::{Cq, Error, Qp, QpBuilder, QpState, Request, SrqBuilder, SrqHandle};
+use mlx5::sim::LinkFault;
+use mlx5::{Cq, Error, Qp, QpBuilder, QpState, Request, SrqBuilder, SrqHandle, TransportKind};
 
 use crate::create::MTU;
 use crate::world::*;
@@ -129,6 +130,9 @@ impl World {
             };
             return assert_eq!((pending.len(), srq.outstanding()), (0, 0));
         };
+        if self.receivers[id].longest > MTU.bytes().into() {
+            self.overtake(id, &srq);
+        }
         if is_striding {
             // The device may be partway through one buffer. This takes it to the end of the last.
             let taken = self.flood(id, &srq, len);
@@ -141,28 +145,49 @@ impl World {
         );
     }
 
+    /// A new connection whose far end receives on a shared queue, and the CQ of its sends.
+    fn visit(&mut self, id: usize, srq: &SrqHandle) -> (Qp, Qp, Cq) {
+        let Receiver { node, cq: receiving, .. } = self.receivers[id];
+        let pd = &self.nodes[node].pd;
+        let cq = Cq::new(pd.device(), 127).unwrap();
+        let builder = QpBuilder::rc(pd, &cq).context(self.queues.len() as u64).send_depth(40);
+        let builder = builder.mtu(MTU).rnr_retries(0).ack_timeout(Duration::from_secs(1));
+        let (near, far) = (builder.create_send_only().unwrap(), builder.create_on(srq).unwrap());
+        let (near, far) = mlx5_testkit::rig::connect(near, far);
+        self.queues.push(Queue::new(node, Handle::Dropped, TransportKind::Rc, receiving, Some(id)));
+        (near, far, cq)
+    }
+
+    /// Leaves a message half delivered while others go round the ring, which stalls a cyclic one.
+    fn overtake(&mut self, id: usize, srq: &SrqHandle) {
+        let Receiver { node, cq, longest, .. } = self.receivers[id];
+        note!(self, "overtake a message on receiver {id}");
+        let (mut slow, mut quick) = (self.visit(id, srq), self.visit(id, srq));
+        let Node { function, memory, .. } = &self.nodes[node];
+        let send = Request::send(memory.slice(0, longest).unwrap());
+        function.add_link_fault(LinkFault::drop().after(1));
+        slow.0.post(send).unwrap();
+        for _ in 0..10 {
+            self.fabric.step();
+            quick.0.post(send).unwrap();
+            self.fabric.advance(Duration::from_millis(1));
+            self.poll(cq, usize::MAX);
+            self.give_back(usize::MAX);
+        }
+        self.fabric.advance(Duration::from_secs(60));
+        self.poll(cq, usize::MAX);
+        self.give_back(usize::MAX);
+    }
+
     /// Sends to a shared queue until it has no buffer left, and counts the messages that it took.
     fn flood(&mut self, id: usize, srq: &SrqHandle, len: u64) -> u32 {
         let Receiver { node, cq: receiving, .. } = self.receivers[id];
         note!(self, "flood receiver {id}");
-        let Node { pd, memory, .. } = &self.nodes[node];
-        let mut cq = Cq::new(pd.device(), 127).unwrap();
-        let builder = QpBuilder::rc(pd, &cq).context(self.queues.len() as u64).send_depth(40);
-        let builder = builder.mtu(MTU).rnr_retries(0);
-        let (near, far) = (builder.create_send_only().unwrap(), builder.create_on(srq).unwrap());
-        let (mut near, far): (Qp, Qp) = mlx5_testkit::rig::connect(near, far);
-        let send = Request::send(memory.slice(0, len).unwrap()).signalled();
+        let (mut near, far, mut cq) = self.visit(id, srq);
+        let send = Request::send(self.nodes[node].memory.slice(0, len).unwrap()).signalled();
         (0..near.depth()).for_each(|_| near.post(send).unwrap());
         self.fabric.advance(Duration::from_secs(60));
         let taken = cq.poll().flatten().count() as u32;
-
-        self.queues.push(Queue::new(
-            node,
-            Handle::Dropped,
-            mlx5::TransportKind::Rc,
-            receiving,
-            Some(id),
-        ));
         assert_eq!(self.poll(receiving, usize::MAX), taken as usize);
         drop((near, far));
         self.give_back(usize::MAX);
