@@ -11,8 +11,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             for layout in schema.layouts().iter().filter(|layout| !layout.is_union) {
                 let owners = layout.fields.iter().filter(|field| field.role != Role::Alias);
                 assert_eq!(owners.map(|field| field.bits()).sum::<u32>(), layout.bits);
-                for value in
-                    schema.values_and_splits(layout, &bytes[..bytes.len().min(32)]).unwrap_or_default()
+                for value in schema
+                    .values_and_splits(layout, &bytes[..bytes.len().min(32)])
+                    .unwrap_or_default()
                 {
                     assert!(!value.to_string().is_empty());
                 }

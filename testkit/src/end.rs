@@ -166,12 +166,17 @@ impl End {
         self.run(&rts.with_qpc(edit(rts.qpc()))).unwrap();
     }
 
-    /// Resets the QP and its rings, and connects it again.
-    pub fn restart(&mut self, peer: &Self) {
+    /// Resets the QP and its rings.
+    pub fn reset_qp(&mut self) {
         self.run(&Qp2rstIn::new().with_qpn(self.qpn)).unwrap();
         self.write(self.memory + QP_RECORD, QpDoorbellRecord::new().as_bytes());
         self.producer = 0;
         self.receives = self.rmp.map_or(0, |_| self.receives);
+    }
+
+    /// Resets the QP and its rings, and connects it again.
+    pub fn restart(&mut self, peer: &Self) {
+        self.reset_qp();
         self.connect(peer);
     }
 
