@@ -38,8 +38,8 @@ pub(crate) struct Flags(u64);
 
 impl Flags {
     pub(crate) const NONE: Self = Self(0);
-    /// Any but the last WQE of a scatter list.
-    pub(crate) const PART: Self = Self(1);
+    /// Any but the last WQE of a scatter list. It has no cookie, so it is hidden too.
+    pub(crate) const PART: Self = Self(1 | Self::HIDDEN.0);
     /// Posted after a call of `fence`.
     pub(crate) const FENCED: Self = Self(2);
     /// An atomic on 4 bytes. Its CQE does not say so.
@@ -102,7 +102,7 @@ impl Mark {
 
     #[inline(always)]
     pub(crate) fn has(self, flags: Flags) -> bool {
-        self.0 & flags.0 != 0
+        self.0 & flags.0 == flags.0
     }
 
     /// Whether it is of a user's request that comes after `other`.

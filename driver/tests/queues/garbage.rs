@@ -73,6 +73,19 @@ fn each_kind_of_lie_is_a_typed_error_and_changes_nothing() {
 }
 
 #[test]
+fn a_cqe_for_part_of_a_list_completes_nothing() {
+    let (_fabric, mut a, b) = ends();
+    let (mut qp, _peer, _receives) = link(&a, &b, |qp| qp);
+    let sent = Cqe64::new().with_user_index(u24::new(qp.query().unwrap().user_index));
+    qp.put([a.transfer(&b, 0, 8); 2], 7).unwrap();
+
+    // The first WQE has no cookie of its own, only that of whatever had its place before.
+    assert!(feed(&mut a.cq, sent).is_empty());
+    assert_eq!(feed(&mut a.cq, sent.with_wqe_counter(1)).remove(0).unwrap().cookie(), 7);
+    std::mem::forget((a, qp));
+}
+
+#[test]
 fn random_cqes_never_panic_or_reach_outside_a_buffer() {
     let topologies = [
         Topology::List,

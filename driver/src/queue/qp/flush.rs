@@ -74,7 +74,7 @@ impl Qp<Dc> {
             self.sender.reserve(2, write.signalled || fills)?;
             // As a part of the write, the read has no completion and lends it any error.
             let read = Request::read(into, word.remote()).signalled_if(fills);
-            self.submit(Some(to), read, Flags::PART | Flags::HIDDEN, Ring::Later)?;
+            self.submit(Some(to), read, Flags::PART, Ring::Later)?;
             self.sender.fence();
         }
         self.submit(Some(to), write, Flags::NONE, ring)

@@ -132,7 +132,7 @@ impl Qp<Rc, Replay> {
             packets += u64::from(self.tracking.packets(class_of(&wqe), wqe.payload_len()));
 
             let mark = entry.mark();
-            if mark.has(Flags::HIDDEN) {
+            if mark.has(Flags::HIDDEN) && !mark.has(Flags::PART) {
                 continue;
             }
             request.fenced |= mark.has(Flags::FENCED);
