@@ -159,8 +159,7 @@ impl<T> Pass<T> {
     fn enter_at(self, gate: &'static Gate) -> Option<Inside<T>> {
         if self.knock(gate).is_err() {
             std::hint::cold_path();
-            // At another gate than its own, a key never fits.
-            if !ptr::eq(gate, self.gate()) || !self.wait() {
+            if !self.wait(gate) {
                 return None;
             }
         }
@@ -186,7 +185,11 @@ impl<T> Pass<T> {
 
     /// Says whether it got in.
     #[inline(never)]
-    fn wait(self) -> bool {
+    fn wait(self, gate: &Gate) -> bool {
+        // At another gate than its own, a key never fits.
+        if !ptr::eq(gate, self.gate()) {
+            return false;
+        }
         loop {
             match self.try_enter() {
                 Ok(inside) => return inside.map(std::mem::forget).is_some(),

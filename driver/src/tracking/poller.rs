@@ -189,7 +189,7 @@ impl Poller {
                 let loan = lender.fits(cqe).then(|| lender.lend_whole(cqe, true))?.ok()?;
                 return Some(lent(lender, loan, route.target().context, len));
             }
-            if kind != kind::INBOX_BY_MESSAGE || cqe.opcode() == CqeOpcode::RESP_WR_IMM {
+            if opaque(kind) != kind::INBOX_BY_MESSAGE || cqe.opcode() == CqeOpcode::RESP_WR_IMM {
                 return None;
             }
             let lender = lender(route.target());

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use mlx5_prm::wqe::SEGMENT_BYTES;
 use mlx5_prm::zerocopy::IntoBytes;
-use mlx5_prm::{Ads, AtomicMode, Pow2, WqeAv, u5};
+use mlx5_prm::{Ads, AtomicMode, Pow2, WqeAv, u5, u20, u24};
 
 use crate::ring::op::Map;
 use crate::ring::{BLOCK_SEGMENTS, Inline, SendRing};
@@ -97,11 +97,11 @@ impl Options {
     pub(super) fn check(&self, caps: &Capabilities, transport: TransportKind) -> Result<()> {
         let general = caps.general();
         let ranges = [
-            ("psn", self.psn.unwrap_or(0), 0xff_ffff),
+            ("psn", self.psn.unwrap_or(0), u24::MASK),
             ("retries", self.retries.into(), 7),
             ("rnr_retries", self.rnr_retries.unwrap_or(0).into(), 6),
             ("service_level", self.service_level.unwrap_or(0).into(), 15),
-            ("flow_label", self.flow_label.unwrap_or(0), 0xf_ffff),
+            ("flow_label", self.flow_label.unwrap_or(0), u20::MASK),
         ];
         if let Some((name, value, most)) = ranges.into_iter().find(|(_, value, most)| value > most)
         {

@@ -4,6 +4,7 @@
 
 use std::sync::Arc;
 
+use mlx5_prm::wqe::SEGMENT_BYTES;
 use mlx5_prm::{Bytes, CreateRmpIn, DoorbellCounter, RmpState, Rmpc, Strides, Wq, u24};
 
 use super::queue::Poster;
@@ -172,7 +173,7 @@ impl SrqBuilder {
         }
         let most = caps.log_max_srq_sz().count().min(1 << 15) - 1;
         at_most("the shared receive queue's depth", depth.into(), most, "log_max_srq_sz")?;
-        let most = (u64::from(caps.max_wqe_sz_rq().get()) / 16).saturating_sub(1);
+        let most = (u64::from(caps.max_wqe_sz_rq().get()) / SEGMENT_BYTES as u64).saturating_sub(1);
         at_most("the slices of a receive", slices as u64, most, "max_wqe_sz_rq")?;
 
         let strides = topology.striding().map_or(1, |striding| striding.per_buffer.get());

@@ -87,7 +87,7 @@ unsafe impl Sync for SendRing {}
 
 impl SendRing {
     /// The most 16-byte segments that a WQE can have.
-    pub const MAX_SEGMENTS: usize = 63;
+    pub const MAX_SEGMENTS: usize = mlx5_prm::u6::MASK as usize;
 
     /// Starts at index 0.
     ///
