@@ -78,6 +78,9 @@ pub(crate) const LISTED: &[Listed] = &[
         fields: &[("log_ack_req_freq", Theirs)],
     },
     Listed { purposes: &["INIT2RTR_QP RC", "RTR2RTS_QP RC"], fields: &[("pm_state", Theirs)] },
+    // Through VFIO no kernel has allocated counters for the port. Linux named no set either, until
+    // its commit 0837e86a7a34 gave each port one.
+    Listed { purposes: &["RST2INIT_QP"], fields: &[("counter_set_id", Ours(0))] },
     // Verbs passes on a whole path, though a DCI's is in each WQE. UCX sends what we do.
     Listed {
         purposes: &["INIT2RTR_QP DCI"],

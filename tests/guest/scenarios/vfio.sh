@@ -27,7 +27,9 @@ fi
 for case in own_memory read_only huge_pages events fork killed; do
     check $case limited embedder $case "$second" "$first"
 done
-check dma_buf refuses 'no dma-buf in system memory' embedder dma_buf "$second" "$first"
+if [ "${udmabuf:-yes}" = yes ]; then
+    check dma_buf refuses 'no dma-buf in system memory' embedder dma_buf "$second" "$first"
+fi
 
 unbind_vfio 0
 check load load_modules

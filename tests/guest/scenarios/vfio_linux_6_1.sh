@@ -5,4 +5,6 @@
 
 check release prints '^6\.1\.' uname -r
 saves=yes
+# Debian builds this kernel without it.
+udmabuf=no
 . /scenarios/vfio.sh

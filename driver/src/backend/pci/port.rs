@@ -139,17 +139,17 @@ fn raise(Firmware { queue, caps, .. }: &Firmware) -> Result<()> {
     Ok(())
 }
 
+/// Asks for one entry at a time, as Linux does.
 pub(super) fn pkeys(Firmware { queue, caps, .. }: &Firmware) -> Result<Vec<u16>> {
-    /// As an index, asks for all entries.
-    const WHOLE_TABLE: u16 = 0xffff;
+    let entry = |index| {
+        let mut answer = [0; QueryHcaVportPkeyOut::PKEY.element_offset(1)];
+        queue.execute(QueryHcaVportPkeyIn::new().with_pkey_index(index).as_bytes(), &mut answer)?;
+        let (head, rest) =
+            QueryHcaVportPkeyOut::ref_from_prefix(&answer).expect("there is room for it");
+        Ok(head.pkey(rest)[0].pkey())
+    };
     // Linux knows no longer table.
-    let len = caps.pkey_table_len().get().min(4096) as usize;
-    let mut answer = vec![0; QueryHcaVportPkeyOut::PKEY.element_offset(len)];
-    queue
-        .execute(QueryHcaVportPkeyIn::new().with_pkey_index(WHOLE_TABLE).as_bytes(), &mut answer)?;
-    let (head, rest) =
-        QueryHcaVportPkeyOut::ref_from_prefix(&answer).expect("there is room for it");
-    Ok(head.pkey(rest).iter().map(|entry| entry.pkey()).collect())
+    (0..caps.pkey_table_len().get().min(4096) as u16).map(entry).collect()
 }
 
 fn infiniband(queue: &CommandQueue) -> Result<Port> {
