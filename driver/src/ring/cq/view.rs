@@ -59,8 +59,8 @@ impl Extent for CqView {
     fn consumed(&self) -> u64 {
         widened(&self.window_start, || {
             // SAFETY: the view keeps the record mapped.
-            let word: CqConsumerIndex =
-                transmute!(unsafe { self.memory.consumer_word() }.load(Acquire));
+            let word = unsafe { self.memory.consumer_word() }.load(Acquire);
+            let word: CqConsumerIndex = transmute!(word);
             word.consumer_index()
         })
     }
