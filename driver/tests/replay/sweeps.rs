@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use mlx5::sim::LinkFault;
-use mlx5::{Mtu, PlacementPolicy, Preference};
+use mlx5::sim::{Fabric, LinkFault, Profile};
+use mlx5::{Access, Device, Mtu, Pd, PlacementPolicy, Preference, Region};
 
 use crate::hosts::Settings;
 use crate::run::{Blow, Leg, Script, Tally, run};
-use crate::workload::{MAX_LIST, workload};
+use crate::workload::{MAX_LIST, MEMORY, workload};
 
 const LAST_PSN: u32 = 0xff_ffff;
 const IN_ORDER: PlacementPolicy = PlacementPolicy::new().adaptive_routing(Preference::No);
@@ -55,6 +55,22 @@ fn a_cut_at_every_packet_changes_nothing() {
     }
     println!("{tally:?}");
     assert!(tally.delivered > 0 && tally.lost_reads > 0 && tally.lost_atomics > 0, "{tally:?}");
+}
+
+/// Where a region is mapped decides where its key's pages end.
+#[test]
+fn a_seeded_run_does_not_depend_on_where_its_memory_lies() {
+    let (ops, mut rng) = (workload(5, 40, false), Rng::with_seed(0));
+    let settings = Settings { placement: PlacementPolicy::new(), ..settings(&mut rng) };
+    let script =
+        Script { seed: 0, in_order: false, relaxed: [true; 2], legs: vec![calm(settings)] };
+    let pd = Pd::new(&Device::on_sim(&Fabric::stepped(0).add(Profile::cx8())).unwrap()).unwrap();
+    let runs = Vec::from_iter((1..32).map(|_| {
+        let len = MEMORY as usize + 4096 * rng.usize(..8);
+        let in_the_way = Region::new(&pd, len, Access::empty()).unwrap();
+        (run(&ops, &script, &mut Tally::default()).packets, in_the_way)
+    }));
+    assert!(runs.iter().all(|(packets, _)| *packets == runs[0].0));
 }
 
 fn settings(rng: &mut Rng) -> Settings {

@@ -217,12 +217,19 @@ impl Keys {
         depth: u8,
     ) -> Result<bool, Denied> {
         let key = self.check(user, access, buffer)?;
-        let mut relaxed = key.context.relaxed_ordering_write();
+        let (mut relaxed, earlier) = (key.context.relaxed_ordering_write(), spans.len());
         while buffer.len > 0 {
             let (place, run) = key.locate(buffer.address).ok_or(Denied::Range)?;
             let len = run.min(buffer.len.into()) as u32;
             match place {
-                Place::Bus(iova) => spans.push(Span { iova, len: len as usize }),
+                // Pages that follow each other are one span, so that a seeded run does not depend
+                // on where the host happened to put them.
+                Place::Bus(iova) => match spans[earlier..].last_mut() {
+                    Some(last) if last.iova.checked_add(last.len as u64) == Some(iova) => {
+                        last.len += len as usize
+                    }
+                    _ => spans.push(Span { iova, len: len as usize }),
+                },
                 Place::Key(key, address) => {
                     // A window grants remote rights of its own over what is locally accessible.
                     let reads = matches!(access, Access::LocalRead | Access::RemoteRead);
