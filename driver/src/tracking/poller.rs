@@ -28,6 +28,8 @@ use crate::values::CompletionError;
 
 /// From this many queues on, their state is unlikely to stay in the cache between completions.
 const CROWD: usize = 2048;
+/// With fewer, the poller counts them again after this many of the ring's windows.
+const QUIET_WINDOWS: usize = 64;
 
 /// Calls `function` by way of a copy of this in the caller's crate. A direct call to another crate
 /// takes an address from a table, which the compiler would keep in a register all through the loop.
@@ -238,16 +240,14 @@ impl Poller {
     /// Starts the ring's next window, and says whether there is one.
     #[inline(always)]
     fn next_window(&mut self) -> bool {
-        if self.ring.is_lap_done() || self.roster.seats.load(Relaxed) >= CROWD {
-            return self.next_window_in_general();
-        }
-        self.ring.next_window().is_some()
+        self.ring.next_window_unless_paused() || self.next_window_in_general()
     }
 
     #[inline(never)]
     fn next_window_in_general(&mut self) -> bool {
-        let is_open = self.ring.next_window().is_some();
-        if self.roster.seats.load(Relaxed) >= CROWD {
+        let is_crowded = self.roster.seats.load(Relaxed) >= CROWD;
+        let is_open = self.ring.next_window(if is_crowded { 1 } else { QUIET_WINDOWS }).is_some();
+        if is_crowded {
             self.prefetch_window();
         }
         is_open
@@ -257,16 +257,21 @@ impl Poller {
     /// misses overlap.
     #[inline(never)]
     fn prefetch_window(&self) {
+        let (mut sends, mut count) = ([None; CqRing::WINDOW], 0);
         for cqe in self.ring.ahead() {
-            match cqe.opcode() {
-                CqeOpcode::REQ => prefetch(self.directory.send_route(cqe)),
-                _ => prefetch(self.directory.recv_route(cqe)),
+            if cqe.opcode() == CqeOpcode::REQ {
+                let route = &self.directory.send_route(cqe).route;
+                prefetch(route);
+                sends[count] = Some((route, cqe));
+                count += 1;
+            } else {
+                prefetch(self.directory.recv_route(cqe));
             }
         }
-        for cqe in self.ring.ahead().filter(|cqe| cqe.opcode() == CqeOpcode::REQ) {
-            // SAFETY: this is the CQ's poller, and the CQE is not yet consumed.
-            if let Some(target) = unsafe { self.directory.send_route(cqe).route.follow(self.id) } {
-                prefetch(target.entry(cqe));
+        for (route, cqe) in sends.into_iter().map_while(|send| send) {
+            if route.is_plain(self.id) {
+                // SAFETY: the route leads from this CQ, whose CQE is not yet consumed.
+                prefetch(unsafe { route.target() }.entry(cqe));
             }
         }
     }

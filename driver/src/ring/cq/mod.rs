@@ -24,8 +24,6 @@ use self::entry::{Glance, OWNER};
 use super::sync::{AtomicU64, Line};
 use crate::backend::barrier;
 
-/// The consumer index is published at least this often.
-const WINDOW: usize = 64;
 /// The bits of a word that a consumer index leaves.
 const BELOW_INDEX: u32 = u64::BITS - u24::BITS as u32;
 
@@ -38,11 +36,23 @@ unsafe impl Send for Cursor {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Cursor {}
 
+/// The value of some bits of a byte. It is aligned, so that one instruction copies it.
+#[derive(Debug, Clone, Copy)]
+#[repr(C, align(2))]
+struct Pattern {
+    bits: u8,
+    value: u8,
+}
+
+impl Pattern {
+    const ANY: Self = Self { bits: 0, value: 0 };
+}
+
 /// A window of a compressed ring, copied out with its blocks expanded.
 #[derive(Debug)]
 #[repr(C, align(64))]
 struct Expansion {
-    entries: [Cqe128; WINDOW],
+    entries: [Cqe128; CqRing::WINDOW],
     /// The last completion, from which a block's completions take their other fields.
     title: Cqe64,
 }
@@ -68,14 +78,13 @@ pub struct CqRing {
     at: *mut Cqe64,
     window_end: *mut Cqe64,
     /// Where the cursor was when the consumer index was last published, unless that was at the end
-    /// of a window. There is nothing to do while the `awaited_bits` of its last byte differ from
-    /// `awaited`. An idle compressed ring points it so that this byte is the next entry's lap.
-    /// The bits are the owner's for just as long as a window is open.
+    /// of a window. There is nothing to do until its last byte is as `awaited`. An idle
+    /// compressed ring points it so that this byte is the next entry's lap. The awaited bits
+    /// are the owner's for just as long as a window is open.
     watched: *mut Cqe64,
-    awaited_bits: u8,
-    awaited: u8,
+    awaited: Pattern,
     /// The owner bit of a written entry in this window.
-    owner: u8,
+    owner: Pattern,
     /// Of an entry's bytes.
     shift: u32,
     /// What turns an address in this window, shifted, into its index.
@@ -86,6 +95,8 @@ pub struct CqRing {
     /// Where a window cannot just follow the last: at the end of the ring, or anywhere in a
     /// compressed one.
     lap_end: *mut Cqe64,
+    /// The end of a window, no later than `lap_end`, at which `next_window_unless_paused` refuses.
+    pause: *mut Cqe64,
     window_bytes: usize,
     memory: CqMemory,
     /// The index at which the window starts, by which other threads widen the consumer index.
@@ -109,9 +120,11 @@ impl Drop for CqRing {
 }
 
 impl CqRing {
+    /// The most entries of a window. The consumer index is published at least this often.
+    pub(crate) const WINDOW: usize = 64;
     /// Entries that a ring needs beyond the completions that it is to hold: the consumer index
     /// lags behind what has been polled by up to a window and a compressed block.
-    pub const SPARE: u32 = WINDOW as u32 + 8;
+    pub const SPARE: u32 = Self::WINDOW as u32 + 8;
 
     /// Starts at index 0.
     ///
@@ -125,21 +138,21 @@ impl CqRing {
     /// If `entries` or `entry_bytes` is out of range.
     pub unsafe fn new(memory: CqMemory) -> Self {
         memory.check();
-        let blank = || Expansion { entries: [Cqe128::new(); WINDOW], title: Cqe64::new() };
+        let blank = || Expansion { entries: [Cqe128::new(); Self::WINDOW], title: Cqe64::new() };
         // As at the end of a lap before the first.
         let (shift, end) = (memory.entry_bytes.trailing_zeros(), memory.end());
         Self {
             at: end,
             window_end: end,
             watched: memory.cqe(0),
-            awaited_bits: 0,
-            awaited: 0,
-            owner: 0,
+            awaited: Pattern::ANY,
+            owner: Pattern { bits: OWNER, value: 0 },
             shift,
             bias: ((end.addr() >> shift) as u64).wrapping_neg(),
             to_record: (1 << (BELOW_INDEX - shift), 0),
             lap_end: end,
-            window_bytes: WINDOW.min(memory.entries as usize) << shift,
+            pause: end,
+            window_bytes: Self::WINDOW.min(memory.entries as usize) << shift,
             memory,
             window_start: Arc::default(),
             expansion: if memory.compressed {
@@ -161,7 +174,7 @@ impl CqRing {
     pub fn poll(&mut self) -> Option<(&Cqe64, &[u8])> {
         let mut cursor = self.cursor();
         if self.is_window_done(cursor) {
-            cursor = self.next_window()?;
+            cursor = self.next_window(1)?;
         }
         // SAFETY: the cursor is the present one, within its window; and the entry is written.
         unsafe {
@@ -254,10 +267,10 @@ impl CqRing {
 
     #[inline(always)]
     fn close_window(&mut self) {
-        if self.awaited_bits == OWNER {
+        if self.awaited.bits == OWNER {
             let index = self.index(self.cursor());
             // What `watched` points to is about to be the device's.
-            (self.awaited_bits, self.awaited) = (0, 0);
+            self.awaited = Pattern::ANY;
             self.record(index);
             self.window_start.store(index, Release);
         }
@@ -283,7 +296,7 @@ impl CqRing {
         let byte = unsafe {
             self.watched.cast::<u8>().wrapping_add(Cqe64::OP_OWN.byte_offset()).read_volatile()
         };
-        byte & self.awaited_bits != self.awaited
+        byte & self.awaited.bits != self.awaited.value
     }
 
     /// Looks at an entry's last byte. If that shows it written, the rest may be read.
@@ -296,7 +309,7 @@ impl CqRing {
         // SAFETY: the window's entries are mapped.
         let last = unsafe { at.cast::<u8>().add(Cqe64::OP_OWN.byte_offset()).read_volatile() };
         barrier::from_device();
-        Glance(last ^ self.owner)
+        Glance(last ^ self.owner.value)
     }
 
     /// # Safety
@@ -367,35 +380,43 @@ impl CqRing {
     }
 
     /// Publishes the consumer index and starts the next window, once the present one is done.
-    /// Gives its first entry, or `None` if a compressed ring has nothing to put in it.
+    /// Gives its first entry, or `None` if a compressed ring has nothing to put in it. The next
+    /// pause is after at most `windows`.
     #[inline(always)]
-    pub(crate) fn next_window(&mut self) -> Option<Cursor> {
-        if self.is_lap_done() {
-            return self.next_lap();
-        }
+    pub(crate) fn next_window(&mut self, windows: usize) -> Option<Cursor> {
         self.close_window();
-        self.open_window(self.window_bytes);
-        Some(self.cursor())
+        let first = if self.at == self.lap_end {
+            self.next_lap()
+        } else {
+            self.open_window(self.window_bytes);
+            Some(self.cursor())
+        };
+        self.pause = self.at.wrapping_byte_add(windows * self.window_bytes).min(self.lap_end);
+        first
     }
 
-    /// Whether the next window takes more than a few instructions to start.
+    /// The same in a few instructions, unless this is the pause. Says whether it did.
     #[inline(always)]
-    pub(crate) fn is_lap_done(&self) -> bool {
-        self.at == self.lap_end
+    pub(crate) fn next_window_unless_paused(&mut self) -> bool {
+        let goes_on = self.at != self.pause;
+        if goes_on {
+            self.close_window();
+            self.open_window(self.window_bytes);
+        }
+        goes_on
     }
 
     #[inline(always)]
     fn open_window(&mut self, bytes: usize) {
-        (self.watched, self.awaited_bits, self.awaited) = (self.at, OWNER, self.owner);
+        (self.watched, self.awaited) = (self.at, self.owner);
         self.window_end = self.at.wrapping_byte_add(bytes);
     }
 
     #[inline]
     fn next_lap(&mut self) -> Option<Cursor> {
-        self.close_window();
         let index = self.index(self.cursor());
         let (first, bytes) = if !self.memory.compressed {
-            self.owner = self.memory.lap(index) & OWNER;
+            self.owner.value = self.memory.lap(index) & OWNER;
             (self.memory.cqe(index), self.window_bytes)
         } else if self.has_entry() {
             let (first, end) = self.expand(index);
@@ -403,8 +424,8 @@ impl CqRing {
             (first, end.addr() - first.addr())
         } else {
             let lap = self.memory.ending(index).wrapping_byte_sub(Cqe64::OP_OWN.byte_offset());
-            (self.watched, self.awaited_bits) = (lap.cast(), u8::MAX);
-            self.awaited = self.memory.lap(index);
+            self.watched = lap.cast();
+            self.awaited = Pattern { bits: u8::MAX, value: self.memory.lap(index) };
             return None;
         };
         self.at = first;
@@ -424,7 +445,8 @@ impl CqRing {
         let first = first.wrapping_byte_add(memory.entry_bytes - Cqe64::BYTES);
         // It stops at the end of the ring, so the lap stays the same; and leaves room for a block.
         let (lap, step, slot) = (memory.lap(index), memory.entry_bytes, memory.slot(index));
-        let most = (memory.entries as usize - slot).min(WINDOW + 1 - CompressedCqe::MINIS.count());
+        let most =
+            (memory.entries as usize - slot).min(Self::WINDOW + 1 - CompressedCqe::MINIS.count());
         let (mut from, mut to) = (memory.cqe(index), first);
         let end = first.wrapping_byte_add(most * step);
         // SAFETY: `from` stays within the ring, and an entry is read only once it is written.
