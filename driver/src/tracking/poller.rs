@@ -149,7 +149,11 @@ impl Poller {
                     attempt!(self.short_reply(self.ring.cqe(at)));
                 }
                 cold_path();
-                let outcome = outlined(self, Self::next_in_general);
+                // The cursor is still the present one, and within its window.
+                let outcome = outlined(self, |poller| match poller.stage_receive() {
+                    Some(()) => Some(Ok(())),
+                    None => poller.next_in_general(),
+                });
                 *cursor = self.ring.cursor();
                 if let Err(error) = outcome? {
                     return Some(Err(error));
@@ -276,7 +280,45 @@ impl Poller {
         }
     }
 
-    /// Takes any CQE: errors, fillers, the driver's own requests, long data and packets too. A
+    /// Takes a packet, a message that ends its buffer, or a receive of a cyclic ring that is out of
+    /// order, and leaves it in `staged`. These need too many registers to be inlined into a caller's
+    /// loop, but are the rule on some queues.
+    ///
+    /// # Safety
+    ///
+    /// The ring's cursor must be within its window.
+    #[inline(always)]
+    unsafe fn stage_receive(&mut self) -> Option<()> {
+        let mut cursor = self.ring.cursor();
+        // SAFETY: the CQE is read only if it is written, and the target only if the route has a kind
+        // for this CQ, and is then of that kind.
+        unsafe {
+            let is_received = self.ring.glance(cursor).is_received(CqeFormat::PLAIN);
+            let cqe = is_received.then(|| self.ring.cqe(cursor))?;
+            let route = self.directory.recv_route(cqe);
+            let strides = |by_packet| {
+                let (target, lender) = (route.target(), lender(route.target()));
+                let (loan, len) = lender.lend_strides(cqe, by_packet).ok()?;
+                Some((lent(lender, loan, target.context, len), len))
+            };
+            let (found, len) = match route.kind(self.id) {
+                kind::INBOX_BY_PACKET => strides(true)?,
+                kind::INBOX_BY_MESSAGE => strides(false)?,
+                kind::CYCLIC => {
+                    let (target, len) = (route.target(), cqe.byte_cnt().get());
+                    let cookie = tracker(target).complete(scaled_counter(cqe))?;
+                    (Found::plain(cookie, target.context, len), len)
+                }
+                _ => return None,
+            };
+            self.staged = (found, *cqe);
+            self.staged.1.set_byte_cnt(mlx5_prm::Bytes::new(len));
+            self.ring.step(&mut cursor);
+        }
+        Some(())
+    }
+
+    /// Takes any CQE: errors, fillers, the driver's own requests and long data too. A
     /// completion is left in `staged`.
     #[inline(never)]
     fn next_in_general(&mut self) -> Option<Result<(), CompletionError>> {

@@ -99,3 +99,25 @@ fn neither_posting_nor_polling_runs_a_command_for_it() {
     drop(qp);
     assert!(commands.load(Relaxed) > 0, "the trace sees commands");
 }
+
+/// So many that the poller looks ahead in its ring.
+#[test]
+fn a_crowd_completes_once_each_while_some_of_it_is_dropped() {
+    const CROWD: u64 = 2400;
+    let (fabric, a, _b) = ends();
+    let mut cq = Cq::new(a.pd.device(), 2 * CROWD as u32).unwrap();
+    let builder = QpBuilder::rc(&a.pd, &cq).send_depth(2);
+    let mut crowd = Vec::from_iter((0..CROWD).map(|context| {
+        let qp = builder.clone().context(context).create_send_only().unwrap();
+        let itself = qp.endpoint();
+        (context, qp.connect(&itself).unwrap())
+    }));
+    crowd.iter_mut().for_each(|(context, qp)| qp.put([], !*context).unwrap());
+    fabric.run_until_idle();
+    crowd.retain(|(context, _)| context % 16 != 0);
+
+    let polled = cq.poll().map(Result::unwrap).map(|done| (done.context(), done.cookie()));
+    let mut polled = Vec::from_iter(polled);
+    polled.sort_unstable();
+    assert_eq!(polled, Vec::from_iter((0..CROWD).map(|context| (context, !context))));
+}
