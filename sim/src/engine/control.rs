@@ -170,6 +170,11 @@ impl Engine {
         }
     }
 
+    /// Moves a CQ to `pages`, unless its unread entries forbid that.
+    pub(crate) fn resize_cq(&mut self, cqn: u32, context: &Cqc, pages: Pages) -> bool {
+        self.core.resize_cq(cqn, context, pages)
+    }
+
     pub(crate) fn destroy_cq(&mut self, cqn: u32) {
         let Some(index) = self.core.cqs.get(cqn).map(|cq| cq.context.uar_page().value()) else {
             return;

@@ -104,14 +104,19 @@ impl Cq {
         wrapped(self.produced).wrapping_sub(index).value().into()
     }
 
+    /// How many entries the doorbell record has not given back.
+    fn unread(&mut self, dma: &Dma) -> Result<u64, CqErrorSyndrome> {
+        let word =
+            dma.load(&mut self.consumer_word).map_err(|_| CqErrorSyndrome::ACCESS_VIOLATION)?;
+        let consumer: CqConsumerIndex = transmute!(word);
+        Ok(self.since(consumer.consumer_index()))
+    }
+
     fn make_room(&mut self, dma: &Dma) -> Result<(), CqErrorSyndrome> {
         if self.produced < self.room || self.context.oi() {
             return Ok(());
         }
-        let word =
-            dma.load(&mut self.consumer_word).map_err(|_| CqErrorSyndrome::ACCESS_VIOLATION)?;
-        let consumer: CqConsumerIndex = transmute!(word);
-        let unread = self.since(consumer.consumer_index());
+        let unread = self.unread(dma)?;
         if unread >= self.capacity {
             return Err(CqErrorSyndrome::OVERRUN);
         }
@@ -266,6 +271,33 @@ impl Core {
         } else if cq.minis.len() == 1 {
             self.open_blocks.push(cqn);
         }
+    }
+
+    /// Ends the old ring with an entry that says so. The next index is the first in the new ring,
+    /// where the driver is to copy the unread entries to just before it.
+    pub(super) fn resize_cq(&mut self, cqn: u32, context: &Cqc, pages: Pages) -> bool {
+        self.close_block(cqn);
+        let Some(cq) = self.cqs.get_mut(cqn) else { return false };
+        let (dma, size) = (&self.memory.dma, context.log_cq_size().count());
+        let capacity = size.saturating_sub(cq.size - cq.capacity);
+        let Ok(unread) = cq.unread(dma) else { return false };
+        if unread >= capacity.min(cq.capacity) && !cq.context.oi() {
+            return false;
+        }
+        let last = Cqe128::new().with_cqe(Cqe64::new().with_opcode(CqeOpcode::RESIZE_CQ));
+        let written = cq.write(dma, &mut self.log, cq.produced, last);
+        cq.context = (cq.context.with_log_cq_size(context.log_cq_size()))
+            .with_page_offset(context.page_offset())
+            .with_log_page_size(context.log_page_size());
+        cq.room = cq.produced.saturating_sub(unread) + capacity;
+        (cq.pages, cq.size, cq.capacity, cq.title) = (pages, size, capacity, None);
+        cq.produced += 1;
+        match written {
+            Err(syndrome) => self.break_cq(cqn, syndrome),
+            Ok(()) if cq.is_due() => self.notify(cqn),
+            Ok(()) => {}
+        }
+        true
     }
 
     /// Writes the compressed blocks that are still being filled.

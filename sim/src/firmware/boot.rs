@@ -228,8 +228,14 @@ impl Firmware {
             _ => return Err(Refusal::bad("the teardown `profile` is unknown")),
         }
         engine.reset();
-        (self.objects, self.umems, self.qp_extensions, self.command_eqs, self.stock) =
-            Default::default();
+        (
+            self.objects,
+            self.umems,
+            self.cq_umems,
+            self.qp_extensions,
+            self.command_eqs,
+            self.stock,
+        ) = Default::default();
         self.stage = Stage::Enabled;
         Ok(TeardownHcaOut::new())
     }

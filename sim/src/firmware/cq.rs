@@ -1,9 +1,10 @@
 //! Event queues and completion queues.
 
 use mlx5_prm::{
-    CqDoorbellRecord, Cqc, Cqe64, CqeCompressionLayout, CqeSize, CreateCqIn, CreateCqOut,
-    CreateEqIn, CreateEqOut, DestroyCqIn, DestroyCqOut, DestroyEqIn, DestroyEqOut, Eqe, EventType,
-    ModifyCqIn, ModifyCqOut, QueryCqIn, QueryCqOut, QueryEqIn, QueryEqOut, u24,
+    CommandStatus, CqDoorbellRecord, CqStatus, Cqc, Cqe64, CqeCompressionLayout, CqeSize,
+    CreateCqIn, CreateCqOut, CreateEqIn, CreateEqOut, DestroyCqIn, DestroyCqOut, DestroyEqIn,
+    DestroyEqOut, Eqe, EventType, ModifyCqIn, ModifyCqOp, ModifyCqOut, QueryCqIn, QueryCqOut,
+    QueryEqIn, QueryEqOut, u24,
 };
 
 use super::Firmware;
@@ -12,7 +13,7 @@ use super::config::VECTORS;
 use super::objects::{Kind, Uses};
 use super::ring::{Place, SIZED, Shape};
 use crate::engine::{Engine, Ring};
-use crate::refusal::{Refusal, Result, require};
+use crate::refusal::{Refusal, Result, require, require_or};
 
 impl Firmware {
     pub(super) fn create_eq(
@@ -96,6 +97,7 @@ impl Firmware {
         let record = self.doorbell_record::<CqDoorbellRecord>(&mut uses, umem, cqc.dbr_addr())?;
 
         let cqn = self.create(Kind::Cq, uses)?;
+        self.cq_umems.extend(call.cq_umem_valid().then(|| (cqn, call.cq_umem_id())));
         engine.create_cq(cqn, cqc, Ring { pages, record }).expect(SIZED);
         Ok(CreateCqOut::new().with_cqn(u24::new(cqn)))
     }
@@ -135,14 +137,16 @@ impl Firmware {
     }
 
     pub(super) fn modify_cq(
-        &self,
+        &mut self,
         engine: &mut Engine,
         call: Call<'_, ModifyCqIn>,
     ) -> Result<ModifyCqOut> {
-        if call.op_mod() != 0 {
-            return Err(Refusal::unsupported("CQs cannot be resized"));
-        }
         self.objects.owned(call.uid, Kind::Cq, call.cqn())?;
+        match call.operation() {
+            ModifyCqOp::MODIFY => {}
+            ModifyCqOp::RESIZE => return self.resize_cq(engine, &call),
+            _ => return Err(Refusal::unsupported("`op_mod` is neither to modify nor to resize")),
+        }
         let others =
             call.with_modify_oi(false).with_modify_cq_period(false).with_modify_cq_max_count(false);
         require(
@@ -168,12 +172,56 @@ impl Firmware {
         Ok(ModifyCqOut::new())
     }
 
+    /// As Linux's `mlx5_ib_resize_cq` asks for it.
+    fn resize_cq(
+        &mut self,
+        engine: &mut Engine,
+        call: &Call<'_, ModifyCqIn>,
+    ) -> Result<ModifyCqOut> {
+        require(self.caps.general().cq_resize(), "resizing needs `cq_resize`")?;
+        let all = (ModifyCqIn::new().with_resize_log_cq_size(true))
+            .with_resize_page_offset(true)
+            .with_resize_log_page_size(true);
+        require(
+            call.modify_field_select_resize_field_select()
+                == all.modify_field_select_resize_field_select(),
+            "a resize selects the size, the page offset and the page size",
+        )?;
+        let (given, cqn) = (call.cq_context(), call.cqn().value());
+        let old = engine.query_cq(cqn).unwrap_or_default();
+        let stopped = "the CQ has stopped";
+        require_or(old.status() == CqStatus::OK, CommandStatus::BAD_RESOURCE_STATE, stopped)?;
+        require(given.cqe_sz() == old.cqe_sz(), "a resize cannot change `cqe_sz`")?;
+        let cqc = (old.with_log_cq_size(given.log_cq_size()))
+            .with_page_offset(given.page_offset())
+            .with_log_page_size(given.log_page_size());
+        let shape = Shape::written(cqc.log_cq_size().count(), self.check_cq(&cqc)?);
+        let place = if call.cq_umem_valid() {
+            Place::Umem { id: call.cq_umem_id(), offset: call.cq_umem_offset() }
+        } else {
+            let (page_size, page_offset) = (cqc.page_size(), cqc.page_offset().value());
+            Place::Pages { list: call.pas(call.tail), page_size, page_offset }
+        };
+        let mut uses = Uses::new(call.uid);
+        let pages = self.ring(&mut uses, place, shape)?;
+        require_or(
+            engine.resize_cq(cqn, &cqc, pages),
+            CommandStatus::BAD_SIZE_OUTSTANDING_CQES,
+            "the unread entries and the one that marks the resize do not fit both rings",
+        )?;
+        let old = self.cq_umems.remove(&cqn).map(|id| (Kind::Umem, id));
+        self.cq_umems.extend(call.cq_umem_valid().then(|| (cqn, call.cq_umem_id())));
+        self.objects.exchange((Kind::Cq, cqn), old, uses);
+        Ok(ModifyCqOut::new())
+    }
+
     pub(super) fn destroy_cq(
         &mut self,
         engine: &mut Engine,
         call: Call<'_, DestroyCqIn>,
     ) -> Result<DestroyCqOut> {
         engine.destroy_cq(self.objects.destroy(call.uid, Kind::Cq, call.cqn())?);
+        self.cq_umems.remove(&call.cqn().value());
         Ok(DestroyCqOut::new())
     }
 }

@@ -52,6 +52,8 @@ pub(crate) struct Firmware {
     claims: site::Claims,
     objects: Objects,
     umems: HashMap<u32, ring::Umem>,
+    /// The umem of each CQ whose ring is in one.
+    cq_umems: HashMap<u32, u32>,
     /// Of the QPs that were created with one.
     qp_extensions: HashMap<u32, QpcExt>,
     /// The EQs that are told of finished commands.
@@ -93,6 +95,7 @@ impl Firmware {
             claims: Default::default(),
             objects: Default::default(),
             umems: Default::default(),
+            cq_umems: Default::default(),
             qp_extensions: Default::default(),
             command_eqs: Vec::new(),
             stock: Default::default(),

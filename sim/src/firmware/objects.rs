@@ -232,6 +232,17 @@ impl Objects {
         Ok(number)
     }
 
+    /// Makes an object refer to what `new` lists too, and once less to `old`.
+    pub(crate) fn exchange(&mut self, object: (Kind, u32), old: Option<(Kind, u32)>, new: Uses) {
+        new.list.iter().for_each(|&used| *self.users(used) += 1);
+        let uses = &mut self.slot(object.0, object.1).as_mut().expect("it has been checked").uses;
+        uses.extend(new.list);
+        if let Some(at) = uses.iter().position(|&used| Some(used) == old) {
+            let gone = uses.remove(at);
+            *self.users(gone) -= 1;
+        }
+    }
+
     /// Frees an object's number, unless it is not `uid`'s or others refer to it.
     pub(crate) fn destroy(&mut self, uid: Uid, kind: Kind, number: impl Into<u32>) -> Result<u32> {
         let number = number.into();

@@ -116,6 +116,7 @@ impl Card {
             .with_cqe_compression_max_num(64)
             .with_cq_oi(true)
             .with_cq_moderation(true)
+            .with_cq_resize(true)
             .with_sctr_data_cqe(true)
             .with_num_ports(1)
             .with_hca_cap_2(true)

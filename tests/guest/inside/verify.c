@@ -176,6 +176,27 @@ static void atomics(void)
     REQUIRE(fetch(IBV_WR_ATOMIC_CMP_AND_SWP, *word, 7) == 0x0102030500000001 && *word == 7);
 }
 
+// Linux and libmlx5 move unread completions to a larger ring, and then to a smaller one.
+static void resize_cq(void)
+{
+    static const int sizes[] = {1000, 15, 200, 15};
+    struct ibv_send_wr write = {.opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED}, *bad_write;
+    struct ibv_recv_wr receive = {0}, *bad;
+    uint64_t polled = 0;
+
+    connect_rc();
+    for (int round = 0; round < 12; round++) {
+        for (int i = 0; i < 7; i++, receive.wr_id++)
+            REQUIRE(!ibv_post_recv(b.qp, &receive, &bad) && !transfer(IBV_WR_RDMA_WRITE_WITH_IMM, 1, b.mr->rkey));
+        REQUIRE(!ibv_resize_cq(b.cq, sizes[round % 4]) && b.cq->cqe >= sizes[round % 4]);
+        while (polled < receive.wr_id) {
+            struct ibv_wc wc = completion(&b);
+            REQUIRE(!wc.status && wc.wr_id == polled++);
+        }
+    }
+    REQUIRE(!ibv_post_send(b.qp, &write, &bad_write) && !completion(&b).status);
+}
+
 // A deregistered key is refused, memory stays as it was, and the next request is flushed.
 static void stale_key(void)
 {
@@ -300,7 +321,7 @@ int main(int argc, char **argv)
         void (*run)(void);
     } cases[] = {
         {"rc", rc}, {"atomics", atomics}, {"stale_key", stale_key}, {"memory_window", memory_window},
-        {"indirect_key", indirect_key}, {"dc", dc}, {"teardown", teardown},
+        {"indirect_key", indirect_key}, {"dc", dc}, {"resize_cq", resize_cq}, {"teardown", teardown},
     };
 
     for (size_t i = 0; argc > 1 && i < sizeof cases / sizeof *cases; i++) {

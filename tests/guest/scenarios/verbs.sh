@@ -13,7 +13,7 @@ check srq_pingpong pair ibv_srq_pingpong $common -q 4
 check ud_pingpong pair ibv_ud_pingpong $common -s 1000
 
 # Our own verbs program, which compares every byte.
-for case in rc atomics stale_key memory_window indirect_key dc teardown; do
+for case in rc atomics stale_key memory_window indirect_key dc resize_cq teardown; do
     check verify_$case limited verify $case $gid
 done
 

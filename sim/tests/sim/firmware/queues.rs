@@ -60,7 +60,8 @@ fn modifying_a_cq_changes_the_selected_fields() {
         scene.run(&modify.with_modify_field_select_resize_field_select(0x100)),
         "cannot be modified",
     );
-    refused(scene.run(&modify.with_op_mod(1)), CommandStatus::BAD_OP, "resized");
+    refused(scene.run(&modify.with_op_mod(2)), CommandStatus::BAD_OP, "op_mod");
+    bad(scene.run(&modify.with_op_mod(1)), "a resize selects");
 }
 
 #[test]
