@@ -70,6 +70,7 @@ const CHECKS: &[Check] = checks![
     memory::memory_window,
     memory::virtual_address,
     receive::cq_event,
+    receive::cq_resize,
 ];
 
 impl Check {

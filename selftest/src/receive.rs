@@ -153,3 +153,31 @@ pub(crate) fn cq_event(rig: &Rig) -> Result<String> {
     }
     Ok(format!("{ROUNDS} sends, each of which made the armed CQ's descriptor readable"))
 }
+
+pub(crate) fn cq_resize(rig: &Rig) -> Result<String> {
+    const BURST: u64 = 40;
+    const CAPACITIES: [u32; 8] = [100, 5000, 100, 300, 100, 1000, 300, 100];
+    rig.require(Feature::CqResize)?;
+    let mut link = rig.link(|qp| qp.send_depth(BURST as u32).recv_depth(BURST as u32))?;
+    let Link { near, far, qp, receives, .. } = &mut link;
+    for (round, capacity) in (0..).zip(CAPACITIES) {
+        let bytes = near.fill(0, BURST * 64, round)?;
+        for n in 0..BURST {
+            receives.post(far.memory.slice(n * 64, 64)?, n)?;
+        }
+        for n in 0..BURST {
+            qp.post(Request::send(near.memory.slice(n * 64, 64)?).cookie(n).signalled())?;
+        }
+        // The sender's completions are still coming, and the receiver's are partly unread.
+        near.cq.resize(capacity)?;
+        (0..BURST).try_for_each(|n| near.expect(n).map(drop))?;
+        (0..round).try_for_each(|n| far.expect(n).map(drop))?;
+        far.cq.resize(capacity)?;
+        (round..BURST).try_for_each(|n| far.expect(n).map(drop))?;
+        far.holds(0, &bytes)?;
+        let got = far.cq.capacity();
+        ensure!((capacity..3 * capacity).contains(&got), "it holds {got}, for {capacity}");
+        ensure!(far.cq.poll().next().is_none(), "a completion came twice");
+    }
+    Ok(format!("both CQs resized {} times, with completions unread", CAPACITIES.len()))
+}

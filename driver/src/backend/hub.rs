@@ -32,6 +32,8 @@ struct State {
     lives: u64,
     /// Queues up to this `life` may have lost an event before it got here.
     lossy_until: u64,
+    /// How often that has happened.
+    losses: u64,
     /// A last-receive event failed to come, and none has come since.
     withholds_last_receives: bool,
     port_changes: u64,
@@ -48,6 +50,8 @@ struct Holder {
     context: u64,
     unread: u32,
     took_last_receive: bool,
+    /// The event with which a CQ stopped.
+    stop: Option<Event>,
 }
 
 /// Tells a queue from the others that have had, or will have, its number.
@@ -76,8 +80,14 @@ impl EventHub {
         let mut state = lock(&self.state);
         let life = state.next_life();
         let unread = state.forget(subject).map_or(0, |earlier| earlier.unread);
-        let holder =
-            Holder { serial: Some(life), life, context: 0, unread, took_last_receive: false };
+        let holder = Holder {
+            serial: Some(life),
+            life,
+            context: 0,
+            unread,
+            took_last_receive: false,
+            stop: None,
+        };
         state.holders.insert(subject, holder);
         Ticket { subject, serial: life }
     }
@@ -114,9 +124,16 @@ impl EventHub {
                 holder.iter_mut().for_each(|holder| holder.took_last_receive = true);
                 state.withholds_last_receives = false;
             }
+            Event::CqOverrun(cqn) | Event::CqFatal(cqn) => {
+                holder.iter_mut().for_each(|holder| holder.stop = Some(event));
+                state.subscribers.get(&cqn).inspect(|signal| signal.raise());
+            }
             Event::Lost => {
                 state.lossy_until = state.lives;
+                state.losses += 1;
                 state.port_changes += 1;
+                // A sleeper must find out whether its CQ has stopped.
+                state.subscribers.values().for_each(|signal| signal.raise());
             }
             Event::PortActive | Event::PortDown | Event::PortChanged => state.port_changes += 1,
             _ => {}
@@ -173,6 +190,18 @@ impl EventHub {
     /// Fails once the hub has been closed.
     pub(crate) fn check(&self) -> Result<()> {
         lock(&self.state).fault.map_or(Ok(()), |fault| Err(Error::Fatal(fault)))
+    }
+
+    /// Fails too once an event has said that this CQ has stopped. Otherwise it gives a number that
+    /// grows whenever such an event may have been lost.
+    pub(crate) fn check_cq(&self, cq: u32) -> Result<u64> {
+        let state = lock(&self.state);
+        match (state.fault, state.holders.get(&Subject::Cq(cq)).and_then(|holder| holder.stop)) {
+            (Some(fault), _) => Err(Error::Fatal(fault)),
+            (None, Some(Event::CqOverrun(_))) => Err(Error::CqOverrun { cq }),
+            (None, Some(_)) => Err(Error::CqFatal { cq }),
+            (None, None) => Ok(state.losses),
+        }
     }
 
     /// Delivers the last event, and wakes everyone who waits for a completion.
@@ -276,6 +305,7 @@ mod tests {
 
         hub.completed(5);
         assert_eq!(signal.clear(), 1);
+        hub.check_cq(5).unwrap();
         hub.push(Event::CqOverrun(5));
         hub.leave(heir);
         assert!(taken(&hub).map(|it| (it.context, it.outdated)).eq([(1, true), (2, false)]));

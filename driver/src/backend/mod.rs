@@ -68,8 +68,16 @@ pub(crate) trait Backend: Debug + Send + Sync {
         None
     }
 
-    /// The event queue that completion queues name.
-    fn completion_eqn(&self) -> Result<u32>;
+    /// How many interrupts there are for completion events.
+    fn completion_vectors(&self) -> u32 {
+        1
+    }
+
+    /// The event queue that the completion queues of one of those name.
+    fn completion_eqn(&self, vector: u32) -> Result<u32>;
+
+    /// The speed of a link that is up, in Mb/s.
+    fn link_speed(&self) -> Result<Option<u32>>;
 
     /// The present state of the port, without what the site has set up.
     fn port(&self) -> Result<Port>;

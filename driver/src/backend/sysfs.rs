@@ -26,16 +26,18 @@ pub struct DeviceInfo {
     pub firmware_version: [u16; 3],
 }
 
-/// What kind of card a device is.
+/// What kind of card a device is, and where.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Identity {
     pub(crate) pci_device_id: u16,
     pub(crate) firmware: [u16; 3],
+    pub(crate) numa_node: Option<u32>,
 }
 
 impl DeviceInfo {
     pub(crate) fn identity(&self) -> Identity {
-        Identity { pci_device_id: self.pci_device_id, firmware: self.firmware_version }
+        let Self { pci_device_id, firmware_version: firmware, numa_node, .. } = *self;
+        Identity { pci_device_id, firmware, numa_node }
     }
 }
 
@@ -61,10 +63,15 @@ fn describe(entry: &Path) -> Option<DeviceInfo> {
     Some(DeviceInfo {
         name: entry.file_name()?.to_str()?.into(),
         pci_address: function.file_name()?.to_str()?.into(),
-        numa_node: attribute(&function.join("numa_node")).and_then(|node| node.parse().ok()),
+        numa_node: numa_node(function),
         pci_device_id: u16::from_str_radix(id.trim_start_matches("0x"), 16).ok()?,
         firmware_version: version?.try_into().ok()?,
     })
+}
+
+/// That of the PCI function with this directory. Linux shows -1 if it has none.
+pub(crate) fn numa_node(function: &Path) -> Option<u32> {
+    attribute(&function.join("numa_node"))?.parse().ok()
 }
 
 /// The text of a sysfs file.
@@ -114,5 +121,6 @@ mod tests {
         let expected =
             [info("mlx5_2", "0000:5e:00.1", None), info("mlx5_10", "0000:3b:00.0", Some(1))];
         assert_eq!(list(&class).unwrap(), expected);
+        assert_eq!(expected.map(|info| info.identity().numa_node), [None, Some(1)]);
     }
 }

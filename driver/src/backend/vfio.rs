@@ -20,7 +20,7 @@ use zerocopy::FromBytes;
 
 use super::ADAPTER_PAGE;
 use super::pci::bus::Bus;
-use crate::backend::sysfs::{attribute, link_name};
+use crate::backend::sysfs::{attribute, link_name, numa_node};
 use crate::backend::{Signal, Span};
 use crate::values::{Error, Result, log};
 
@@ -84,6 +84,7 @@ pub(crate) struct Vfio {
     bar_offset: u64,
     config_offset: u64,
     address_space: Vec<Range<u64>>,
+    numa_node: Option<u32>,
     device: File,
     _group: File,
     container: File,
@@ -95,7 +96,8 @@ impl Vfio {
         let domain = if address.matches(':').count() == 1 { "0000:" } else { "" };
         let address = format!("{domain}{}", address.to_lowercase());
         let refuse = |advice: String| Error::NotAssignable { address: address.clone(), advice };
-        let number = group_of(Path::new("/sys/bus/pci/devices"), &address).map_err(refuse)?;
+        let devices = Path::new("/sys/bus/pci/devices");
+        let number = group_of(devices, &address).map_err(refuse)?;
 
         let container = open("/dev/vfio/vfio".into())?;
         let group = open(format!("/dev/vfio/{number}")).map_err(|error| match &error {
@@ -142,6 +144,7 @@ impl Vfio {
             bar_offset: region.offset,
             config_offset: self::region(&device, VFIO_PCI_CONFIG_REGION_INDEX)?.offset,
             address_space: address_space(&container)?,
+            numa_node: numa_node(&devices.join(&address)),
             device,
             _group: group,
             container,
@@ -282,6 +285,10 @@ impl Bus for Vfio {
         unsafe { call(&self.device, Call::SetIrqs, &mut vector) }
             .map(drop)
             .map_err(Error::io("enable MSI-X"))
+    }
+
+    fn numa_node(&self) -> Option<u32> {
+        self.numa_node
     }
 
     fn address_space(&self) -> Vec<Range<u64>> {

@@ -24,7 +24,7 @@ pub(crate) use object::{FirmwareObject, Uar};
 pub use open::OpenOptions;
 pub use pd::Pd;
 pub(crate) use pd::RegionKeys;
-pub(crate) use uses::{Dependency, Holding, Numbered, Uses};
+pub(crate) use uses::{Dependency, Exchangeable, Holding, Numbered, Uses};
 
 use self::dma::Chunks;
 use self::doorbell::Doorbells;
@@ -109,6 +109,17 @@ impl Device {
     /// Its firmware's major, minor and subminor version.
     pub fn firmware_version(&self) -> [u16; 3] {
         self.0.identity.firmware
+    }
+
+    /// The NUMA node that it is attached to, if the machine has several. The model has none.
+    pub fn numa_node(&self) -> Option<u32> {
+        self.0.identity.numa_node
+    }
+
+    /// How many interrupts its CQs can be [spread over](crate::CqBuilder::vector). Without a kernel
+    /// driver there is one.
+    pub fn completion_vectors(&self) -> u32 {
+        self.0.backend.completion_vectors()
     }
 
     /// What it can do, as read when it was opened.

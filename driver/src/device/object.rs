@@ -156,7 +156,7 @@ impl Device {
     }
 
     /// The value for a CQ context's `c_eqn`.
-    pub(crate) fn completion_eqn(&self) -> Result<u32> {
-        self.backend()?.completion_eqn()
+    pub(crate) fn completion_eqn(&self, vector: u32) -> Result<u32> {
+        self.backend()?.completion_eqn(vector)
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Device;
 use super::site::Site;
-use crate::values::{Error, Gid, GidType, LocalAddress, Port, Result};
+use crate::values::{Error, Gid, GidType, LocalAddress, Port, PortState, Result};
 
 impl Device {
     /// Asks the device for the present state of its port.
@@ -12,6 +12,18 @@ impl Device {
         let port = self.backend()?.port()?;
         let Site { ref pkeys, adaptive_levels, bond_ports, .. } = *self.site(&port)?;
         Ok(Port { pkeys: pkeys.clone(), adaptive_levels, bond_ports, ..port })
+    }
+
+    /// The nominal speed of its link in megabits a second, such as 100,000 for four lanes of EDR.
+    /// It is `None` while the port is down, or if the device does not say.
+    ///
+    /// # Errors
+    ///
+    /// If the device has failed, or refuses the question.
+    pub fn link_speed(&self) -> Result<Option<u32>> {
+        let backend = self.backend()?;
+        // Linux makes up a speed for an Ethernet port that has none.
+        if backend.port()?.state == PortState::Down { Ok(None) } else { backend.link_speed() }
     }
 
     /// The address at `gid_index`, or else at [`Port::default_gid`], and the site around it.

@@ -5,14 +5,14 @@
 //! was kept to the new object.
 
 use std::any::Any;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use mlx5_prm::{Command, u24};
 
 use super::Device;
 use super::object::{FirmwareObject, Held, Kept};
 use crate::backend::typed;
-use crate::values::Result;
+use crate::values::{Result, lock};
 
 /// Shows that a [`Uses`] is asking, as nothing else can make one.
 #[derive(Debug)]
@@ -44,6 +44,46 @@ impl Dependency for Numbered {
 
     fn name(&self, _: &Holding) -> u24 {
         self.number
+    }
+}
+
+/// A dependency that a later command can exchange for another, such as a CQ's ring.
+#[derive(Debug, Clone)]
+pub(crate) struct Exchangeable<D>(Arc<Mutex<Vec<D>>>);
+
+impl<D: Dependency> Exchangeable<D> {
+    pub(crate) fn new(first: D) -> Self {
+        Self(Arc::new(vec![first].into()))
+    }
+
+    /// Whether it is certain which one the device has.
+    pub(crate) fn is_settled(&self) -> bool {
+        lock(&self.0).len() == 1
+    }
+
+    /// Keeps `next` as well as the present one, and gives what the command is to call it.
+    pub(crate) fn offer(&self, next: &D) -> D::Name {
+        lock(&self.0).push(next.clone());
+        next.name(&Holding(()))
+    }
+
+    /// Lets go of the latest offer, which the device has refused.
+    pub(crate) fn withdraw(&self) {
+        lock(&self.0).pop();
+    }
+
+    /// Lets go of all but the latest offer, as the device has finished with them.
+    pub(crate) fn settle(&self) {
+        let mut kept = lock(&self.0);
+        *kept = Vec::from_iter(kept.pop());
+    }
+}
+
+impl<D: Dependency> Dependency for Exchangeable<D> {
+    type Name = D::Name;
+
+    fn name(&self, holding: &Holding) -> D::Name {
+        lock(&self.0)[0].name(holding)
     }
 }
 

@@ -64,7 +64,7 @@ pub unsafe fn query<C: Command>(object: &impl AsObject, command: &C) -> Result<C
 
 /// The value for a CQ context's `c_eqn`.
 pub fn completion_eqn(device: &Device) -> Result<u32> {
-    device.completion_eqn()
+    device.completion_eqn(0)
 }
 
 /// A handle to a firmware object, for [`modify`] and [`query`].

@@ -27,7 +27,9 @@ impl Cq {
     ///
     /// # Errors
     ///
-    /// [`Error::Fatal`](crate::Error::Fatal) if the queue is empty and the device has failed.
+    /// [`Error::Fatal`](crate::Error::Fatal) if the queue is empty and the device has failed, and
+    /// [`Error::CqOverrun`](crate::Error::CqOverrun) or [`Error::CqFatal`](crate::Error::CqFatal) if it
+    /// is empty and has stopped.
     pub fn wait(&mut self, timeout: Option<Duration>) -> Result<bool> {
         let deadline = deadline(timeout);
         while self.arm(Wake::Any)? {

@@ -8,6 +8,8 @@
 use std::hint::{cold_path, unreachable_unchecked};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use mlx5_prm::{Cqe64, CqeFormat, CqeOpcode, WqeOpcode};
 use zerocopy::{FromBytes, IntoBytes};
@@ -22,9 +24,9 @@ use super::roster::Roster;
 use super::routes::{CqId, Route};
 use super::tags::Directory;
 use super::tracker::Tracker;
-use crate::device::Register;
+use crate::device::{DmaBuffer, Record, Register};
 use crate::ring::{CqRing, CqView, Cursor, Lead, opaque, prefetch, scaled_counter};
-use crate::values::CompletionError;
+use crate::values::{CompletionError, Error};
 
 /// From this many queues on, their state is unlikely to stay in the cache between completions.
 const CROWD: usize = 2048;
@@ -82,6 +84,38 @@ impl Poller {
 
     pub(crate) fn roster(&self) -> Arc<Roster> {
         self.roster.clone()
+    }
+
+    /// Goes on in the ring that fills `buffer`, which is new, once `command` has given it to the
+    /// device. `record` is the CQ's.
+    pub(crate) fn resize(
+        &mut self,
+        (buffer, record): (DmaBuffer, Record),
+        command: impl FnOnce() -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        /// Linux does not wait at all for the entry that ends the old ring.
+        const PATIENCE: Duration = Duration::from_secs(1);
+
+        let Self { ring, roster, .. } = self;
+        ring.publish();
+        let entries = (buffer.len() / ring.memory().entry_bytes) as u32;
+        // SAFETY: only `command` tells the device of the buffer.
+        let view = unsafe { CqView::after(ring, buffer, record) };
+        roster.resize(entries - CqRing::SPARE, || {
+            command()?;
+            let start = Instant::now();
+            // SAFETY: the roster keeps other threads away, and then keeps the view for the poller.
+            while !unsafe { view.take_over(ring) } {
+                if start.elapsed() > PATIENCE {
+                    return Err(Error::Timeout {
+                        operation: "resizing a CQ".into(),
+                        after: PATIENCE,
+                    });
+                }
+                thread::sleep(Duration::from_millis(1));
+            }
+            Ok(view)
+        })
     }
 
     /// # Safety

@@ -28,15 +28,16 @@ const SLAB_ENTRIES: usize = 1 << 14;
 
 pub(crate) struct Roster {
     pub(super) id: CqId,
-    capacity: u64,
-    extent: Box<dyn Extent>,
     /// How many seats are taken, by which the poller judges whether to prefetch.
     pub(super) seats: AtomicUsize,
     state: Mutex<State>,
 }
 
-#[derive(Default)]
 struct State {
+    capacity: u64,
+    /// Whether queues may reserve more than that.
+    overcommits: bool,
+    extent: Box<dyn Extent>,
     reserved: u64,
     /// The part of `reserved` that `leaving` holds.
     held: u64,
@@ -82,24 +83,53 @@ impl Roster {
     pub(crate) fn new(capacity: u32, extent: impl Extent + 'static) -> Arc<Self> {
         Arc::new(Self {
             id: CqId::new(),
-            capacity: capacity.into(),
-            extent: Box::new(extent),
             seats: AtomicUsize::new(0),
-            state: Mutex::default(),
+            state: Mutex::new(State {
+                capacity: capacity.into(),
+                overcommits: false,
+                extent: Box::new(extent),
+                reserved: 0,
+                held: 0,
+                produced: 0,
+                leaving: VecDeque::new(),
+                closed: VecDeque::new(),
+                spare: HashMap::new(),
+            }),
         })
     }
 
-    pub(crate) fn capacity(&self) -> u32 {
-        self.capacity as u32
+    /// Lets queues reserve any number of entries from now on.
+    pub(crate) fn overcommit(&self) {
+        lock(&self.state).overcommits = true;
+    }
+
+    /// Has `exchange` move the CQ to a ring for `capacity` completions, in which each unread CQE is
+    /// one index later. No other thread looks at either ring meanwhile.
+    pub(super) fn resize<E: Extent + 'static>(
+        &self,
+        capacity: u32,
+        exchange: impl FnOnce() -> Result<E>,
+    ) -> Result<()> {
+        let state = &mut *lock(&self.state);
+        self.reap(state);
+        let unread = self.produced(state) - state.extent.consumed();
+        let least = if state.overcommits { unread } else { unread.max(state.reserved) };
+        if u64::from(capacity) < least {
+            return Err(Error::at_least("the capacity, for what the CQ has now,", least));
+        }
+        (state.extent, state.capacity) = (Box::new(exchange()?), capacity.into());
+        state.produced += 1;
+        state.leaving.iter_mut().chain(&mut state.closed).for_each(|(index, _)| *index += 1);
+        Ok(())
     }
 
     /// Reserves entries for a new queue.
     pub(crate) fn reserve(self: &Arc<Self>, entries: u64) -> Result<Seat> {
         let mut state = lock(&self.state);
         self.reap(&mut state);
-        let free = self.capacity - state.reserved;
-        if entries > free {
-            return Err(Error::cq_too_small(entries, free, self.capacity, state.held));
+        let free = state.capacity.saturating_sub(state.reserved);
+        if entries > free && !state.overcommits {
+            return Err(Error::cq_too_small(entries, free, state.capacity, state.held));
         }
         state.reserved += entries;
         self.seats.fetch_add(1, Relaxed);
@@ -110,21 +140,21 @@ impl Roster {
     /// once, however often this is asked.
     fn produced(&self, state: &mut State) -> u64 {
         loop {
-            let mut index = state.produced.max(self.extent.consumed());
-            while let span @ 1.. = self.extent.span(index) {
+            let mut index = state.produced.max(state.extent.consumed());
+            while let span @ 1.. = state.extent.span(index) {
                 index += span;
             }
             state.produced = index;
             // An entry of a later lap looks unwritten too, but only if the poller has passed it.
             fence(Acquire);
-            if self.extent.consumed() <= index {
+            if state.extent.consumed() <= index {
                 return index;
             }
         }
     }
 
     fn reap(&self, state: &mut State) {
-        let consumed = self.extent.consumed();
+        let consumed = state.extent.consumed();
         let is_past = |(index, _): &mut (u64, Tenant)| *index <= consumed;
         let gone: Vec<_> = std::iter::from_fn(|| state.leaving.pop_front_if(is_past)).collect();
         if !gone.is_empty() {
@@ -150,8 +180,8 @@ impl Roster {
 
 impl Drop for Roster {
     fn drop(&mut self) {
-        let State { leaving, closed, .. } = std::mem::take(&mut *lock(&self.state));
-        for (_, tenant) in leaving.into_iter().chain(closed) {
+        let State { leaving, closed, .. } = &mut *lock(&self.state);
+        for (_, tenant) in leaving.drain(..).chain(closed.drain(..)) {
             tenant.close();
             // SAFETY: the poller keeps the roster, so it is gone.
             drop(unsafe { tenant.empty() });
@@ -161,7 +191,7 @@ impl Drop for Roster {
 
 impl fmt::Debug for Roster {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Roster").field("capacity", &self.capacity).finish_non_exhaustive()
+        f.debug_struct("Roster").field("seats", &self.seats).finish_non_exhaustive()
     }
 }
 

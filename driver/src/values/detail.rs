@@ -20,6 +20,8 @@ pub enum ErrorKind {
     LimitExceeded,
     /// The CQ has too few free entries; see [`Detail::CqTooSmall`].
     CqTooSmall,
+    /// A CQ has overrun or otherwise stopped, and completes nothing more.
+    CqStopped,
     /// The queue still has work, and the call can succeed later; see [`Detail::Outstanding`].
     Busy,
     /// Bytes are not the form of what they were read as.
@@ -221,6 +223,7 @@ impl Error {
             Self::Address(_) => ErrorKind::Unreachable,
             Self::Timeout { .. } => ErrorKind::TimedOut,
             Self::Fatal(_) | Self::Forked => ErrorKind::DeviceLost,
+            Self::CqOverrun { .. } | Self::CqFatal { .. } => ErrorKind::CqStopped,
             Self::Post(_) => ErrorKind::Post,
             Self::Completion(_) => ErrorKind::Completion,
             Self::Io { .. } => ErrorKind::Io,
@@ -254,7 +257,8 @@ impl Error {
 
     /// A CQ lacks `needed` entries. Dropped queues hold `leaving` more than are `free`.
     pub(crate) fn cq_too_small(needed: u64, free: u64, capacity: u64, leaving: u64) -> Self {
-        let advice = if needed <= free + leaving { POLL_IT } else { "create a larger one" };
+        let advice =
+            if needed <= free + leaving { POLL_IT } else { "resize it, or create a larger one" };
         Self::invalid(CQ_TOO_SMALL.fill([&needed, &free, &capacity, &advice]))
     }
 

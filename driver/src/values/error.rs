@@ -166,6 +166,22 @@ pub enum Error {
     #[error(transparent)]
     Completion(#[from] CompletionError),
 
+    /// A CQ had no room for a completion. It completes nothing more, and its queues fail.
+    #[error("CQ {cq:#x} has overrun; drop it and its queues, and make it larger or poll it sooner")]
+    #[non_exhaustive]
+    CqOverrun {
+        /// Its number.
+        cq: u32,
+    },
+
+    /// A CQ has stopped for another reason, with the same consequences.
+    #[error("CQ {cq:#x} has stopped, because the device could not write to it")]
+    #[non_exhaustive]
+    CqFatal {
+        /// Its number.
+        cq: u32,
+    },
+
     /// The operating system refused.
     #[error("cannot {operation}: {cause}")]
     #[non_exhaustive]

@@ -117,6 +117,8 @@ features! {
     /// Any [`Cq`](crate::Cq).
     CompletionQueues = "completion queues" or "user indices in CQEs"
         [general(CmdHcaCap::CQE_VERSION)],
+    /// [`Cq::resize`](crate::Cq::resize).
+    CqResize = "resizing of CQs" [general(CmdHcaCap::CQ_RESIZE)],
     /// Messages of [`MAX_MESSAGE`](crate::MAX_MESSAGE) bytes, which every queue pair allows.
     LongMessages = "messages of 1 GiB"
         [general(CmdHcaCap::LOG_MAX_MSG).such_that(|log| log >= LOG_MAX_MESSAGE as u64)],

@@ -94,6 +94,7 @@ fn attempt(feature: Feature, pd: &Pd) -> Option<Result<()>> {
     let direct = PlacementPolicy::new().direct_placement(Preference::Yes);
     Some(match feature {
         Feature::CompletionQueues => Ok(()),
+        Feature::CqResize => Cq::new(pd.device(), 16).and_then(|mut cq| cq.resize(500)),
         Feature::Rc | Feature::LongMessages => rc.create().map(drop),
         Feature::Ud => QpBuilder::ud(pd, &cq).create().map(drop),
         Feature::Dc => dc.create_initiator().map(drop),
@@ -128,7 +129,7 @@ fn the_driver_refuses_what_the_table_denies_and_names_the_capability() {
         general.with_ud(false).with_sctr_data_cqe(false).with_adv_rdma(false),
         general.with_ib_striding_wq(false).with_ext_stride_num_range(false),
         general.with_dc_req_scat_data_cqe(false).with_umr_indirect_mkey_disabled(true),
-        general.with_cqe_compression_128(false).with_qpc_extension(false),
+        general.with_cqe_compression_128(false).with_qpc_extension(false).with_cq_resize(false),
     ];
     let lesser = lesser
         .map(|page| Profile::cx8().with_page(CapType::GENERAL, page.as_bytes(), page.as_bytes()));

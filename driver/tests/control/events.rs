@@ -76,6 +76,27 @@ fn failing_qps_cost_no_wake_up_and_their_lost_events_are_reported() {
 }
 
 #[test]
+fn a_sleeper_learns_of_an_overrun_whose_event_was_lost() {
+    let (function, pd) = cramped();
+    let overcommitted = CqBuilder::new(pd.device(), 8).overcommit(true);
+    let (mut cq, mut healthy) = (overcommitted.create().unwrap(), overcommitted.create().unwrap());
+    let srq = SrqBuilder::new(&pd, &healthy, 4).create().unwrap();
+    let builder = QpBuilder::rc(&pd, &healthy).send_depth(2);
+    let crowd = Vec::from_iter((0..300).map(|_| looped(builder.create_on(&srq))));
+    let mut qp = looped(QpBuilder::rc(&pd, &cq).send_depth(256).create_send_only());
+    assert!(cq.arm(Wake::Solicited).unwrap());
+    crowd.iter().for_each(|qp| qp.fail().unwrap());
+    (0..200).for_each(|_| qp.put([], 0).unwrap());
+    function.fabric().run_until_idle();
+
+    let events = taken(pd.device());
+    assert!(has_overflowed(&function) && !events.contains(&Event::CqOverrun(cq.number())));
+    assert!(has_signalled(&mut cq) && cq.poll().count() == 128);
+    assert!(matches!(cq.arm(Wake::Any), Err(Error::CqOverrun { .. })));
+    assert!(healthy.arm(Wake::Any).unwrap());
+}
+
+#[test]
 fn more_armed_cqs_than_their_eq_holds_are_all_woken_every_time() {
     let (function, pd) = cramped();
     let mut cqs = Vec::from_iter((0..150).map(|_| Cq::new(pd.device(), 4).unwrap()));

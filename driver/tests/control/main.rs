@@ -6,6 +6,7 @@ mod errors;
 mod events;
 mod extremes;
 mod handshakes;
+mod many_peers;
 mod neighbours;
 mod refusals;
 mod site;

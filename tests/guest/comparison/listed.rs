@@ -15,6 +15,7 @@ pub(crate) const REQUIRED: &[(&[&str], &[&str])] = &[
         &["devx", "libmlx5", "ucx"],
     ),
     (&["CREATE_CQ compressed", "CREATE_RMP CYCLIC"], &["devx", "ucx"]),
+    (&["MODIFY_CQ"], &["devx", "vfio", "libmlx5"]),
     (&["CREATE_UMEM"], &["vfio", "ucx"]),
     (
         &["ENABLE_HCA", "SET_ISSI", "INIT_HCA", "CREATE_EQ", "CREATE_MKEY MTT", "TEARDOWN_HCA"],
@@ -119,6 +120,11 @@ pub(crate) const LISTED: &[Listed] = &[
         ],
     },
     Listed { purposes: &["CREATE_CQ compressed"], fields: &[("cqe_sz", Theirs)] },
+    // Linux resizes a CQ to a list of pages, and DEVX allows only a umem.
+    Listed {
+        purposes: &["MODIFY_CQ"],
+        fields: &[("cq_umem_id", Ours(1)), ("cq_umem_valid", Ours(1))],
+    },
     // The self-test asks for neither right on its indirect keys.
     Listed { purposes: &["CREATE_MKEY indirect"], fields: &[("rr", Theirs), ("a", Theirs)] },
     // Linux makes an empty key and fills it with a UMR. Through VFIO ours carry their pages and are

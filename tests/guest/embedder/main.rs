@@ -7,6 +7,7 @@ mod counters;
 mod keys;
 mod lifetime;
 mod memory;
+mod peers;
 mod verbs;
 
 use std::env;
@@ -33,6 +34,7 @@ fn main() -> Result<()> {
         "shared_events" => lifetime::shared_events,
         "fork" => lifetime::fork,
         "killed" => lifetime::killed,
+        "vectors" => peers::vectors,
         "removal" => lifetime::removal,
         _ => bail!("no case is called {case}"),
     };

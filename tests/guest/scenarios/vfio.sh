@@ -27,6 +27,7 @@ fi
 for case in own_memory read_only huge_pages events fork killed; do
     check $case limited embedder $case "$second" "$first"
 done
+check vectors limited embedder vectors "$first" "$second"
 if [ "${udmabuf:-yes}" = yes ]; then
     check dma_buf refuses 'no dma-buf in system memory' embedder dma_buf "$second" "$first"
 fi

@@ -153,11 +153,20 @@ impl Backend for Devx {
         self.adopted_pd.map(|pd| pd.get().addr())
     }
 
-    fn completion_eqn(&self) -> Result<u32> {
+    fn completion_vectors(&self) -> u32 {
+        // SAFETY: the context is open, and libibverbs writes this field only while opening it.
+        unsafe { (*self.kernel.context.get()).num_comp_vectors }.max(1).unsigned_abs()
+    }
+
+    fn link_speed(&self) -> Result<Option<u32>> {
+        Ok(port::speed(self.name()))
+    }
+
+    fn completion_eqn(&self, vector: u32) -> Result<u32> {
         let (context, mut eqn) = (&self.kernel.context, 0);
         // SAFETY: the context is open.
         let found =
-            status(unsafe { (context.api.mlx5dv_devx_query_eqn)(context.get(), 0, &mut eqn) });
+            status(unsafe { (context.api.mlx5dv_devx_query_eqn)(context.get(), vector, &mut eqn) });
         found.map(|()| eqn).map_err(self.kernel.refused("find the completion event queue"))
     }
 

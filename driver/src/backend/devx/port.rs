@@ -64,6 +64,13 @@ pub(super) fn traffic_class(device: &str) -> Option<u8> {
     text.strip_prefix("Global tclass=")?.split_whitespace().next()?.parse().ok()
 }
 
+/// In Mb/s. The file reads like `2.5 Gb/sec (1X SDR)`, and has speeds that `ibv_port_attr` cannot hold.
+pub(super) fn speed(device: &str) -> Option<u32> {
+    let text = attribute(&Path::new(CLASS).join(device).join(format!("ports/{PORT}/rate")))?;
+    let gigabits: f64 = text.split_whitespace().next()?.parse().ok()?;
+    Some((gigabits * 1000.0) as u32)
+}
+
 fn gids(kernel: &Kernel) -> Result<Vec<GidEntry>> {
     let mut entries = Vec::<sys::ibv_gid_entry>::with_capacity(MOST_GIDS);
     let (query, size) = (kernel.context.api._ibv_query_gid_table, size_of::<sys::ibv_gid_entry>());

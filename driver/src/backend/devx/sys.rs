@@ -86,6 +86,7 @@ structures! {
         ops: [usize; 32],
         cmd_fd: c_int,
         async_fd: c_int,
+        num_comp_vectors: c_int,
     }
     struct ibv_pd "prefix" {
         context: *mut ibv_context,

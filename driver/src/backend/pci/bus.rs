@@ -52,6 +52,11 @@ pub(crate) trait Bus: Debug + Send + Sync {
         None
     }
 
+    /// The NUMA node that the function is attached to, if the machine has several.
+    fn numa_node(&self) -> Option<u32> {
+        None
+    }
+
     /// The I/O addresses that may be mapped.
     fn address_space(&self) -> Vec<Range<u64>>;
 

@@ -65,7 +65,8 @@ impl Function {
         let version =
             [InitialSeg::FW_REV_MAJOR, InitialSeg::FW_REV_MINOR, InitialSeg::FW_REV_SUBMINOR];
         let firmware = version.map(|part| self.register(part) as u16);
-        Ok(Identity { pci_device_id: self.config(PCI_DEVICE_ID)?, firmware })
+        let numa_node = self.bus.numa_node();
+        Ok(Identity { pci_device_id: self.config(PCI_DEVICE_ID)?, firmware, numa_node })
     }
 
     /// The address of a UAR that firmware has allocated.

@@ -17,6 +17,7 @@ mod object;
 mod pages;
 mod port;
 mod shared;
+mod speed;
 
 use std::sync::Arc;
 
@@ -109,12 +110,16 @@ impl Backend for Pci {
         Ok(Box::new(PciAttached::new(&self.firmware, memory)?))
     }
 
-    fn completion_eqn(&self) -> Result<u32> {
+    fn completion_eqn(&self, _vector: u32) -> Result<u32> {
         Ok(self.firmware.eqs.completions.number.into())
     }
 
     fn port(&self) -> Result<Port> {
         self.link.query(&self.firmware.queue)
+    }
+
+    fn link_speed(&self) -> Result<Option<u32>> {
+        self.link.speed(&self.firmware.queue)
     }
 
     fn pkeys(&self) -> Result<Vec<u16>> {

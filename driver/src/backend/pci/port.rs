@@ -6,15 +6,16 @@ use mlx5_prm::zerocopy::{FromBytes, IntoBytes};
 use mlx5_prm::{
     AccessRegisterOp, CapType, DeleteL2TableEntryIn, HcaCapUnion, MacAddressLayout,
     ModifyNicVportContextIn, ModifyVportStateIn, PaosReg, PmtuReg, PortStatus, PortType,
-    QueryHcaVportContextIn, QueryHcaVportGidIn, QueryHcaVportGidOut, QueryHcaVportPkeyIn,
-    QueryHcaVportPkeyOut, QueryNicVportContextIn, QueryVportStateIn, RegisterId, RoceL3Type,
-    RoceVersion, SetL2TableEntryIn, SetRoceAddressIn, VportAdminState, VportListType, VportStateOp,
-    u4, u24,
+    PtysProtocol, PtysReg, QueryHcaVportContextIn, QueryHcaVportGidIn, QueryHcaVportGidOut,
+    QueryHcaVportPkeyIn, QueryHcaVportPkeyOut, QueryNicVportContextIn, QueryVportStateIn,
+    RegisterId, RoceL3Type, RoceVersion, SetL2TableEntryIn, SetRoceAddressIn, VportAdminState,
+    VportListType, VportStateOp, u4, u24,
 };
 
 use super::boot::access_register;
 use super::command::CommandQueue;
 use super::firmware::Firmware;
+use super::speed::megabits;
 use crate::values::{
     Capabilities, Error, Feature, Gid, GidEntry, GidType, LinkLayer, Mtu, Port, PortState, Result,
     log,
@@ -89,6 +90,15 @@ impl Link {
         if let Self::Roce { has_l2_entry: true, .. } = self {
             let _ = firmware.queue.run(&DeleteL2TableEntryIn::new().with_table_index(L2_INDEX));
         }
+    }
+
+    pub(super) fn speed(self, queue: &CommandQueue) -> Result<Option<u32>> {
+        let question = PtysReg::new().with_local_port(PORT).with_proto_mask(match self {
+            Self::InfiniBand => PtysProtocol::INFINIBAND,
+            Self::Roce { .. } => PtysProtocol::ETHERNET,
+        });
+        let answer = access_register(queue, AccessRegisterOp::READ, RegisterId::PTYS, question)?;
+        Ok(megabits(&answer.with_proto_mask(question.proto_mask())))
     }
 
     pub(super) fn query(self, queue: &CommandQueue) -> Result<Port> {

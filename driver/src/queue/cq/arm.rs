@@ -25,14 +25,16 @@ pub(super) struct Alarm {
     /// count with which it last fired; that event is then still on its way to `signal`. Raisings
     /// are not counted singly, as those that stand for no event could bring the count round.
     events: u64,
+    /// The hub's count of lost events when the queue was last known to work.
+    losses: u64,
 }
 
 impl Cq {
     /// Prepares to sleep in an event loop of the caller's, and says whether sleeping is right.
     ///
     /// After `true`, the [descriptor](Cq::descriptor) becomes readable at the next completion that
-    /// `wake` asks for, or when the device fails; sometimes also for no reason. After `false`,
-    /// there is something to poll already. So no completion is ever slept through by this loop:
+    /// `wake` asks for, or when the queue or the device fails; sometimes also for no reason. After
+    /// `false`, there is something to poll already. So this loop never sleeps through a completion:
     ///
     /// ```
     /// use std::os::fd::BorrowedFd;
@@ -63,7 +65,10 @@ impl Cq {
         alarm.events = alarm.events.wrapping_add(alarm.signal.clear().min(1));
         let events = alarm.events;
         // After the clearing, which may have taken the one signal that a failure gives.
-        self.handle.device().check()?;
+        if let Err(error) = self.check() {
+            // What came just before the failure is still the caller's to poll.
+            return if self.has_entry() { Ok(false) } else { Err(error) };
+        }
 
         self.poller.ring.arm(events, wake == Wake::Solicited);
         Ok(!self.has_entry())
@@ -75,11 +80,25 @@ impl Cq {
         Ok(self.alarm()?.signal.as_fd())
     }
 
+    /// As [`Cq::health`], but it goes by events, and asks the device only if some have been lost.
+    fn check(&mut self) -> Result<()> {
+        let losses = self.handle.device().backend()?.hub().check_cq(self.number())?;
+        if losses != self.alarm()?.losses {
+            self.health()?;
+            self.alarm()?.losses = losses;
+        }
+        Ok(())
+    }
+
     /// Made on first use, so that a queue that is only polled costs no descriptor.
     fn alarm(&mut self) -> Result<&mut Alarm> {
         match &mut self.alarm {
             Some(alarm) => Ok(alarm),
-            none => Ok(none.insert(Alarm { signal: self.handle.0.object.subscribe()?, events: 0 })),
+            none => Ok(none.insert(Alarm {
+                signal: self.handle.0.object.subscribe()?,
+                events: 0,
+                losses: 0,
+            })),
         }
     }
 }

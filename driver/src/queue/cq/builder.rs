@@ -5,10 +5,10 @@ use std::sync::Arc;
 use mlx5_prm::{Cqc, CqeCompressionLayout, CqeSize, CreateCqIn};
 
 use super::{Cq, CqHandle, Shared};
-use crate::device::{Device, DmaBuffer, Record, Register, Uses};
+use crate::device::{Device, DmaBuffer, Exchangeable, Record, Register, Uses};
 use crate::ring::{CqRing, CqView};
 use crate::tracking::Poller;
-use crate::values::{Feature, Result, Subject, at_most, log2};
+use crate::values::{Capabilities, Error, Feature, Result, Subject, at_most, log2};
 
 /// The size of a completion queue's entries.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -18,6 +18,15 @@ pub enum EntrySize {
     Bytes64 = 64,
     /// Holds up to 64 bytes of data, and suits CPUs with cache lines of 128 bytes.
     Bytes128 = 128,
+}
+
+impl EntrySize {
+    pub(super) fn field(self) -> CqeSize {
+        match self {
+            Self::Bytes64 => CqeSize::BYTES_64,
+            Self::Bytes128 => CqeSize::BYTES_128,
+        }
+    }
 }
 
 /// The options of a [`Cq`].
@@ -38,6 +47,8 @@ pub struct CqBuilder {
     entry_size: EntrySize,
     compressed: bool,
     context: u64,
+    overcommit: bool,
+    vector: u32,
 }
 
 impl CqBuilder {
@@ -49,6 +60,8 @@ impl CqBuilder {
             entry_size: EntrySize::default(),
             compressed: false,
             context: 0,
+            overcommit: false,
+            vector: 0,
         }
     }
 
@@ -69,25 +82,38 @@ impl CqBuilder {
         Self { context, ..self }
     }
 
+    /// Admits any number of queues, whatever their depths add up to, as verbs does. Off by default.
+    ///
+    /// It is then for the caller to keep the unpolled completions within the capacity. If they pass
+    /// it, the CQ may overrun: it stops for good, its queues fail, and [`Cq::wait`] and [`Cq::health`]
+    /// give [`Error::CqOverrun`]. That loses completions, but touches no other memory.
+    pub fn overcommit(self, overcommit: bool) -> Self {
+        Self { overcommit, ..self }
+    }
+
+    /// Which of the device's [interrupts](Device::completion_vectors) announces its completions to
+    /// a sleeper. The default is 0. Polling does not use it.
+    pub fn vector(self, vector: u32) -> Self {
+        Self { vector, ..self }
+    }
+
     /// Creates the queue.
     pub fn create(&self) -> Result<Cq> {
         let Self { ref device, capacity, entry_size, compressed, .. } = *self;
         self.check()?;
-        let entries = (capacity + CqRing::SPARE + 1).next_power_of_two();
+        let entries = ring_entries(device.caps(), capacity)?;
         let entry_bytes = entry_size as usize;
         let buffer = DmaBuffer::new(device, entries as usize * entry_bytes, true)?;
         let (record, register) = (Record::new(device)?, Register::shared(device)?);
         let mut uses = Uses::new(device);
-        let (umem, (record_umem, record_offset)) = (uses.name(&buffer), uses.name(&record));
-        let view = CqView::new(buffer, record, entry_bytes, compressed);
+        let ring = Exchangeable::new(buffer.clone());
+        let (umem, (record_umem, record_offset)) = (uses.name(&ring), uses.name(&record));
+        let view = CqView::new(buffer, record.clone(), entry_bytes, compressed);
 
         let mut context = Cqc::new()
             .with_log_cq_size(log2(entries))
-            .with_cqe_sz(match entry_size {
-                EntrySize::Bytes64 => CqeSize::BYTES_64,
-                EntrySize::Bytes128 => CqeSize::BYTES_128,
-            })
-            .with_c_eqn_or_apu_element(device.completion_eqn()?)
+            .with_cqe_sz(entry_size.field())
+            .with_c_eqn_or_apu_element(device.completion_eqn(self.vector)?)
             .with_uar_page(uses.name(&register))
             .with_dbr_umem_id(record_umem)
             .with_dbr_addr(record_offset);
@@ -101,7 +127,11 @@ impl CqBuilder {
         let number = output.cqn().value();
         device.set_context(Subject::Cq(number), self.context);
         let poller = Poller::new(view, number, register);
-        let shared = Shared { object, number, entry_size, compressed, roster: poller.roster() };
+        let roster = poller.roster();
+        if self.overcommit {
+            roster.overcommit();
+        }
+        let shared = Shared { object, number, entry_size, compressed, roster, ring, record };
         Ok(Cq { poller, handle: CqHandle(Arc::new(shared)), alarm: None })
     }
 
@@ -114,9 +144,18 @@ impl CqBuilder {
                 EntrySize::Bytes128 => Feature::Compression128,
             })?;
         }
-        // The 24-bit consumer index must tell one lap from the next.
-        let entries = caps.general().log_max_cq_sz().count().min(1 << 23);
-        let most = entries.saturating_sub((CqRing::SPARE + 1).into());
-        at_most("the CQ's capacity", self.capacity.into(), most, "log_max_cq_sz")
+        match self.device.completion_vectors() {
+            count if self.vector < count => Ok(()),
+            count => Err(Error::over_limit("vector", self.vector.into(), (count - 1).into(), None)),
+        }
     }
+}
+
+/// How many entries a ring needs for `capacity` completions.
+pub(super) fn ring_entries(caps: &Capabilities, capacity: u32) -> Result<u32> {
+    // The 24-bit consumer index must tell one lap from the next.
+    let entries = caps.general().log_max_cq_sz().count().min(1 << 23);
+    let most = entries.saturating_sub((CqRing::SPARE + 1).into());
+    at_most("the CQ's capacity", capacity.into(), most, "log_max_cq_sz")?;
+    Ok((capacity + CqRing::SPARE + 1).next_power_of_two())
 }

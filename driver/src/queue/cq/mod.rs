@@ -4,8 +4,11 @@ mod arm;
 mod builder;
 mod claim;
 mod poll;
+mod resize;
 
 use std::sync::Arc;
+
+use mlx5_prm::{CqStatus, QueryCqIn};
 
 pub use arm::Wake;
 pub use builder::{CqBuilder, EntrySize};
@@ -13,16 +16,17 @@ pub(crate) use claim::Claim;
 pub use poll::Poll;
 
 use self::arm::Alarm;
-use crate::device::{Dependency, Device, FirmwareObject, Holding};
-use crate::ring::CqMemory;
+use crate::device::{Dependency, Device, DmaBuffer, Exchangeable, FirmwareObject, Holding, Record};
+use crate::ring::{CqMemory, CqRing};
 use crate::tracking::{Poller, Roster};
-use crate::values::Result;
+use crate::values::{Error, Result};
 
 /// A completion queue, which any number of queues may share.
 ///
-/// It cannot overrun: each queue reserves an entry for every request that it can have outstanding,
-/// and is refused at creation if there are not enough. The one exception is a flood of empty
-/// messages for a [message-based](crate::Topology::MessageBased) inbox, as those take no buffer.
+/// By default it cannot overrun: each queue reserves an entry for every request that it can have
+/// outstanding, and is refused at creation if there are not enough. The one exception is a flood of
+/// empty messages for a [message-based](crate::Topology::MessageBased) inbox, as those take no buffer.
+/// To make room for more queues, [resize](Cq::resize) it, or [overcommit](CqBuilder::overcommit) it.
 ///
 /// ```
 /// use mlx5::{Cq, Device};
@@ -62,12 +66,27 @@ impl Cq {
 
     /// How many completions it holds; at least what was asked for.
     pub fn capacity(&self) -> u32 {
-        self.handle.0.roster.capacity()
+        self.memory().entries - CqRing::SPARE
     }
 
     /// The device's number for it.
     pub fn number(&self) -> u32 {
         self.handle.0.number
+    }
+
+    /// Asks the device whether it still works. A poll cannot tell that from an empty queue.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::CqOverrun`] or [`Error::CqFatal`] if it has stopped, or the device's own failure.
+    /// What it had completed before can still be polled.
+    pub fn health(&self) -> Result<()> {
+        let answer = self.handle.object().query(&QueryCqIn::new().with_cqn(self.handle.id()))?;
+        match answer.cq_context().status() {
+            CqStatus::OK => Ok(()),
+            CqStatus::OVERFLOW => Err(Error::CqOverrun { cq: self.number() }),
+            _ => Err(Error::CqFatal { cq: self.number() }),
+        }
     }
 
     /// Whether there is something to poll.
@@ -92,6 +111,9 @@ struct Shared {
     entry_size: EntrySize,
     compressed: bool,
     roster: Arc<Roster>,
+    /// Shared with `object`, which keeps every ring that the device may have.
+    ring: Exchangeable<DmaBuffer>,
+    record: Record,
 }
 
 impl CqHandle {
@@ -122,9 +144,7 @@ impl CqHandle {
     /// Refuses a CQ of another device.
     pub(crate) fn check_on(&self, device: &Device) -> Result<()> {
         if self.device() != device {
-            return Err(crate::values::Error::invalid(
-                "the CQ and the PD belong to different devices",
-            ));
+            return Err(Error::invalid("the CQ and the PD belong to different devices"));
         }
         Ok(())
     }

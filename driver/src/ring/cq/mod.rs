@@ -2,6 +2,7 @@
 
 mod entry;
 mod memory;
+mod resize;
 mod view;
 
 use std::ptr;

@@ -53,6 +53,29 @@ impl CqView {
         self.window_start = ring.window_start();
         ring
     }
+
+    /// Prepares the ring that fills `buffer` to take over from `ring`, whose doorbell record this is.
+    ///
+    /// # Safety
+    ///
+    /// The device must not know the buffer yet.
+    pub(crate) unsafe fn after(ring: &CqRing, buffer: DmaBuffer, record: Record) -> Self {
+        let entries = (buffer.len() / ring.memory().entry_bytes) as u32;
+        // SAFETY: that many lie within the buffer.
+        let memory = unsafe { ring.prepare(buffer.as_ptr(), entries) };
+        Self { memory, window_start: ring.window_start(), _owners: (buffer, record) }
+    }
+
+    /// Moves `ring` here, and says whether it has: not until the device has ended its present one.
+    ///
+    /// # Safety
+    ///
+    /// The view must be from [`CqView::after`] of this ring, which has not been polled since. No other
+    /// thread may be looking at it. Once it has moved, it must not be used when the view is gone.
+    pub(crate) unsafe fn take_over(&self, ring: &mut CqRing) -> bool {
+        // SAFETY: the view keeps what `prepare` described.
+        unsafe { ring.move_to(self.memory) }
+    }
 }
 
 impl Extent for CqView {
