@@ -28,6 +28,7 @@ fn main() -> Result<()> {
         "dma_buf" => memory::dma_buf,
         "huge_pages" => memory::huge_pages,
         "own_memory" => memory::own_memory,
+        "mapped_file" => memory::mapped_file,
         "read_only" => memory::read_only,
         "stale_keys" => keys::stale_keys,
         "events" => lifetime::events,

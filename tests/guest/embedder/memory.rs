@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::ptr::NonNull;
 
 use anyhow::{Result, ensure};
-use mlx5::{Access, ExternalRegion, HugePage, Pd, Region};
+use mlx5::{Access, ExternalRegion, HugePage, Pd, Region, RegionBuilder};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
 use crate::{Link, random_bytes};
@@ -31,6 +31,19 @@ pub(crate) fn dma_buf(pd: &Pd, peer: &Pd) -> Result<()> {
     fcntl_add_seals(&file, SealFlags::SHRINK)?;
     let region =
         ExternalRegion::from_dma_buf(pd, export(&file)?, OFFSET as u64, LEN, Access::REMOTE)?;
+    let written = Link::new(peer, pd)?.fill(region.remote())?;
+    let mut memory = vec![0; WHOLE];
+    file.read_exact_at(&mut memory, 0)?;
+    holds_only(&memory, &written)
+}
+
+/// A file is registered at a chosen address, and written through its share on the other card.
+pub(crate) fn mapped_file(pd: &Pd, peer: &Pd) -> Result<()> {
+    let file = File::from(memfd_create("mapped", MemfdFlags::empty())?);
+    file.set_len(WHOLE as u64)?;
+    let builder = RegionBuilder::new(peer, Access::REMOTE).address(OFFSET as u64);
+    let region = builder.map_file(&file, OFFSET as u64, LEN)?.share(pd, Access::REMOTE)?;
+    ensure!(region.remote().address() == OFFSET as u64, "the share has another address");
     let written = Link::new(peer, pd)?.fill(region.remote())?;
     let mut memory = vec![0; WHOLE];
     file.read_exact_at(&mut memory, 0)?;

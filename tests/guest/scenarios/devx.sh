@@ -17,7 +17,7 @@ check transfer_engine between "transfer_engine source --devices mlx5_0 mlx5_1 --
 check transfer_engine_failed_over grep -q 'go over the other rail' /tmp/server
 check multi_lane prints 'all intact' limited multi_lane mlx5_0
 
-for case in adopt vectors own_memory read_only huge_pages dma_buf stale_keys events shared_events fork killed; do
+for case in adopt mapped_file vectors own_memory read_only huge_pages dma_buf stale_keys events shared_events fork killed; do
     check $case limited embedder $case mlx5_0 mlx5_1
 done
 

@@ -24,7 +24,7 @@ else
     check selftest selftest "$second" "$first"
     check probe probe "$first" "$second"
 fi
-for case in own_memory read_only huge_pages events fork killed; do
+for case in own_memory mapped_file read_only huge_pages events fork killed; do
     check $case limited embedder $case "$second" "$first"
 done
 check vectors limited embedder vectors "$first" "$second"
