@@ -7,6 +7,7 @@
 //! | [`QpBuilder`], [`Qp`], [`Request`] | RC, UD and DC queues, and what is posted to them |
 //! | [`RecvQueue`], [`Srq`], [`Inbox`] | Receiving |
 //! | [`Cq`] | Completions |
+//! | [`cm`] | Connecting by socket address |
 //! | [`replay`] | Failover |
 //! | [`raw`], [`prm`] | The `unsafe` rings beneath, and the hardware's layouts |
 //!
@@ -63,7 +64,7 @@ pub use queue::qp::{
 };
 pub use queue::recv::{Inbox, RecvBatch, RecvQueue, Srq, SrqBuilder, SrqHandle};
 pub use ring::{Buffers, Inline, InlineList, Masked, Payload, Request, op};
-pub use service::{Lane, QpLane, put_notify, replay};
+pub use service::{Lane, QpLane, cm, put_notify, replay};
 pub use tracking::{Completion, CompletionKind, Message, Sender};
 pub use values::{
     Access, Capabilities, CapabilitySet, CompletionError, Dc, Denial, Detail, Endpoint, Error,

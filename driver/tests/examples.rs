@@ -68,3 +68,16 @@ fn transfer_engine_as_two_processes() {
         assert_eq!(sent.contains("go over the other rail"), !failure.is_empty(), "{sent}");
     }
 }
+
+#[test]
+fn rping_as_two_processes() {
+    let mut server = Example::start("rping", &["-s", "--device", "sim,udp"]);
+    let line = server.line();
+    let address = line.split(' ').nth(2).unwrap();
+    let arguments = ["-c", "-a", address, "-C", "200", "-S", "5000", "--device", "sim,udp"];
+    assert_eq!(
+        Example::start("rping", &arguments).finish(),
+        "200 pings of 5000 bytes, all intact\n"
+    );
+    assert_eq!(server.finish(), "served 200 pings\n");
+}

@@ -19,6 +19,7 @@
 //! # Ok::<(), mlx5::Error>(())
 //! ```
 
+mod cm;
 mod datagram;
 mod memory;
 mod ordering;
@@ -29,7 +30,7 @@ mod rig;
 
 use mlx5::{Device, Error};
 
-use crate::rig::Rig;
+use crate::rig::{Rig, Skip};
 
 /// One check. Its name is stable.
 #[derive(Clone, Copy, Debug)]
@@ -59,6 +60,7 @@ const CHECKS: &[Check] = checks![
     receive::srq_message_based,
     receive::scatter_to_cqe,
     receive::cqe_compression,
+    cm::cm_connect,
     datagram::ud_send,
     datagram::dc_write,
     datagram::dc_send,
@@ -96,7 +98,7 @@ impl Check {
 pub enum Outcome {
     /// With what it verified.
     Passed(String),
-    /// With the capability that a device lacks.
+    /// With the capability that a device lacks, or what the host lacks.
     Skipped(String),
     /// With what went wrong.
     Failed(String),
@@ -132,6 +134,7 @@ impl SelfTest {
             Err(error) if matches!(error.downcast_ref(), Some(Error::Unsupported { .. })) => {
                 Outcome::Skipped(error.to_string())
             }
+            Err(error) if error.is::<Skip>() => Outcome::Skipped(error.to_string()),
             Err(error) => Outcome::Failed(format!("{error:#}")),
         }
     }

@@ -1,5 +1,6 @@
 //! What the checks share: two ends, waiting with a limit, and data that can be told apart.
 
+use std::fmt;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -12,6 +13,16 @@ use mlx5::{
 /// Longer than a connection's retries take.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(15);
 pub(crate) const MEMORY: usize = 256 << 10;
+
+/// As an error, skips a check for this reason.
+#[derive(Debug)]
+pub(crate) struct Skip(pub(crate) String);
+
+impl fmt::Display for Skip {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
 
 /// The two protection domains between which all traffic flows.
 #[derive(Debug)]

@@ -13,9 +13,14 @@ fn a_check_that_moves_data_fails_when_the_link_corrupts_one_byte() {
         let functions = [0; 2].map(|_| fabric.add(Profile::cx8()));
         let [near, far] = functions.each_ref().map(|function| Device::on_sim(function).unwrap());
         let test = SelfTest::between(&near, &far).unwrap();
-        // The five packets of that check's first write are meant to be overwritten.
-        let spared = if check.name() == "ordering_fence" { 5 } else { 0 };
-        functions[0].add_link_fault(LinkFault::corrupt().after(spared));
+        let fault = match check.name() {
+            // The five packets of its first write are meant to be overwritten.
+            "ordering_fence" => LinkFault::corrupt().after(5),
+            // A management datagram has bytes that nobody reads, and is sent again if it is lost.
+            "cm_connect" => LinkFault::corrupt().after(5).repeated(),
+            _ => LinkFault::corrupt(),
+        };
+        functions[0].add_link_fault(fault);
         let outcome = test.run(check);
         assert!(matches!(outcome, Outcome::Failed(_)), "{}: {outcome:?}", check.name());
     }

@@ -5,6 +5,7 @@
 //! registered in its protection domain.
 
 pub(crate) mod barrier;
+pub(crate) mod cm;
 pub(crate) mod devx;
 pub(crate) mod hub;
 mod mapping;
@@ -30,7 +31,7 @@ pub(crate) use self::mapping::{Span, UarPage, check_len, for_good};
 pub(crate) use self::memory::{Attached, Domain, Keys, Memory};
 #[cfg(feature = "tokio")]
 pub(crate) use self::signal::readable;
-pub(crate) use self::signal::{Signal, deadline, wait_readable};
+pub(crate) use self::signal::{Signal, deadline, wait_any, wait_readable};
 pub use self::sysfs::DeviceInfo;
 pub(crate) use self::sysfs::Identity;
 use crate::values::{Error, Gid, LocalAddress, Port, Result, log};
@@ -97,6 +98,11 @@ pub(crate) trait Backend: Debug + Send + Sync {
 
     /// The next hop's MAC for `remote`, whose owner says that its own is `claimed`.
     fn resolve_mac(&self, local: &LocalAddress, remote: Gid, claimed: [u8; 6]) -> Result<[u8; 6]>;
+
+    /// The kernel's connection manager. Where there is none, QP 1 is ours to create.
+    fn connection_manager(&self) -> Option<&dyn cm::Manager> {
+        None
+    }
 
     /// Where the device's events arrive, and its failure is recorded.
     fn hub(&self) -> &EventHub;

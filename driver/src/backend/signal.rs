@@ -43,10 +43,19 @@ pub(crate) fn deadline(timeout: Option<Duration>) -> Option<Instant> {
 
 /// Sleeps until `fd` is readable or `deadline` has passed, and says whether it is readable.
 pub(crate) fn wait_readable(fd: BorrowedFd<'_>, deadline: Option<Instant>) -> Result<bool> {
+    wait_any([fd], deadline)
+}
+
+/// The same for any one of `fds`.
+pub(crate) fn wait_any<const N: usize>(
+    fds: [BorrowedFd<'_>; N],
+    deadline: Option<Instant>,
+) -> Result<bool> {
+    let mut fds = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
     loop {
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let left = left.and_then(|left| Timespec::try_from(left).ok());
-        match poll(&mut [PollFd::new(&fd, PollFlags::IN)], left.as_ref()) {
+        match poll(&mut fds, left.as_ref()) {
             Err(Errno::INTR) => {}
             ready => return ready.map(|n| n > 0).map_err(Error::io("wait for an event")),
         }

@@ -13,7 +13,8 @@ mod port;
 mod site;
 mod uses;
 
-use std::sync::Arc;
+use std::any::Any;
+use std::sync::{Arc, Mutex, Weak};
 use std::{fmt, mem, process};
 
 pub(crate) use dma::DmaBuffer;
@@ -48,6 +49,9 @@ use crate::values::{Capabilities, Error, Result};
 #[derive(Clone)]
 pub struct Device(Arc<Inner>);
 
+/// Where the layers above find the connection manager that runs on a device.
+type ManagerSlot = Mutex<Option<Weak<dyn Any + Send + Sync>>>;
+
 struct Inner {
     name: String,
     identity: Identity,
@@ -55,6 +59,7 @@ struct Inner {
     site: site::Memo,
     chunks: Chunks,
     doorbells: Doorbells,
+    manager: ManagerSlot,
     backend: Arc<dyn Backend>,
     /// The process that opened it.
     process: u32,
@@ -91,6 +96,7 @@ impl Device {
             site: site::Memo::default(),
             chunks: Chunks::default(),
             doorbells: Doorbells::new(options.blueflame_qps),
+            manager: Mutex::default(),
             backend,
             process,
         })))
@@ -140,6 +146,10 @@ impl Device {
     /// Fails if the device is already known to have.
     pub(crate) fn check(&self) -> Result<()> {
         self.0.backend.hub().check()
+    }
+
+    pub(crate) fn manager_slot(&self) -> &ManagerSlot {
+        &self.0.manager
     }
 
     pub(crate) fn backend(&self) -> Result<&dyn Backend> {

@@ -38,7 +38,11 @@ impl Default for OpenOptions {
     fn default() -> Self {
         Self {
             blueflame_qps: 32,
-            pci: Settings { command_timeout: Duration::from_secs(60), ip_address: None },
+            pci: Settings {
+                command_timeout: Duration::from_secs(60),
+                ip_address: None,
+                neighbours: Default::default(),
+            },
         }
     }
 }
@@ -60,6 +64,16 @@ impl OpenOptions {
     /// that talks over UDP always has the address of its socket.
     pub fn ip_address(mut self, address: IpAddr) -> Self {
         self.pci.ip_address = Some(address);
+        self
+    }
+
+    /// The MAC to which packets for `address` go on RoCE: the peer's own, or a router's. Call it
+    /// once for each peer.
+    ///
+    /// The driver has no ARP. The [connection manager](crate::cm) needs this for every peer, also
+    /// to answer it, unless the peer's IPv6 address is derived from its MAC or it is another model.
+    pub fn neighbour(mut self, address: IpAddr, mac: [u8; 6]) -> Self {
+        self.pci.neighbours.insert(address.into(), mac);
         self
     }
 

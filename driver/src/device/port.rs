@@ -2,8 +2,11 @@
 
 use std::sync::Arc;
 
+use mlx5_prm::{GlobalIdentifier, QueryHcaVportContextIn, QueryNicVportContextIn};
+
 use super::Device;
 use super::site::Site;
+use crate::backend::typed;
 use crate::values::{Error, Gid, GidType, LocalAddress, Port, PortState, Result};
 
 impl Device {
@@ -30,6 +33,21 @@ impl Device {
     pub(crate) fn local_address(&self, gid_index: Option<u8>) -> Result<(LocalAddress, Arc<Site>)> {
         let port = self.backend()?.port()?;
         Ok((port.address(gid_index)?, self.site(&port)?))
+    }
+
+    /// The GUID by which peers tell this function from others. One that was given none, as virtual
+    /// functions often are, goes by its port's.
+    pub(crate) fn node_guid(&self, local: &LocalAddress) -> Result<u64> {
+        let backend = self.backend()?;
+        let run = |input: &[u8], output: &mut [u8]| backend.general(input, output);
+        let (guid, port) = if local.gid_type == GidType::InfiniBand {
+            let (_, answer) = typed(&QueryHcaVportContextIn::new(), &[], run)?;
+            (answer.hca_vport_context().node_guid(), local.gid)
+        } else {
+            let (_, answer) = typed(&QueryNicVportContextIn::new(), &[], run)?;
+            (answer.nic_vport_context().node_guid(), Gid::link_local(local.mac))
+        };
+        Ok(if guid == 0 { GlobalIdentifier::from_array(port.0).interface_id() } else { guid })
     }
 
     /// The destination MAC for packets from `local` to `remote`; zeros on InfiniBand.

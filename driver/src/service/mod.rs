@@ -1,5 +1,6 @@
-//! What is built on the queues: failover, lanes and waiting.
+//! What is built on the queues: connection management, failover, lanes and waiting.
 
+pub mod cm;
 mod lanes;
 pub mod replay;
 mod wait;

@@ -38,7 +38,9 @@ pub enum ErrorKind {
     PermissionDenied,
     /// The port has no usable address, or no way to the peer.
     Unreachable,
-    /// The device did not answer in time.
+    /// A peer refused to connect.
+    Rejected,
+    /// The device, or a peer, did not answer in time.
     TimedOut,
     /// The device has failed, or belongs to the parent process. Open it again.
     DeviceLost,
@@ -221,6 +223,7 @@ impl Error {
                 ErrorKind::PermissionDenied
             }
             Self::Address(_) => ErrorKind::Unreachable,
+            Self::Rejected { .. } => ErrorKind::Rejected,
             Self::Timeout { .. } => ErrorKind::TimedOut,
             Self::Fatal(_) | Self::Forked => ErrorKind::DeviceLost,
             Self::CqOverrun { .. } | Self::CqFatal { .. } => ErrorKind::CqStopped,

@@ -1,10 +1,11 @@
 //! What can go wrong on the control path.
 
 use std::io;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use mlx5_prm::explain::CommandFailure;
-use mlx5_prm::{CommandOpcode, CommandStatus, DeliveryStatus, HealthSyndrome};
+use mlx5_prm::{CmRejectReason, CommandOpcode, CommandStatus, DeliveryStatus, HealthSyndrome};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
@@ -52,7 +53,7 @@ pub enum Error {
         opcode: CommandOpcode,
     },
 
-    /// The device did not answer in time.
+    /// The device, or a peer, did not answer in time.
     #[error("{operation} did not finish within {after:?}")]
     #[non_exhaustive]
     Timeout {
@@ -97,7 +98,7 @@ pub enum Error {
     /// A library of rdma-core could not be loaded, or is too old.
     #[error(
         "cannot use {library}: {reason}; install rdma-core 44 or later (Debian and Ubuntu: \
-         libibverbs1 and ibverbs-providers; RHEL and Fedora: libibverbs)"
+         libibverbs1, ibverbs-providers and librdmacm1; RHEL and Fedora: libibverbs and librdmacm)"
     )]
     #[non_exhaustive]
     MissingLibrary {
@@ -158,6 +159,18 @@ pub enum Error {
     #[error("{0}")]
     Address(String),
 
+    /// A peer refused a [`Connector`](crate::cm::Connector)'s request.
+    #[error("{peer} refused the request: {}", why_rejected(*reason))]
+    #[non_exhaustive]
+    Rejected {
+        /// Whom it was sent to.
+        peer: SocketAddr,
+        /// `CONSUMER` if the peer's program refused, and `INVALID_SERVICE_ID` if nothing listens.
+        reason: CmRejectReason,
+        /// What the peer's program sent with its refusal, padded with zeros.
+        private_data: Vec<u8>,
+    },
+
     /// A request was refused. Only `?` turns a [`PostError`] into this.
     #[error(transparent)]
     Post(#[from] PostError),
@@ -191,6 +204,18 @@ pub enum Error {
         /// What the system said.
         cause: io::Error,
     },
+}
+
+fn why_rejected(reason: CmRejectReason) -> String {
+    match reason {
+        CmRejectReason::CONSUMER => "its program does not accept it".into(),
+        CmRejectReason::INVALID_SERVICE_ID => "nothing listens on that port".into(),
+        CmRejectReason::INVALID_MTU => "its MTU is smaller; create the QP with that one".into(),
+        CmRejectReason::STALE_CONNECTION => {
+            "an earlier connection still had the number of one of the QPs; try again".into()
+        }
+        other => other.to_string(),
+    }
 }
 
 /// How a device failed.

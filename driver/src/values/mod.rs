@@ -3,6 +3,7 @@
 mod access;
 mod bytes;
 mod caps;
+pub(crate) mod cm;
 mod detail;
 mod endpoint;
 mod error;

@@ -1,7 +1,7 @@
 //! The port, and the addresses at which it can be reached.
 
 use std::fmt;
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr};
 
 use crate::values::{Error, Result};
 
@@ -30,6 +30,22 @@ impl Gid {
     fn is_link_local(self) -> bool {
         let address = Ipv6Addr::from(self.0);
         address.to_ipv4_mapped().map_or(address.is_unicast_link_local(), |v4| v4.is_link_local())
+    }
+}
+
+/// The address that it stands for on RoCE v2.
+impl From<Gid> for IpAddr {
+    fn from(gid: Gid) -> Self {
+        Ipv6Addr::from(gid.0).to_canonical()
+    }
+}
+
+impl From<IpAddr> for Gid {
+    fn from(address: IpAddr) -> Self {
+        Self(match address {
+            IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
+            IpAddr::V6(address) => address.octets(),
+        })
     }
 }
 

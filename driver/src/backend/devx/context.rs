@@ -167,7 +167,7 @@ impl Drop for DeviceList {
 /// # Safety
 ///
 /// `device` must be alive.
-unsafe fn name_of(api: &Api, device: *mut ibv_device) -> String {
+pub(super) unsafe fn name_of(api: &Api, device: *mut ibv_device) -> String {
     // SAFETY: a device's name is a C string within it.
     unsafe { CStr::from_ptr((api.ibv_get_device_name)(device)) }.to_string_lossy().into()
 }

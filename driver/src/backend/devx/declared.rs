@@ -4,7 +4,8 @@
 
 use std::fmt::Write;
 
-use super::sys::{CONSTANTS, FUNCTIONS, STRUCTURES, Structure};
+use super::rdmacm;
+use super::sys::{self, Structure};
 
 fn c_type(rust: &str) -> String {
     let rust = rust.trim();
@@ -24,9 +25,11 @@ fn c_type(rust: &str) -> String {
 }
 
 fn assertions() -> Result<String, std::fmt::Error> {
-    let mut c = String::from("#include <infiniband/mlx5dv.h>\n");
+    let mut c = String::from("#include <infiniband/mlx5dv.h>\n#include <rdma/rdma_cma.h>\n");
+    let functions = [sys::FUNCTIONS, rdmacm::FUNCTIONS].concat();
     c += "#define HOLDS(...) _Static_assert(__VA_ARGS__, #__VA_ARGS__)\n";
-    for Structure { name, size, extent, fields } in STRUCTURES {
+    for Structure { name, size, extent, fields } in sys::STRUCTURES.iter().chain(rdmacm::STRUCTURES)
+    {
         let relation = if extent.is_empty() { "==" } else { ">=" };
         writeln!(c, "HOLDS(sizeof(struct {name}) {relation} {size});")?;
         for (field, offset, size) in *fields {
@@ -34,7 +37,7 @@ fn assertions() -> Result<String, std::fmt::Error> {
             writeln!(c, "HOLDS(sizeof(((struct {name} *)0)->{field}) == {size});")?;
         }
     }
-    for (name, value) in CONSTANTS {
+    for (name, value) in sys::CONSTANTS.iter().chain(rdmacm::CONSTANTS) {
         match *name {
             "MLX5DV_UAR_ALLOC_TYPE_NC_DEDICATED" => {
                 writeln!(c, "#ifdef {name}\nHOLDS({name} == {value}u);\n#endif")
@@ -42,13 +45,14 @@ fn assertions() -> Result<String, std::fmt::Error> {
             _ => writeln!(c, "HOLDS({name} == {value}u);"),
         }?;
     }
-    for (name, result, arguments) in FUNCTIONS {
+    for (name, result, arguments) in &functions {
         let arguments: Vec<_> = arguments.iter().map(|argument| c_type(argument)).collect();
-        let ours = format!("{} ({})", c_type(result), arguments.join(", "));
+        let arguments = if arguments.is_empty() { c_type("") } else { arguments.join(", ") };
+        let ours = format!("{} ({arguments})", c_type(result));
         writeln!(c, "HOLDS(__builtin_types_compatible_p(__typeof__({name}), {ours}));")?;
     }
     // Linking this shows that the libraries export them.
-    let names = Vec::from_iter(FUNCTIONS.iter().map(|(name, ..)| *name));
+    let names = Vec::from_iter(functions.iter().map(|(name, ..)| *name));
     writeln!(c, "void *exported[] = {{{}}};\nint main(void) {{}}", names.join(", "))?;
     Ok(c)
 }

@@ -1,10 +1,13 @@
 //! The back end that shares a device with the kernel's driver, through libibverbs and libmlx5.
 //!
 //! [`sys`] declares the libraries and [`context`] opens a device with them; [`object`],
-//! [`memory`], [`port`] and [`events`] do the rest.
+//! [`memory`], [`port`] and [`events`] do the rest. [`rdmacm`] declares librdmacm, which [`cm_id`]
+//! makes safe and [`cm`] uses.
 
 #![allow(unsafe_code)]
 
+mod cm;
+mod cm_id;
 mod context;
 mod counters;
 #[cfg(test)]
@@ -13,6 +16,7 @@ mod events;
 mod memory;
 mod object;
 mod port;
+mod rdmacm;
 mod sys;
 
 use std::ffi::c_void;
@@ -26,6 +30,7 @@ use self::events::Listener;
 pub(crate) use self::memory::verbs_region;
 use self::memory::{DevxAttached, DevxDomain};
 use self::object::{DevxObject, Kernel, Owned};
+use super::cm::Manager;
 use super::hub::EventHub;
 use super::{Attached, Backend, Domain, RawObject, Resource, Server, Span, UarPage};
 use crate::backend::{Writers, typed};
@@ -188,6 +193,10 @@ impl Backend for Devx {
 
     fn resolve_mac(&self, local: &LocalAddress, remote: Gid, _: [u8; 6]) -> Result<[u8; 6]> {
         self.with_own_pd(|pd| port::resolve_mac(&self.kernel, pd, local, remote))
+    }
+
+    fn connection_manager(&self) -> Option<&dyn Manager> {
+        Some(&self.kernel)
     }
 
     fn hub(&self) -> &EventHub {

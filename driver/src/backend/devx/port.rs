@@ -95,11 +95,23 @@ fn gids(kernel: &Kernel) -> Result<Vec<GidEntry>> {
     Ok(usable.collect())
 }
 
-/// The MAC of the network interface that a GID belongs to, if it is in our namespace.
-fn mac(device: &str, gid_index: u8) -> Option<[u8; 6]> {
+/// An attribute of the network interface that a GID belongs to, if that is in our namespace.
+fn of_interface(device: &str, gid_index: u8, name: &str) -> Option<String> {
     let file = format!("ports/{PORT}/gid_attrs/ndevs/{gid_index}");
     let interface = attribute(&Path::new(CLASS).join(device).join(file))?;
-    let text = attribute(&Path::new("/sys/class/net").join(interface).join("address"))?;
+    attribute(&Path::new("/sys/class/net").join(interface).join(name))
+}
+
+/// The index of the interface that has `gid`, or else of that of the default GID; 0 if unknown.
+pub(super) fn interface_index(kernel: &Kernel, gid: Gid) -> Result<u32> {
+    let port = query(kernel)?;
+    let entry = port.gids.iter().copied().find(|entry| entry.gid == gid).or(port.default_gid());
+    let text = entry.and_then(|entry| of_interface(&kernel.context.name, entry.index, "ifindex"));
+    Ok(text.and_then(|text| text.parse().ok()).unwrap_or(0))
+}
+
+fn mac(device: &str, gid_index: u8) -> Option<[u8; 6]> {
+    let text = of_interface(device, gid_index, "address")?;
     let bytes: Option<Vec<_>> =
         text.split(':').map(|byte| u8::from_str_radix(byte, 16).ok()).collect();
     bytes?.try_into().ok()

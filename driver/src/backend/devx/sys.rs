@@ -80,6 +80,8 @@ macro_rules! functions {
     };
 }
 
+pub(super) use {constants, functions, structures};
+
 structures! {
     struct ibv_context "prefix" {
         device: *mut ibv_device,
@@ -358,13 +360,13 @@ impl Api {
 }
 
 /// A library is never unloaded: libibverbs keeps pointers into its providers.
-fn open(name: &'static str) -> Result<&'static Library> {
+pub(super) fn open(name: &'static str) -> Result<&'static Library> {
     // SAFETY: the libraries' initializers only register providers.
     let library = unsafe { Library::new(name) }.map_err(missing(name))?;
     Ok(Box::leak(Box::new(library)))
 }
 
-fn missing(library: &'static str) -> impl Fn(libloading::Error) -> Error {
+pub(super) fn missing(library: &'static str) -> impl Fn(libloading::Error) -> Error {
     move |error| {
         let reason = std::error::Error::source(&error).unwrap_or(&error).to_string();
         Error::MissingLibrary { library, reason }

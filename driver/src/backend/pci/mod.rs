@@ -19,6 +19,7 @@ mod port;
 mod shared;
 mod speed;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use mlx5_prm::{AllocPdIn, AllocUarIn};
@@ -38,6 +39,7 @@ use crate::values::{Error, Gid, LocalAddress, Port, Result};
 pub(crate) struct Settings {
     pub(crate) command_timeout: std::time::Duration,
     pub(crate) ip_address: Option<std::net::IpAddr>,
+    pub(crate) neighbours: HashMap<Gid, [u8; 6]>,
 }
 
 /// A UAR's other two BlueFlame registers are for the fast path, which no driver uses.
@@ -47,6 +49,7 @@ const REGISTERS_PER_UAR: usize = 2;
 pub(crate) struct Pci {
     firmware: Arc<Firmware>,
     link: Link,
+    neighbours: HashMap<Gid, [u8; 6]>,
     server: Server,
 }
 
@@ -57,7 +60,8 @@ impl Pci {
         let served = firmware.clone();
         let server = Server::spawn(move || served.serve())?;
         // From here on any command may need pages, which the thread gives.
-        let mut pci = Self { firmware, link: Link::InfiniBand, server };
+        let neighbours = options.neighbours.clone();
+        let mut pci = Self { firmware, link: Link::InfiniBand, neighbours, server };
         pci.link = Link::open(&pci.firmware, options.ip_address)?;
         Ok(pci)
     }
@@ -129,12 +133,14 @@ impl Backend for Pci {
     fn resolve_mac(&self, local: &LocalAddress, remote: Gid, claimed: [u8; 6]) -> Result<[u8; 6]> {
         (Some(claimed).filter(|&mac| mac != [0; 6]))
             .or_else(|| (remote == local.gid).then_some(local.mac))
+            .or_else(|| self.neighbours.get(&remote).copied())
             .or_else(|| self.firmware.function().bus.neighbour(remote))
             .or_else(|| remote.embedded_mac(local.gid))
             .ok_or_else(|| {
                 Error::Address(format!(
                     "the endpoint at {remote} has no MAC address, and without a kernel there is no \
-                     way to find it; set the endpoint's `mac` to the peer's or the router's"
+                     way to find it; set the endpoint's `mac` to the peer's or the router's, or \
+                     give it to `OpenOptions::neighbour`"
                 ))
             })
     }

@@ -64,11 +64,7 @@ impl Link {
                     .into(),
             ));
         }
-        let gid = match address {
-            Some(IpAddr::V4(address)) => Gid(address.to_ipv6_mapped().octets()),
-            Some(IpAddr::V6(address)) => Gid(address.octets()),
-            None => Gid::link_local(mac),
-        };
+        let gid = address.map_or(Gid::link_local(mac), Gid::from);
 
         let mut command = SetRoceAddressIn::new();
         if caps.num_vhca_ports() > 0 {

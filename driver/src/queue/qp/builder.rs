@@ -192,6 +192,12 @@ impl QpBuilder<Ud> {
 
     receive_options!();
 
+    /// Makes it the port's QP 1, which only the driver of the whole function may create.
+    pub(crate) fn management(mut self) -> Self {
+        self.options.management = true;
+        self
+    }
+
     /// The Q_Key that a datagram must carry to be received. The default is `0x11111111`.
     ///
     /// Only a key of its own keeps out datagrams for a dropped queue that had the same number.

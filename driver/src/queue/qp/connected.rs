@@ -29,6 +29,11 @@ impl<R: Tracking> Unconnected<R> {
         Self(qp, Stage::Fresh)
     }
 
+    /// The queue pair within, for what does not depend on its state.
+    pub(crate) fn qp(&self) -> &Qp<Rc, R> {
+        &self.0
+    }
+
     /// What the peer needs to connect to it.
     pub fn endpoint(&self) -> Endpoint {
         self.0.setup.endpoint

@@ -116,7 +116,7 @@ pub(super) fn create<T: Transport, R: Tracking>(
     let mut uses = Uses::new(device);
     let cqn = uses.name(cq);
     let mut context = Qpc::new()
-        .with_st(properties.service_type)
+        .with_st(setup.service_type())
         .with_pm_state(PmState::MIGRATED)
         .with_pd(uses.name(pd))
         .with_log_sq_size(log2(rings.send_blocks))

@@ -62,6 +62,7 @@ pub(super) struct Options {
     pub(super) hop_limit: u8,
     pub(super) flow_label: Option<u32>,
     pub(super) context: u64,
+    pub(super) management: bool,
 }
 
 impl Options {
@@ -91,6 +92,7 @@ impl Options {
         hop_limit: 64,
         flow_label: None,
         context: 0,
+        management: false,
     };
 
     /// Checks all but the sizes of the rings.

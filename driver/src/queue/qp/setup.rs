@@ -2,7 +2,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 
-use mlx5_prm::{GlobalIdentifier, Ipv4Header, u2, u4, u6, u20, u24};
+use mlx5_prm::{GlobalIdentifier, Ipv4Header, ServiceType, u2, u4, u6, u20, u24};
 
 use super::flush::Landing;
 use super::handshake::ConnectOptions;
@@ -35,6 +35,8 @@ pub(super) struct Setup {
     pub(super) service_level: u8,
     pub(super) traffic_class: u8,
     pub(super) pkey_index: u16,
+    /// The entry at that index.
+    pub(super) pkey: u16,
     pub(super) counter_set: u8,
     /// How many ports the bond has, and over how many QPs are spread; either may be 0.
     pub(super) bond_ports: u8,
@@ -96,6 +98,7 @@ impl Setup {
                 && caps.general().mkc_order_write_after_write_ro_only(),
             ..Endpoint::at(&local, transport, 0)
         };
+        let pkey_index = pkey_index(&site.pkeys, options.pkey)?;
         Ok(Self {
             options: *options,
             local,
@@ -108,7 +111,8 @@ impl Setup {
                 GidType::RoceV2 => site.traffic_class.unwrap_or(DEFAULT_TRAFFIC_CLASS),
                 GidType::RoceV1 | GidType::InfiniBand => 0,
             }),
-            pkey_index: pkey_index(&site.pkeys, options.pkey)?,
+            pkey_index,
+            pkey: site.pkeys[usize::from(pkey_index)],
             counter_set: device.counter_set()?,
             bond_ports: site.bond_ports,
             affinity_ports: site.affinity_ports,
@@ -144,6 +148,7 @@ impl Setup {
             has_recv_queue: self.has_recv_queue,
             traffic_class: if keeps_class { self.traffic_class } else { new.traffic_class },
             pkey_index: if given.pkey.is_none() { self.pkey_index } else { new.pkey_index },
+            pkey: if given.pkey.is_none() { self.pkey } else { new.pkey },
             granted: given.granted(),
             reads_issued: given.reads_issued,
             most_reads: self.most_reads,
@@ -159,6 +164,11 @@ impl Setup {
             *self = *built;
         }
         self.endpoint.psn = psn;
+    }
+
+    pub(super) fn service_type(&self) -> ServiceType {
+        let usual = self.endpoint.transport.properties().service_type;
+        if self.options.management { ServiceType::QP1 } else { usual }
     }
 
     /// Checks `peer`, and finds the way to it.

@@ -1,6 +1,6 @@
 //! A queue pair in firmware, and the commands that take it from state to state.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use mlx5_prm::{
@@ -29,6 +29,7 @@ pub(crate) struct Core {
     on_srq: bool,
     /// Whether it may have taken a message since it was created or reset.
     has_listened: AtomicBool,
+    resets: AtomicU32,
     /// From its first key request on.
     pub(super) watch: OnceLock<Arc<Watch>>,
 }
@@ -55,12 +56,22 @@ impl Core {
             parents,
             on_srq,
             has_listened: false.into(),
+            resets: 0.into(),
             watch: OnceLock::new(),
         }
     }
 
     pub(super) fn device(&self) -> &Device {
         self.object.device()
+    }
+
+    pub(super) fn is_on_srq(&self) -> bool {
+        self.on_srq
+    }
+
+    /// How often it has been reset, which tells one of its connections from the next.
+    pub(super) fn resets(&self) -> u32 {
+        self.resets.load(Ordering::Relaxed)
     }
 
     /// What every transition's context starts from.
@@ -72,14 +83,19 @@ impl Core {
         // Only Linux is known to start such a QP, and it says all this each time, whatever the
         // port's MTU.
         let [pd, send_cq, receive_cq] = self.parents;
+        let (mtu, path) = match setup.options.management {
+            true => (Mtu::Bytes256, Ads::new().with_vhca_port_num(setup.local.port)),
+            false => (Mtu::Bytes4096, Ads::new()),
+        };
         Qpc::new()
-            .with_st(properties.service_type)
+            .with_st(setup.service_type())
+            .with_primary_address_path(path)
             .with_pm_state(PmState::MIGRATED)
             .with_pd(pd)
             .with_cqn_snd(send_cq)
             .with_cqn_rcv(receive_cq)
-            .with_mtu(Mtu::Bytes4096.field())
-            .with_log_msg_max(log2(Mtu::Bytes4096.bytes()))
+            .with_mtu(mtu.field())
+            .with_log_msg_max(log2(mtu.bytes()))
     }
 
     /// From RST to INIT.
@@ -206,6 +222,7 @@ impl Core {
         self.leave_srq()?;
         self.object.modify(&Qp2rstIn::new().with_qpn(self.number))?;
         self.has_listened.store(false, Ordering::Relaxed);
+        self.resets.fetch_add(1, Ordering::Relaxed);
         self.device().outdate_events(Subject::Qp(self.number.value()));
         Ok(())
     }
