@@ -16,6 +16,10 @@ pub(crate) const REQUIRED: &[(&[&str], &[&str])] = &[
     ),
     (&["CREATE_CQ compressed", "CREATE_RMP CYCLIC"], &["devx", "ucx"]),
     (&["MODIFY_CQ"], &["devx", "vfio", "libmlx5"]),
+    (
+        &["CREATE_QP QP1", "RST2INIT_QP QP1", "INIT2RTR_QP QP1", "RTR2RTS_QP QP1"],
+        &["vfio", "kernel"],
+    ),
     (&["CREATE_UMEM"], &["vfio", "ucx"]),
     (
         &["ENABLE_HCA", "SET_ISSI", "INIT_HCA", "CREATE_EQ", "CREATE_MKEY MTT", "TEARDOWN_HCA"],
@@ -75,13 +79,14 @@ pub(crate) const LISTED: &[Listed] = &[
     },
     // The same for fields that we set in just the one transition that takes them.
     Listed {
-        purposes: &["RST2INIT_QP", "INIT2RTR_QP", "RTR2RTS_QP UD"],
+        purposes: &["RST2INIT_QP", "INIT2RTR_QP", "RTR2RTS_QP UD", "RTR2RTS_QP QP1"],
         fields: &[("log_ack_req_freq", Theirs)],
     },
     Listed { purposes: &["INIT2RTR_QP RC", "RTR2RTS_QP RC"], fields: &[("pm_state", Theirs)] },
     // Through VFIO no kernel has allocated counters for the port. Linux named no set either, until
     // its commit 0837e86a7a34 gave each port one.
     Listed { purposes: &["RST2INIT_QP"], fields: &[("counter_set_id", Ours(0))] },
+    Listed { purposes: &["RST2INIT_QP QP1"], fields: &[("counter_set_id", Theirs)] },
     // Verbs passes on a whole path, though a DCI's is in each WQE. UCX sends what we do.
     Listed {
         purposes: &["INIT2RTR_QP DCI"],
@@ -93,11 +98,11 @@ pub(crate) const LISTED: &[Listed] = &[
         ],
     },
     // Linux names a spare XRC domain, and a spare SRQ in a QP that has none. UCX's DEVX QPs and
-    // `dr_devx.c` do neither. Only they, and we, place queues in umems, and neither has UD.
+    // `dr_devx.c` do neither. Only they, and we, place queues in umems, and neither has UD or QP 1.
     Listed { purposes: &["CREATE_QP"], fields: &[("xrcd", Theirs)] },
     Listed { purposes: &["CREATE_QP RC"], fields: &[("srqn_rmpn_xrqn", Ours(0))] },
     Listed {
-        purposes: &["CREATE_QP UD"],
+        purposes: &["CREATE_QP UD", "CREATE_QP QP1"],
         fields: &[
             ("srqn_rmpn_xrqn", Theirs),
             ("dbr_umem_id", Ours(1)),
@@ -105,6 +110,12 @@ pub(crate) const LISTED: &[Listed] = &[
             ("wq_umem_id", Ours(1)),
             ("wq_umem_valid", Ours(1)),
         ],
+    },
+    // Only the kernel makes a QP 1, and it lets all its own QPs register memory and use the reserved
+    // key, which reaches physical addresses. Ours does neither.
+    Listed {
+        purposes: &["CREATE_QP QP1", "RST2INIT_QP QP1"],
+        fields: &[("fre", Theirs), ("rlky", Theirs)],
     },
     // UCX always asks for the default clock. We choose by capability, as Linux does.
     Listed { purposes: &["CREATE_QP"], fields: &[("ts_format", Theirs)] },

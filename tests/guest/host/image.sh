@@ -35,7 +35,7 @@ pack_stock() {
     (
         shopt -s nullglob
         cd "$userland"
-        cp {usr/,}bin/{busybo[x],i[p],ibv_*,ib_*_bw,ib_*_lat,ucx_inf[o],ucx_perftes[t]} "$root/usr/bin"
+        cp {usr/,}bin/{busybo[x],i[p],ibv_*,ib_*_bw,ib_*_lat,rpin[g],ucx_inf[o],ucx_perftes[t]} "$root/usr/bin"
         cp -L {usr/,}"${libraries#usr/}"/{libgcc_s,libm,libmlx5}.so.? "$root/$libraries"
         cp -L --parents etc/libibverbs.d/mlx5.driver "$libraries"/{libibverbs/libmlx5-*.so,ucx/libuct_ib*.so.?} "$root"
     )
@@ -50,7 +50,7 @@ pack_stock() {
     mv "$root/$libraries"/{libibverbs.so.1,"$file"}
     ln -s "$file" "$root/$libraries/libibverbs.so.1"
 
-    for module in mlx5_ib ib_uverbs vfio_pci vfio_iommu_type1; do
+    for module in mlx5_ib ib_uverbs rdma_ucm vfio_pci vfio_iommu_type1; do
         add_module $module "$root/usr/lib/modules/$release"
     done
     "$busybox" depmod -b "$root" "$release"
@@ -61,7 +61,7 @@ pack_stock() {
 # Builds what the guest runs of ours into $scratch/ours, and sets `mlx5` to the program.
 build_programs() {
     local profile=${GUEST_PROFILE:-dev} bin=$scratch/ours/usr/bin
-    local built=$target/${profile/#dev/debug} examples=(embedder multi_lane rc_pingpong transfer_engine) example
+    local built=$target/${profile/#dev/debug} examples=(embedder multi_lane rc_pingpong rping transfer_engine) example
     cargo build --quiet --manifest-path "$repo/Cargo.toml" --profile "$profile" --workspace --bin mlx5 \
         "${examples[@]/#/--example=}" --example={command_comparison,lesser_card}
     mkdir -p "$bin"
@@ -71,6 +71,7 @@ build_programs() {
     for example in "${examples[@]}"; do
         strip -o "$bin/$example" "$built/examples/$example"
     done
+    mv "$bin/rping" "$bin/our_rping"
     cc -O1 -Wall -Werror -o "$bin/verify" "$here/inside/verify.c" -libverbs -lmlx5
     cc -O1 -Wall -Werror -shared -fPIC -o "$bin/old_kernel.so" "$here/inside/old_kernel.c"
     cp "${added[@]}" "$here"/inside/{init,helpers.sh} "$bin"
@@ -82,7 +83,7 @@ pack_initramfs() {
     local stock
     fetch_kernel "$(setting "$1" kernel "${GUEST_KERNEL_SUITE:-trixie}")"
     fetch_userland "$(setting "$1" suite "${GUEST_SUITE:-trixie}")" \
-        "$(setting "$1" packages "perftest ucx-utils")"
+        "$(setting "$1" packages "perftest rdmacm-utils ucx-utils")"
     busybox=$(find "$userland" -type f -path '*/bin/busybox')
     stock=image-$({ declare -f pack_stock && cat "$kernel/versions" "$userland/versions"; } | digest)
     cached "$stock" pack_stock

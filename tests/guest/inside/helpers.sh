@@ -106,9 +106,9 @@ speaker() {
     echo "$1" >/sys/class/infiniband/mlx5_0/node_desc
 }
 
-# selftest DEVICE PEER: passes with nothing skipped, for a user without privileges.
+# selftest DEVICE PEER [SKIPPED]: passes for a user without privileges, by default with nothing skipped.
 selftest() {
-    prints ' 0 failed, 0 skipped' as_user "timeout -s KILL 600 mlx5 selftest --device $1 --peer $2"
+    prints " 0 failed, ${3:-0} skipped" as_user "timeout -s KILL 600 mlx5 selftest --device $1 --peer $2"
 }
 
 # probe DEVICE PEER [OPTION]...: nothing differs, and no more is skipped than the three experiments
@@ -168,6 +168,47 @@ between() {
 # pair PROGRAM ARGUMENT...: its server on mlx5_0 and its client on mlx5_1.
 pair() {
     between "$* -d mlx5_0" "$* -d mlx5_1 127.0.0.1"
+}
+
+pings="-C 20 -S 9000"
+
+# until_listening COMMAND...: tries again while the stock rping has not got as far as listening.
+until_listening() {
+    local _
+    for _ in $(seq 60); do
+        prints 'all intact' "$@" && return
+        grep -q 'nothing listens' /tmp/output || return
+        sleep 1
+    done
+    return 1
+}
+
+# rping_client OPTION...: our client, with the stock server on the first function.
+# shellcheck disable=SC2086 # A list.
+rping_client() {
+    timeout -s KILL 240 rping -s -a 192.0.2.1 -V $pings >/tmp/server 2>&1 &
+    local server=$! status=0
+    until_listening limited our_rping -c -a 192.0.2.1 $pings "$@" || { status=1 && kill $server; }
+    wait $server || status=1
+    sed 's/^/server: /' /tmp/server
+    [ $status = 0 ] && grep -q 'server DISCONNECT EVENT' /tmp/server
+}
+
+announced_or_gone() {
+    grep -q listening /tmp/server || ! kill -0 "$1" 2>/dev/null
+}
+
+# rping_server OPTION...: our server. The stock client is on the first function, and compares every ping.
+# shellcheck disable=SC2086 # A list.
+rping_server() {
+    : >/tmp/server
+    timeout -s KILL 240 our_rping -s "$@" >/tmp/server 2>&1 &
+    local server=$! status=0
+    eventually announced_or_gone $server
+    limited rping -c -I 192.0.2.1 -a 192.0.2.2 -V $pings || { status=1 && kill $server; }
+    wait $server || status=1
+    sed 's/^/server: /' /tmp/server
+    [ $status = 0 ] && grep -q 'served 20 pings' /tmp/server
 }
 
 # The drivers logged no failed command, warning or error, and the kernel no trace or DMA fault.

@@ -4,13 +4,26 @@
 check load load_drivers
 speaker devx
 check devices prints "$(pci_address 1)" limited mlx5 devices
-check selftest selftest mlx5_0 mlx5_1
+if [ "$LINK" = ib ]; then
+    check selftest selftest mlx5_0 mlx5_1 1
+    check cm_needs_ipoib grep -Eq '^cm_connect +skipped .*IPoIB' /tmp/output
+else
+    # Not on InfiniBand, where the kernel would warn that the model's port capabilities are fixed.
+    modprobe rdma_ucm
+    check selftest selftest mlx5_0 mlx5_1
+fi
 
 speaker nobody
 check probe probe mlx5_0 mlx5_1
 common="-n 20 -s 20000 ${gid:+-g $gid}"
 check our_client between "ibv_rc_pingpong -c $common -d mlx5_0" "rc_pingpong $common -d mlx5_1 127.0.0.1"
 check our_server between "rc_pingpong $common -d mlx5_0" "ibv_rc_pingpong -c $common -d mlx5_1 127.0.0.1"
+if [ "$LINK" = roce ]; then
+    check foreign_address refuses 'not an address of mlx5_1' limited our_rping -s -a 192.0.2.1 --device mlx5_1
+    check nobody_listens refuses 'nothing listens' limited our_rping -c -a 192.0.2.1 --device mlx5_1
+    check rping_client rping_client --device mlx5_1
+    check rping_server rping_server --device mlx5_1
+fi
 
 check transfer_engine between "transfer_engine source --devices mlx5_0 mlx5_1 --fail-after 7" \
     "transfer_engine sink --devices mlx5_1 mlx5_0 --sequences 16"
@@ -29,5 +42,7 @@ mv /dev/infiniband /dev/hidden
 check no_device_file refuses 'modprobe ib_uverbs' mlx5 selftest --device mlx5_0
 mv /dev/hidden /dev/infiniband
 check removal limited embedder removal mlx5_1 mlx5_0
+rm /usr/lib/*/librdmacm.so.1
+check no_rdmacm refuses 'cannot use librdmacm.so.1.*librdmacm1' limited our_rping -s
 rm /usr/lib/*/libmlx5.so.1
 check no_library refuses 'cannot use libmlx5.so.1.*ibverbs-providers' mlx5 selftest --device mlx5_0

@@ -35,7 +35,27 @@ fi
 unbind_vfio 0
 check load load_modules
 check held refuses 'the driver mlx5_core holds it' mlx5 selftest --device "$first"
-# On RoCE the kernel would have to find its neighbour, and the model carries no Ethernet frames.
 if [ "$LINK" = ib ]; then
     check against_stock between "ibv_rc_pingpong -c -n 20 -d mlx5_0" "rc_pingpong -n 20 -d $second 127.0.0.1"
+    exit
 fi
+
+# Our connection manager against Linux's. The model carries no ARP, so each is told the other's MAC.
+modprobe rdma_ucm
+limited mlx5 devices --device "$second" >/tmp/second
+second_mac=$(awk '$1 == "MAC" { print $2 }' /tmp/second)
+second_link_local=$(awk '$1 == "GID" { print $3 }' /tmp/second)
+echo 0 >/proc/sys/net/ipv6/conf/eth0/accept_dad
+ip link set eth0 mtu 4200 up
+ip neighbour add "$second_link_local" lladdr "$second_mac" dev eth0
+eventually grep -q ACTIVE /sys/class/infiniband/mlx5_0/ports/1/state
+eventually grep -q eth0 /proc/net/if_inet6
+check ours_asks_linux prints ' 1 passed' limited mlx5 selftest --device "$second" --peer mlx5_0 cm_connect
+check linux_asks_ours prints ' 1 passed' limited mlx5 selftest --device mlx5_0 --peer "$second" cm_connect
+
+ip address add 192.0.2.1/24 dev eth0
+ip neighbour add 192.0.2.2 lladdr "$second_mac" dev eth0
+eventually find_gid 0
+set -- --device "$second" --ip 192.0.2.2 --neighbour "192.0.2.1=$(cat /sys/class/net/eth0/address)"
+check rping_client rping_client "$@"
+check rping_server rping_server "$@"
