@@ -82,6 +82,7 @@ impl Connector {
     /// # Errors
     ///
     /// As for [`Connector::connect`].
+    #[inline]
     pub fn look_up(&self, qp: &Qp<Ud>) -> Result<(Destination<Ud>, Vec<u8>)> {
         self.found(qp, self.answer(self.ask(qp, Space::Datagrams)?)?.1)
     }

@@ -37,6 +37,7 @@ impl Listener<Rc> {
     /// [`Error::Address`] if the address is not the device's, and [`Error::Io`] if the port is
     /// taken. Through the kernel, also [`Error::MissingLibrary`] without librdmacm and
     /// [`Error::NoDevice`] without the module `rdma_ucm`.
+    #[inline]
     pub fn bind(device: &Device, address: SocketAddr) -> Result<Self> {
         Self::new(device, Space::Connections, address)
     }
@@ -49,6 +50,7 @@ impl Listener<Ud> {
     /// # Errors
     ///
     /// As there.
+    #[inline]
     pub fn bind_ud(device: &Device, address: SocketAddr) -> Result<Self> {
         Self::new(device, Space::Datagrams, address)
     }

@@ -60,6 +60,7 @@ pub(super) struct Agent {
 }
 
 impl Agent {
+    #[inline]
     pub(super) fn start(device: &Device, local: Local, is_ethernet: bool) -> Result<Self> {
         let mut qp1 = Qp1::open(device, is_ethernet)?;
         let completions = qp1.descriptor()?;
@@ -104,6 +105,7 @@ impl Drop for Agent {
     }
 }
 
+#[inline]
 fn serve(shared: &Shared, completions: BorrowedFd<'_>) -> Result<()> {
     loop {
         shared.bell.clear();

@@ -30,6 +30,7 @@ use crate::values::{Error, Gid, GidType, LocalAddress, Result, lock};
 pub(super) struct Own<'a>(pub(super) &'a Device);
 
 impl Manager for Own<'_> {
+    #[inline]
     fn listen(&self, space: Space, address: SocketAddr) -> Result<Box<dyn Listening>> {
         let (ours, _) = self.0.local_address(None)?;
         let (ip, own_ip) = (address.ip(), IpAddr::from(ours.gid));
@@ -45,6 +46,7 @@ impl Manager for Own<'_> {
         Ok(Box::new(handle?))
     }
 
+    #[inline]
     fn call(&self, call: Call) -> Result<Box<dyn Exchange>> {
         let route = self.route(&call)?;
         let handle = Share::of(self.0, &call.from)?.handle(call.space, Role::Exchange, |machine| {
@@ -88,6 +90,7 @@ struct Share {
 
 impl Share {
     /// Starts the agent if it is not running, and tells it how the port is now.
+    #[inline]
     fn of(device: &Device, ours: &LocalAddress) -> Result<Self> {
         let is_ethernet = ours.gid_type != GidType::InfiniBand;
         let local = Local {

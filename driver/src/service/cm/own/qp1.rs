@@ -81,6 +81,11 @@ impl Qp1 {
 
     /// Gives some of the datagrams that have come, of the right length and from where an answer
     /// can reach.
+    ///
+    /// This and all that leads to it are `#[inline]`, so that only a crate that connects compiles
+    /// them. If this crate polled a CQ, every program would share its copies of the poller's cold
+    /// functions, and pay in each poll for calling them through a table.
+    #[inline]
     pub(super) fn receive(&mut self) -> Result<Vec<(Route, Mad)>> {
         let mut arrived = Vec::new();
         for completion in Vec::from_iter(self.cq.poll().take(BURST)) {
@@ -130,7 +135,9 @@ impl Qp1 {
             let Ok(to) = self.qp.destination(&endpoint(route)) else { continue };
             let at = SENDS_AT + self.sent % SENDS * SEND_BYTES;
             self.memory.write(at, mad.as_bytes())?;
-            self.qp.post_to(&to, Request::send(self.memory.slice(at, SEND_BYTES)?).signalled())?;
+            // As an array, so that programs do not share this crate's copy of the usual slow path.
+            let payload = [self.memory.slice(at, SEND_BYTES)?];
+            self.qp.post_to(&to, Request::send(&payload).signalled())?;
             self.sent += 1;
         }
         Ok(())
