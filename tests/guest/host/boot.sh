@@ -61,6 +61,7 @@ run_scenario() {
         case $result in
         finished) finished=pass ;;
         pass) verdict pass "$name $check" ;;
+        note) echo "        $name $check" ;;
         *)
             verdict fail "$name $check"
             [ "$3" = show ] || awk -v check="$check" '/^=== / { on = $2 == check } on' "$log/console" | tail -n 30 | indent

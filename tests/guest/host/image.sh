@@ -1,4 +1,4 @@
-# Builds the guest's initramfs from two archives: Debian's files, which are cached, and ours.
+# Builds the guest's initramfs from archives of Debian's files, which are cached, and one of ours.
 
 libraries=usr/lib/x86_64-linux-gnu
 
@@ -50,12 +50,33 @@ pack_stock() {
     mv "$root/$libraries"/{libibverbs.so.1,"$file"}
     ln -s "$file" "$root/$libraries/libibverbs.so.1"
 
-    for module in mlx5_ib ib_uverbs rdma_ucm vfio_pci vfio_iommu_type1; do
+    for module in mlx5_ib ib_uverbs ib_ipoib ib_umad rdma_ucm vfio_pci vfio_iommu_type1; do
         add_module $module "$root/usr/lib/modules/$release"
     done
     "$busybox" depmod -b "$root" "$release"
     archive "$root" >"$1/cpio"
     rm -r "$root" "$1/needed"
+}
+
+# pack_python DIRECTORY: leaves there `cpio`, the archive of Python, rdma-core's tests and the
+# programs that they call.
+pack_python() {
+    local root=$1/root
+    local loader=("$userland/$libraries/ld-linux-x86-64.so.2" --library-path "$userland/$libraries")
+    mkdir -p "$root"/{suite,usr/bin,"$libraries"}
+    cp -a "$userland"/usr/lib/python3* "$root/usr/lib"
+    rm -r "$root"/usr/lib/python3/dist-packages/scapy/{contrib,layers/tls,modules}
+    cp -L "$userland"/usr/bin/{python3,rdma} "$userland/usr/sbin/devlink" "$root/usr/bin"
+    cp -r "$userland/usr/share/doc/rdma-core/tests" "$root/suite"
+    gunzip "$root"/suite/tests/*.gz
+    find "$root/usr/bin" "$root/usr/lib" -type f \( -name '*.so' -o -perm -u+x ! -name '*.py' \) \
+        -exec "${loader[@]}" --list {} \; 2>/dev/null |
+        awk '$2 == "=>" && $3 ~ /^\// { print $3 }' | sort -u | xargs -d '\n' cp -L -t "$root/$libraries"
+    # Compiling in the guest would take minutes.
+    PYTHONHOME=$userland/usr "${loader[@]}" "$userland/usr/bin/python3" -B -m compileall -q \
+        --invalidation-mode unchecked-hash -s "$root" -p / "$root"
+    archive "$root" >"$1/cpio"
+    rm -r "$root"
 }
 
 # Builds what the guest runs of ours into $scratch/ours, and sets `mlx5` to the program.
@@ -75,18 +96,28 @@ build_programs() {
     cc -O1 -Wall -Werror -o "$bin/verify" "$here/inside/verify.c" -libverbs -lmlx5
     cc -O1 -Wall -Werror -shared -fPIC -o "$bin/old_kernel.so" "$here/inside/old_kernel.c"
     cp "${added[@]}" "$here"/inside/{init,helpers.sh} "$bin"
-    cp -r "$here/scenarios" "$scratch/ours"
+    cp -r "$here"/{scenarios,rdma_core} "$scratch/ours"
+    printf %s "$tests" >"$scratch/ours/rdma_core/wanted"
+}
+
+# add_archive PACKER: appends to $scratch/initramfs what that function packs of Debian's files.
+add_archive() {
+    local name
+    name=image-$({ declare -f "$1" && cat "$kernel/versions" "$userland/versions"; } | digest)
+    cached "$name" "$1"
+    cat "$cache/$name/cpio" >>"$scratch/initramfs"
 }
 
 # pack_initramfs SCENARIO: writes $scratch/initramfs.
 pack_initramfs() {
-    local stock
+    local packages
+    packages=$(setting "$1" packages "perftest rdmacm-utils ucx-utils")
     fetch_kernel "$(setting "$1" kernel "${GUEST_KERNEL_SUITE:-trixie}")"
-    fetch_userland "$(setting "$1" suite "${GUEST_SUITE:-trixie}")" \
-        "$(setting "$1" packages "perftest rdmacm-utils ucx-utils")"
+    fetch_userland "$(setting "$1" suite "${GUEST_SUITE:-trixie}")" "$packages"
     busybox=$(find "$userland" -type f -path '*/bin/busybox')
-    stock=image-$({ declare -f pack_stock && cat "$kernel/versions" "$userland/versions"; } | digest)
-    cached "$stock" pack_stock
+    : >"$scratch/initramfs"
+    add_archive pack_stock
+    [[ $packages != *python3-pyverbs* ]] || add_archive pack_python
     tr -d '\r' <"$1" >"$scratch/ours/scenario.sh"
-    { cat "$cache/$stock/cpio" && archive "$scratch/ours"; } >"$scratch/initramfs"
+    archive "$scratch/ours" >>"$scratch/initramfs"
 }

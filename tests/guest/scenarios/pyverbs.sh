@@ -1,0 +1,9 @@
+# rdma-core's own test suite, on the stock kernel driver and libmlx5.
+# links: ib roce
+# packages: python3-pyverbs python3-scapy rdma-core
+
+check load load_drivers
+modprobe rdma_ucm
+modprobe ib_umad
+echo 16 >/proc/sys/vm/nr_hugepages
+python3 -u /rdma_core/run.py "$LINK" verbs --dev mlx5_0
