@@ -64,6 +64,10 @@ impl Build {
     }
 
     /// Checks the files and returns their Rust source.
+    ///
+    /// # Errors
+    ///
+    /// If a file or folder cannot be read, and as for [`Schema::parse`].
     pub fn generate(&self) -> Result<String, Error> {
         let sources = self.paths()?.iter().map(Source::open).collect::<Result<Vec<_>, _>>()?;
         Ok(Schema::parse(&self.builtin)?.parse_dependent(&sources)?.to_rust())

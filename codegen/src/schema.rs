@@ -27,6 +27,12 @@ pub struct Schema {
 
 impl Schema {
     /// Parses and checks `.prm` sources, which share one namespace.
+    ///
+    /// # Errors
+    ///
+    /// The first syntax error, or else the mistakes that the checks find, such as a field that
+    /// contradicts the next offset. Each has its file and line. Input beyond one of the
+    /// [`limits`](crate::limits) is refused too.
     pub fn parse(sources: &[Source]) -> Result<Self, Error> {
         Self::default().parse_dependent(sources)
     }
@@ -34,6 +40,10 @@ impl Schema {
     /// Parses and checks sources that may also use the types of `self`.
     ///
     /// The result holds only what `sources` declare. Their names hide those of `self`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Schema::parse`].
     pub fn parse_dependent(&self, sources: &[Source]) -> Result<Self, Error> {
         let mut items = Vec::new();
         for source in sources {

@@ -31,6 +31,10 @@ impl Source {
     }
 
     /// Reads a file.
+    ///
+    /// # Errors
+    ///
+    /// If the file cannot be opened, and as for [`Source::read`].
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
         let name = path.as_ref().display().to_string();
         let file = File::open(path).map_err(|error| Error::in_file(&name, error))?;
@@ -40,6 +44,11 @@ impl Source {
     /// Reads a stream of UTF-8 text, up to [`limits::SOURCE_BYTES`].
     ///
     /// Markdown's code fences and mail's quoting are dropped, and line numbers kept.
+    ///
+    /// # Errors
+    ///
+    /// If reading fails or the stream is too long. Also if it is a patch or a web page, or holds
+    /// NUL bytes, as binary files and UTF-16 do.
     pub fn read(name: impl Into<String>, reader: impl Read) -> Result<Self, Error> {
         let name = name.into();
         let mut bytes = Vec::new();

@@ -63,6 +63,12 @@ pub enum Cqe<'a> {
 
 impl<'a> Cqe<'a> {
     /// Parses one entry of 64 or 128 bytes. Compressed blocks are read in the enhanced layout.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::BadLength`] for another length, [`Error::UnsupportedOpcode`] if it is no completion
+    /// of a work queue, and [`Error::ScatterOverrun`] or [`Error::BlockOverrun`] if it claims to
+    /// hold more than it can.
     pub fn parse(entry: &'a [u8]) -> Result<Self, Error> {
         let (before, cqe) = halves(entry)?;
         // The format comes first, because a block keeps its count where the opcode would be.
@@ -160,6 +166,10 @@ pub struct CompletionRing<'a> {
 
 impl<'a> CompletionRing<'a> {
     /// `bytes` must hold a power of two of entries.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::BadRingSize`] if they do not, or `size` is unknown.
     pub fn new(bytes: &'a [u8], size: CqeSize) -> Result<Self, Error> {
         let entry_bytes = match size {
             CqeSize::BYTES_64 => Cqe64::BYTES,
@@ -179,6 +189,10 @@ impl<'a> CompletionRing<'a> {
     }
 
     /// The entry at a free-running consumer index, or `None` if it is left from an earlier lap.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Cqe::parse`].
     pub fn get(&self, index: u32) -> Result<Option<Cqe<'a>>, Error> {
         let entries = self.bytes.len() / self.entry_bytes;
         let (lap, slot) = (index as usize / entries, index as usize % entries);

@@ -33,6 +33,10 @@ pub struct VfioUserServer(vfio_user::Server);
 
 impl VfioUserServer {
     /// Listens at `path`, which must not exist.
+    ///
+    /// # Errors
+    ///
+    /// If `path` exists, or no socket can be made there.
     pub fn bind(path: impl AsRef<Path>) -> io::Result<Self> {
         let regions = (0..VFIO_PCI_NUM_REGIONS).map(|index| {
             let size = region_size(index);
@@ -58,6 +62,10 @@ impl VfioUserServer {
     /// Waits for one client, and serves `function` until that client hangs up.
     ///
     /// The function then has no mappings or interrupts, but keeps the objects that the client left.
+    ///
+    /// # Errors
+    ///
+    /// If the socket fails, or the client breaks the protocol.
     pub fn serve(&self, function: &Function) -> io::Result<()> {
         self.0.run(&mut Client { function, files: Vec::new() }).map_err(io::Error::other)
     }

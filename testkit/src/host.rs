@@ -107,6 +107,10 @@ impl Host {
     }
 
     /// Gives firmware these pages.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::execute`].
     pub fn give(&self, pages: &[u64]) -> Result<ManagePagesOut, Refusal> {
         let give = ManagePagesIn::new().with_op_mod(ManagePagesOp::GIVE);
         self.run_with(&give.with_input_num_entries(pages.len() as u32), &list(pages))
@@ -203,6 +207,10 @@ impl Host {
     }
 
     /// Runs a command that is given as bytes.
+    ///
+    /// # Errors
+    ///
+    /// The model's [`Refusal`], if the command's status is not `OK`.
     pub fn execute(&self, input: &[u8], output_len: usize) -> Result<Vec<u8>, Refusal> {
         let entry = self.submit(self.prepare(input, output_len));
         assert_eq!((entry.ownership(), entry.status()), (false, DeliveryStatus::OK));
@@ -224,11 +232,19 @@ impl Host {
     }
 
     /// Runs a command.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::execute`].
     pub fn run<C: Command>(&self, command: &C) -> Result<C::Output, Refusal> {
         self.run_with(command, &[])
     }
 
     /// Runs a command that has a list after it.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::execute`].
     pub fn run_with<C: Command>(&self, command: &C, tail: &[u8]) -> Result<C::Output, Refusal> {
         let output = self.execute(&[command.as_bytes(), tail].concat(), size_of::<C::Output>())?;
         Ok(zerocopy::FromBytes::read_from_bytes(&output).unwrap())

@@ -35,6 +35,11 @@ pub struct Header {
 
 impl Header {
     /// Reads `source`, and the files that it includes by a quoted name if they lie in `directory`.
+    ///
+    /// # Errors
+    ///
+    /// If the text is not C, or is beyond one of the [`limits`](crate::limits) with its macros and
+    /// included files. A layout that is merely wrong is no error: [`Header::lint`] reports it.
     pub fn parse(source: &Source, directory: Option<&Path>) -> Result<Self, Error> {
         let header = Self { name: source.name().to_owned(), ..Self::default() };
         let mut reader = Reader {

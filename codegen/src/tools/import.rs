@@ -29,6 +29,10 @@ pub struct Import {
 
 impl Header {
     /// Writes the named layouts and those they contain, or all layouts if `names` is empty.
+    ///
+    /// # Errors
+    ///
+    /// If the header has no layout with one of the names.
     pub fn import(&self, names: &[&str]) -> Result<Import, Error> {
         let schema = self.schema();
         let mut pending = names.to_vec();

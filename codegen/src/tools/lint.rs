@@ -188,7 +188,9 @@ fn slip_verdict(drift: i64, trusted: Option<&Anchor<'_>>, later: &[Anchor<'_>]) 
 impl Schema {
     /// The mistakes that keep a `.prm` file from compiling, given that it may use the types of `self`.
     ///
-    /// Fails if the file cannot be parsed at all, or is past a limit.
+    /// # Errors
+    ///
+    /// If the file has a syntax error, or is beyond one of the [`limits`](crate::limits).
     pub fn lint_dependent(&self, source: &Source) -> Result<Vec<Finding>, Error> {
         let Err(error) = self.parse_dependent(std::slice::from_ref(source)) else {
             return Ok(Vec::new());

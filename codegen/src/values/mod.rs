@@ -151,8 +151,12 @@ impl Schema {
     ///
     /// A flexible tail runs to its `count` or the end of the bytes, and an array of bytes is one
     /// value. Each arm of a union is read. An alias that only says how one field is coded gives
-    /// that field its [meaning](Value::meaning), and is no value itself. Fails past
-    /// [`limits::VALUES`].
+    /// that field its [meaning](Value::meaning), and is no value itself.
+    ///
+    /// # Errors
+    ///
+    /// If the layout has more than [`limits::VALUES`] values, or is nested deeper than
+    /// [`limits::NESTING`].
     pub fn values<'a>(
         &'a self,
         layout: &'a Layout,
@@ -162,6 +166,10 @@ impl Schema {
     }
 
     /// As [`Schema::values`], with the splits of each layout after its fields.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Schema::values`].
     pub fn values_and_splits<'a>(
         &'a self,
         layout: &'a Layout,
@@ -184,6 +192,10 @@ impl Schema {
     }
 
     /// The offsets of the bits that are set in `bytes` but belong to no named field of `layout`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Schema::values`].
     pub fn unnamed_bits(&self, layout: &Layout, bytes: &[u8]) -> Result<Vec<usize>, Error> {
         let mut named = vec![false; bytes.len() * 8];
         for value in self.values(layout, bytes)? {

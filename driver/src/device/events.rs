@@ -31,7 +31,8 @@ impl Events {
     ///
     /// # Errors
     ///
-    /// [`Error::Fatal`](crate::Error::Fatal) once [`Event::Fatal`] has been taken.
+    /// [`Error::Fatal`](crate::Error::Fatal) once [`Event::Fatal`] has been taken, and
+    /// [`Error::Forked`](crate::Error::Forked) in a child of `fork`.
     pub fn try_next(&self) -> Result<Option<Event>> {
         Ok(self.take(false)?.map(|notice| notice.event))
     }
@@ -40,7 +41,8 @@ impl Events {
     ///
     /// # Errors
     ///
-    /// As for [`Events::try_next`].
+    /// As for [`Events::try_next`], and [`Error::Io`](crate::Error::Io) if the system cannot wait
+    /// on the descriptor.
     pub fn wait(&self, timeout: Option<Duration>) -> Result<Option<Event>> {
         Ok(self.wait_for(false, timeout)?.map(|notice| notice.event))
     }
@@ -49,6 +51,10 @@ impl Events {
     ///
     /// The event is taken in the poll that returns it, so dropping the future loses none. It counts
     /// against the task's budget, so a flood of events still lets other tasks run.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Events::wait`].
     #[cfg(feature = "tokio")]
     pub async fn next(&self) -> Result<Event> {
         Ok(self.next_of(false).await?.event)
@@ -69,16 +75,28 @@ impl Events {
     ///     Ok(())
     /// }
     /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`Events::try_next`].
     pub fn try_next_notice(&self) -> Result<Option<Notice>> {
         self.take(true)
     }
 
     /// As [`Events::wait`], for a [notice](Events::try_next_notice).
+    ///
+    /// # Errors
+    ///
+    /// As for [`Events::wait`].
     pub fn wait_notice(&self, timeout: Option<Duration>) -> Result<Option<Notice>> {
         self.wait_for(true, timeout)
     }
 
     /// As [`Events::next`], for a [notice](Events::try_next_notice).
+    ///
+    /// # Errors
+    ///
+    /// As for [`Events::wait`].
     #[cfg(feature = "tokio")]
     pub async fn next_notice(&self) -> Result<Notice> {
         self.next_of(true).await

@@ -88,6 +88,11 @@ impl OpenOptions {
     }
 
     /// As [`Device::open`].
+    ///
+    /// # Errors
+    ///
+    /// As for [`Device::open`], and [`Error::Address`] if the [IP address](Self::ip_address) is
+    /// unspecified or multicast.
     pub fn open(&self, name: &str) -> Result<Device> {
         let name = name.trim();
         let unknown = |advice| Error::NoDevice { name: name.into(), advice };
@@ -112,12 +117,20 @@ impl OpenOptions {
     }
 
     /// As [`Device::on_sim`].
+    ///
+    /// # Errors
+    ///
+    /// As for [`Device::on_sim`].
     #[cfg(feature = "sim")]
     pub fn on_sim(&self, function: &mlx5_sim::Function) -> Result<Device> {
         self.start_sim("sim", function)
     }
 
     /// As [`Device::from_verbs`].
+    ///
+    /// # Errors
+    ///
+    /// As for [`Device::from_verbs`].
     ///
     /// # Safety
     ///
@@ -174,6 +187,11 @@ impl Device {
     /// }
     /// # Ok::<(), mlx5::Error>(())
     /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Io`] if the kernel's list in sysfs cannot be read. A machine without RDMA gives an
+    /// empty list.
     pub fn list() -> Result<Vec<DeviceInfo>> {
         sysfs::list(Path::new(sysfs::CLASS))
     }
@@ -196,6 +214,17 @@ impl Device {
     /// | `udp` | Reaches models in other processes, from a free loopback address. Implies `roce`. |
     /// | `udp=ADDRESS[:PORT]` | The same, from this IPv4 address. Peers must use the same port. |
     /// | `pcap=FILE` | Writes the packets of all models that the process opens by name to a file. |
+    ///
+    /// # Errors
+    ///
+    /// - [`Error::NoDevice`] if nothing has this name, or a model's file or option cannot be used.
+    /// - Through the kernel, [`Error::MissingLibrary`] without rdma-core,
+    ///   [`Error::PermissionDenied`] without access to the device file, and [`Error::DevxDisabled`]
+    ///   if the kernel or firmware does not offer DEVX.
+    /// - Through VFIO, [`Error::NotAssignable`] or [`Error::PermissionDenied`] if the function
+    ///   cannot be taken over. On Ethernet, [`Error::Unsupported`] if it lacks RoCE and
+    ///   [`Error::Address`] if it has no MAC address.
+    /// - A [device error](crate::Error#device-errors).
     pub fn open(name: &str) -> Result<Self> {
         OpenOptions::new().open(name)
     }
@@ -214,6 +243,11 @@ impl Device {
     /// assert!(function.take_violations().is_empty());
     /// # Ok::<(), mlx5::Error>(())
     /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidArgument`] if the function is already open, [`Error::Unsupported`] if its
+    /// port is Ethernet and it lacks RoCE, or a [device error](crate::Error#device-errors).
     #[cfg(feature = "sim")]
     pub fn on_sim(function: &mlx5_sim::Function) -> Result<Self> {
         OpenOptions::new().on_sim(function)
@@ -238,7 +272,10 @@ impl Device {
     ///
     /// # Errors
     ///
-    /// [`Error::DevxDisabled`] if the context was opened without DEVX.
+    /// [`Error::DevxDisabled`] if the context was opened without DEVX, [`Error::NoDevice`] if it is
+    /// not a ConnectX's, [`Error::InvalidArgument`] if `pd` belongs to another context,
+    /// [`Error::MissingLibrary`] if rdma-core cannot be loaded, or a
+    /// [device error](crate::Error#device-errors).
     ///
     /// # Safety
     ///

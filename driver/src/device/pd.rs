@@ -36,6 +36,10 @@ pub(crate) struct RegionKeys {
 
 impl Pd {
     /// Allocates a domain. A device that adopted a verbs domain gives that one every time.
+    ///
+    /// # Errors
+    ///
+    /// Only a [device error](crate::Error#device-errors).
     pub fn new(device: &Device) -> Result<Self> {
         let (number, domain) = device.backend()?.alloc_pd()?;
         Ok(Self(Arc::new(Shared { number, domain: Held::new(device, domain, Kept::new()) })))

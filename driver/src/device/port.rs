@@ -11,6 +11,10 @@ use crate::values::{Error, Gid, GidType, LocalAddress, Port, PortState, Result};
 
 impl Device {
     /// Asks the device for the present state of its port.
+    ///
+    /// # Errors
+    ///
+    /// Only a [device error](crate::Error#device-errors). A port that is down is no error.
     pub fn port(&self) -> Result<Port> {
         let port = self.backend()?.port()?;
         let Site { ref pkeys, adaptive_levels, bond_ports, .. } = *self.site(&port)?;
@@ -22,7 +26,7 @@ impl Device {
     ///
     /// # Errors
     ///
-    /// If the device has failed, or refuses the question.
+    /// Only a [device error](crate::Error#device-errors).
     pub fn link_speed(&self) -> Result<Option<u32>> {
         let backend = self.backend()?;
         // Linux makes up a speed for an Ethernet port that has none.

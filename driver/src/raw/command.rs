@@ -26,6 +26,12 @@ use crate::values::Result;
 /// # Ok::<(), mlx5::Error>(())
 /// ```
 ///
+/// # Errors
+///
+/// A [device error](crate::Error#device-errors): above all
+/// [`Error::Command`](crate::Error::Command) if firmware refuses, and
+/// [`Error::NotPermitted`](crate::Error::NotPermitted) if the kernel does not pass the command on.
+///
 /// # Safety
 ///
 /// The command must not let the device write memory that Rust refers to or may free, and must not
@@ -37,6 +43,10 @@ pub unsafe fn execute<C: Command>(device: &Device, command: &C) -> Result<C::Out
 
 /// As [`execute`], on whole mailboxes: for an input or output that goes on past its layout.
 ///
+/// # Errors
+///
+/// As for [`execute`].
+///
 /// # Safety
 ///
 /// As for [`execute`].
@@ -45,6 +55,10 @@ pub unsafe fn execute_bytes(device: &Device, input: &[u8], output: &mut [u8]) ->
 }
 
 /// Runs a command that changes `object`, whose number it must carry.
+///
+/// # Errors
+///
+/// As for [`execute`].
 ///
 /// # Safety
 ///
@@ -55,6 +69,10 @@ pub unsafe fn modify<C: Command>(object: &impl AsObject, command: &C) -> Result<
 
 /// Runs a command that reads `object`, whose number it must carry.
 ///
+/// # Errors
+///
+/// As for [`execute`].
+///
 /// # Safety
 ///
 /// As for [`execute`]: only the kernel checks that the command is a query.
@@ -63,6 +81,10 @@ pub unsafe fn query<C: Command>(object: &impl AsObject, command: &C) -> Result<C
 }
 
 /// The value for a CQ context's `c_eqn`.
+///
+/// # Errors
+///
+/// Only a [device error](crate::Error#device-errors).
 pub fn completion_eqn(device: &Device) -> Result<u32> {
     device.completion_eqn(0)
 }
@@ -130,6 +152,10 @@ impl Object {
     /// Runs a command that makes an object; `tail` follows its layout. Memory is named by
     /// [`Umem`], never by a list of pages.
     ///
+    /// # Errors
+    ///
+    /// As for [`execute`].
+    ///
     /// # Safety
     ///
     /// As for [`execute`], for as long as the object lives.
@@ -156,12 +182,22 @@ impl Umem {
     /// Allocates and registers `len` bytes that the device may read and write. A ring must start at
     /// offset 0 in a umem of 2 MiB or more, and in any umem before Linux 5.13, or before 6.7 if the
     /// host's pages are larger than 4 KiB.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidArgument`](crate::Error::InvalidArgument) if `len` is 0 or beyond all
+    /// memory, [`Error::MemlockLimit`](crate::Error::MemlockLimit) if the process may not pin that
+    /// much, or another [device error](crate::Error#device-errors).
     pub fn new(device: &Device, len: usize) -> Result<Self> {
         DmaBuffer::new(device, len, true).map(Self)
     }
 
     /// Registers memory of the caller's, such as a GPU's. `owner` is dropped once the device can
     /// no longer reach it.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Umem::new`].
     ///
     /// # Safety
     ///
@@ -194,6 +230,10 @@ pub struct Uar(device::Uar);
 
 impl Uar {
     /// Allocates them: write-combining if the platform allows.
+    ///
+    /// # Errors
+    ///
+    /// Only a [device error](crate::Error#device-errors).
     pub fn new(device: &Device) -> Result<Self> {
         device.alloc_uar(Writers::One).map(Self)
     }

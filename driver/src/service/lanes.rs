@@ -15,12 +15,24 @@ pub trait Lane {
     fn notice_follows_writes(&self) -> bool;
 
     /// Checks that [`Lane::put`] and [`Lane::notify`] will both succeed, and posts neither.
+    ///
+    /// # Errors
+    ///
+    /// The error that either would give. A permanent one comes before [`PostError::Full`].
     fn check(&mut self) -> Result<(), PostError>;
 
     /// Posts the writes.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Lane::check`], and none once that has succeeded.
     fn put(&mut self) -> Result<(), PostError>;
 
     /// Posts the notice; if `fenced`, behind a fence that applies to it alone.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Lane::check`], and none once that has succeeded.
     fn notify(&mut self, fenced: bool) -> Result<(), PostError>;
 }
 
@@ -57,6 +69,11 @@ impl<L: Lane + ?Sized> Lane for &mut L {
 ///     put_notify(&mut lanes.collect::<Vec<_>>())
 /// }
 /// ```
+///
+/// # Errors
+///
+/// The error of a lane's [`Lane::check`]; nothing has been posted then. It is [`PostError::Full`]
+/// only if no lane has a permanent one, so poll the lanes' CQs and call again.
 pub fn put_notify(lanes: &mut [impl Lane]) -> Result<(), PostError> {
     // Every lane is asked, so that each full one makes room and a permanent error comes first.
     let refusals = lanes.iter_mut().filter_map(|lane| lane.check().err());

@@ -55,6 +55,10 @@ impl Cq {
     ///     }
     /// }
     /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`Cq::wait`].
     #[cfg(feature = "tokio")]
     pub async fn ready(&mut self) -> Result<()> {
         tokio::task::coop::consume_budget().await;

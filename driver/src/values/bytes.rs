@@ -124,6 +124,11 @@ impl Endpoint {
     }
 
     /// Reads what [`Endpoint::to_bytes`] wrote, and checks every field.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidData`](crate::ErrorKind::InvalidData) if the bytes are not an endpoint, are of a
+    /// later version, or have a field out of range.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let (body, tail) = EndpointBytes::unframe(bytes)?;
         let unknown = |what, code| EndpointBytes::invalid(format!("{code} is no known {what}"));
@@ -172,6 +177,11 @@ impl RemoteSlice {
     }
 
     /// Reads what [`RemoteSlice::to_bytes`] wrote.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidData`](crate::ErrorKind::InvalidData) if the bytes are not a remote slice, are of a
+    /// later version, or describe a range that passes the end of the address space.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let (body, _) = RemoteSliceBytes::unframe(bytes)?;
         let (address, len) = (body.address.get(), body.len.get());

@@ -15,6 +15,24 @@ use crate::values::{CompletionError, OutOfBounds, PostError};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a device could not be opened, or an object not be created, changed or queried.
+///
+/// [`Error::kind`] sorts errors by what a program can do about them. The `# Errors` sections of this
+/// crate name a variant, as in [`Error::Forked`], or else a kind, as in
+/// [`CqTooSmall`](crate::ErrorKind::CqTooSmall).
+///
+/// # Device errors
+///
+/// Any call that asks something of firmware or the kernel can fail in these ways, which the
+/// `# Errors` sections call a *device error*:
+///
+/// | Variant | Cause |
+/// |---|---|
+/// | [`Command`](Error::Command) | Firmware refused, for example because it has no more objects of that kind. |
+/// | [`Undelivered`](Error::Undelivered), [`NotPermitted`](Error::NotPermitted) | The command did not reach firmware. |
+/// | [`MemlockLimit`](Error::MemlockLimit) | The call needed memory that the process may not pin. |
+/// | [`Io`](Error::Io) | The operating system refused something else. |
+/// | [`Timeout`](Error::Timeout), [`Fatal`](Error::Fatal) | The device did not answer, or has failed. |
+/// | [`Forked`](Error::Forked) | The device belongs to the parent of this process. |
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {

@@ -41,6 +41,10 @@ pub struct LocalSlice {
 
 impl LocalSlice {
     /// `len` bytes of this slice, from `offset` on.
+    ///
+    /// # Errors
+    ///
+    /// [`OutOfBounds`] if the range does not lie within the slice.
     #[inline(always)]
     pub fn slice(&self, offset: u64, len: u64) -> Result<Self, OutOfBounds> {
         check_range(offset, len, self.len)?;
@@ -107,6 +111,10 @@ impl RemoteSlice {
     }
 
     /// `len` bytes of this slice, from `offset` on.
+    ///
+    /// # Errors
+    ///
+    /// [`OutOfBounds`] if the range does not lie within the slice.
     #[inline(always)]
     pub fn slice(&self, offset: u64, len: u64) -> Result<Self, OutOfBounds> {
         check_range(offset, len, self.len)?;

@@ -37,6 +37,10 @@ pub struct ReceiveWqe<'a> {
 
 impl<'a> ReceiveWqe<'a> {
     /// Parses `bytes`, which are one whole stride of the queue.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::BadStride`] unless they are one or more whole segments.
     pub fn parse(bytes: &'a [u8], queue: ReceiveQueue) -> Result<Self, Error> {
         let bad_stride = Error::BadStride(bytes.len());
         let (header, rest) = match queue {
@@ -54,6 +58,11 @@ impl<'a> ReceiveWqe<'a> {
     }
 
     /// Parses the WQE at a free-running `index` in a ring of WQEs that are `stride` bytes long.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::BadStride`] unless `stride` is a power of two of at least one segment, and
+    /// [`Error::BadRingSize`] unless the ring holds a power of two of WQEs, up to 65,536.
     pub fn parse_in_ring(
         ring: &'a [u8],
         stride: usize,

@@ -37,11 +37,19 @@ pub struct SendRing<'a> {
 
 impl<'a> SendRing<'a> {
     /// `bytes` must hold a power of two of 64-byte blocks.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::BadRingSize`] if they do not, or hold more than 65,536.
     pub fn new(bytes: &'a [u8], transport: Transport) -> Result<Self, Error> {
         slot(bytes, BLOCK_BYTES, 0).map(|_| Self { bytes, transport })
     }
 
     /// The WQE that starts at a free-running block index.
+    ///
+    /// # Errors
+    ///
+    /// As for [`SendWqe::parse`].
     pub fn get(&self, index: u16) -> Result<SendWqe<'a>, Error> {
         let (before, after) = self.bytes.split_at(slot(self.bytes, BLOCK_BYTES, index)?);
         SendWqe::parse_wrapped(Wrapped::new(after, before), self.transport)

@@ -155,6 +155,13 @@ pub struct SendWqe<'a> {
 
 impl<'a> SendWqe<'a> {
     /// Parses the WQE at the start of `bytes`. For one in a ring, see [`SendRing`](super::SendRing).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Truncated`] if `bytes` end before the WQE does. [`Error::MissingSegment`],
+    /// [`Error::InlineOverrun`] or [`Error::UnexpectedInline`] if it contradicts itself.
+    /// [`Error::UnsupportedOpcode`] or [`Error::UnsupportedAtomicSize`] if the parser does not know
+    /// its form.
     pub fn parse(bytes: &'a [u8], transport: Transport) -> Result<Self, Error> {
         Self::parse_wrapped(Wrapped::new(bytes, &[]), transport)
     }

@@ -38,6 +38,10 @@ impl Profile {
     }
 
     /// Writes the identity, the raw pages and any quirks, in a format that later versions will read.
+    ///
+    /// # Errors
+    ///
+    /// Those of `writer`.
     pub fn write(&self, mut writer: impl Write) -> io::Result<()> {
         let pages = self.page_types().filter_map(|which| {
             let (current, maximum) = self.page(which)?;

@@ -7,6 +7,10 @@ use mlx5_prm::zerocopy::FromBytes;
 include!(concat!(env!("OUT_DIR"), "/layouts.rs"));
 
 /// How many paths the device can spray packets over, if it can spray.
+///
+/// # Errors
+///
+/// If the device does not give its page of RoCE capabilities.
 pub fn spray_paths(device: &Device) -> mlx5::Result<Option<u64>> {
     let page = device.capability_page(CapType::ROCE, CapabilitySet::Current)?;
     let (roce, _) = RoceCap::ref_from_prefix(&page).expect("a layout is shorter than its page");

@@ -20,6 +20,10 @@ use proc_macro2::{TokenStream, TokenTree};
 pub type Files = BTreeMap<PathBuf, String>;
 
 /// Every Rust file under `top`, but for those in hidden folders and in Cargo's output.
+///
+/// # Errors
+///
+/// If a folder or file cannot be read, or a Rust file is not UTF-8.
 pub fn read(top: &Path) -> io::Result<Files> {
     let (mut files, mut folders) = (Files::new(), vec![PathBuf::new()]);
     while let Some(folder) = folders.pop() {

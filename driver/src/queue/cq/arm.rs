@@ -76,6 +76,12 @@ impl Cq {
 
     /// The descriptor that [`Cq::arm`] speaks of, for `poll` or `epoll`. It is the same for the
     /// queue's whole life. Do not read it: arming resets it.
+    ///
+    /// # Errors
+    ///
+    /// The first call subscribes to the queue's events, and can give a
+    /// [device error](crate::Error#device-errors), such as [`Error::Io`](crate::Error::Io) if the
+    /// process has no descriptor left.
     pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
         Ok(self.alarm()?.signal.as_fd())
     }

@@ -98,6 +98,12 @@ impl CqBuilder {
     }
 
     /// Creates the queue.
+    ///
+    /// # Errors
+    ///
+    /// [`LimitExceeded`](crate::ErrorKind::LimitExceeded) if the capacity or the vector is above
+    /// the device's limit, [`Error::Unsupported`] if the device lacks [`Feature::CompletionQueues`]
+    /// or the compression that was asked for, or a [device error](crate::Error#device-errors).
     pub fn create(&self) -> Result<Cq> {
         let Self { ref device, capacity, entry_size, compressed, .. } = *self;
         self.check()?;

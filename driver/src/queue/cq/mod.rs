@@ -47,6 +47,10 @@ pub struct Cq {
 
 impl Cq {
     /// A queue with room for at least `capacity` completions. [`CqBuilder`] has more options.
+    ///
+    /// # Errors
+    ///
+    /// As for [`CqBuilder::create`].
     pub fn new(device: &Device, capacity: u32) -> Result<Self> {
         CqBuilder::new(device, capacity).create()
     }

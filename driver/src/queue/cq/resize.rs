@@ -27,10 +27,14 @@ impl Cq {
     ///
     /// # Errors
     ///
-    /// If the device lacks [`Feature::CqResize`] or refuses, if `capacity` is beyond its limit, or if
-    /// the new ring would not hold what the queues have reserved or what is unread. The CQ is then as
-    /// it was. [`Error::CqOverrun`] or [`Error::CqFatal`] if it has stopped. After
-    /// [`Error::Timeout`] it may complete nothing more, and cannot be resized again.
+    /// [`Error::Unsupported`] without [`Feature::CqResize`],
+    /// [`LimitExceeded`](ErrorKind::LimitExceeded) if `capacity` is above the device's limit,
+    /// [`Error::InvalidArgument`] if the new ring would not hold what the queues have reserved or
+    /// what is unread, and [`Error::Command`] if firmware refuses. The CQ is then as it was.
+    ///
+    /// [`Error::CqOverrun`] or [`Error::CqFatal`] if it has stopped, or another
+    /// [device error](crate::Error#device-errors). After [`Error::Timeout`] it may complete nothing
+    /// more, and cannot be resized again.
     pub fn resize(&mut self, capacity: u32) -> Result<()> {
         let Shared { object, entry_size, ring, record, .. } = &*self.handle.0;
         let device = object.device();

@@ -31,9 +31,9 @@ use crate::values::{Access, Refused, Result};
 ///
 /// # Errors
 ///
-/// Each way of making a region fails if the length is 0, the device lacks what `access` needs, or the
-/// memory cannot be had or pinned. It also fails if the peers' addresses would reach 2^60, or lie
-/// otherwise in a page of the host than the memory does.
+/// Each way of making a region can fail as [`Region::new`] does. It also gives
+/// [`Error::InvalidArgument`](crate::Error::InvalidArgument) if the peers' addresses would reach
+/// 2^60, or if their first byte has another offset within a page of the host than the memory's has.
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct RegionBuilder {

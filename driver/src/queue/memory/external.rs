@@ -45,6 +45,10 @@ impl ExternalRegion {
     /// `owner` is dropped once the device can no longer reach the memory: normally with the
     /// last region that [shares](Self::share) it, and never if the device refuses to let go. Pass whatever frees the memory.
     ///
+    /// # Errors
+    ///
+    /// As for [`Region::new`].
+    ///
     /// # Safety
     ///
     /// - Until `owner` is dropped, the bytes must stay mapped, and writable if `access` lets the
@@ -80,6 +84,11 @@ impl ExternalRegion {
     ///     ExternalRegion::from_dma_buf(pd, exported, 0, 8 << 30, Access::REMOTE_WRITE)
     /// }
     /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`Region::new`]. A descriptor that cannot be registered, or a range that does not lie
+    /// within it, gives [`Error::InvalidArgument`] or [`Error::Io`].
     pub fn from_dma_buf(
         pd: &Pd,
         fd: impl AsFd,
@@ -97,6 +106,11 @@ impl ExternalRegion {
 
     /// Describes an `ibv_mr` of the domain that [`Device::from_verbs`](crate::Device::from_verbs)
     /// was given. Dropping the result does nothing to it.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidArgument`] if the `ibv_mr` is not in an `ibv_pd` that this device adopted,
+    /// and [`Error::Forked`] in a child of `fork`.
     ///
     /// # Safety
     ///
@@ -119,8 +133,9 @@ impl ExternalRegion {
     ///
     /// # Errors
     ///
-    /// If `access` has a right that this region lacks, or the registration fails. A dma-buf or an
-    /// `ibv_mr` cannot be shared, because the region keeps no descriptor or pointer: register it again.
+    /// As for [`Region::new`], and [`Error::InvalidArgument`] if `access` has a right that this
+    /// region lacks. A dma-buf or an `ibv_mr` gives that error too, because the region keeps no
+    /// descriptor or pointer: register it again.
     pub fn share(&self, pd: &Pd, access: Access) -> Result<Self> {
         let (Some((memory, most)), Some(keys)) = (&self.host, &self.registration) else {
             let why =
@@ -163,6 +178,10 @@ impl ExternalRegion {
     }
 
     /// `len` bytes from `offset` on, for requests.
+    ///
+    /// # Errors
+    ///
+    /// [`OutOfBounds`] if the range does not lie within the region.
     #[inline(always)]
     pub fn slice(&self, offset: u64, len: u64) -> Result<LocalSlice, OutOfBounds> {
         self.local.slice(offset, len)
@@ -195,6 +214,10 @@ pub enum HugePage {
 impl Region {
     /// As [`Region::new`], from the system's reserve of huge pages, which the device translates
     /// with fewer entries. It never falls back to ordinary pages.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Region::new`], and [`Error::Io`] if the reserve has too few pages of that size.
     pub fn on_huge_pages(pd: &Pd, len: usize, page: HugePage, access: Access) -> Result<Self> {
         Self::over(pd, Span::huge(len, page as u8)?, access, PeerAddress::Fresh)
     }

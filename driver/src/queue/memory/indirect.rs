@@ -96,6 +96,13 @@ enum IndirectKey {
 
 impl IndirectRegion {
     /// Joins `parts` for good, by a firmware command.
+    ///
+    /// # Errors
+    ///
+    /// [`LimitExceeded`](crate::ErrorKind::LimitExceeded) for more parts than the device allows,
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) for no bytes at all or for
+    /// [`Access::RELAXED_ORDERING`], [`Error::Unsupported`] if the device lacks what `access`
+    /// needs, or a [device error](crate::Error#device-errors).
     pub fn new(pd: &Pd, parts: &[LocalSlice], access: Access) -> Result<Self> {
         check_access(access)?;
         access.check(pd.device().caps())?;
@@ -127,6 +134,12 @@ impl IndirectRegion {
 
     /// An empty region that [`IndirectRegion::map`] can give up to `parts` parts, any number of
     /// times and without a firmware command.
+    ///
+    /// # Errors
+    ///
+    /// [`LimitExceeded`](crate::ErrorKind::LimitExceeded) for more parts than the device allows,
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) for none, [`Error::Unsupported`]
+    /// without [`Feature::KeyRequests`], or a [device error](crate::Error#device-errors).
     pub fn with_capacity(pd: &Pd, parts: usize) -> Result<Self> {
         let (value, key) = unmapped(pd, indirect(pd, parts)?)?;
         Ok(Self {
@@ -141,6 +154,13 @@ impl IndirectRegion {
     /// From this call on, the region gives out slices of the new mapping. They work for requests
     /// posted after it on the same queue, and elsewhere once it has completed. Slices of the old
     /// mapping then fail, so let the requests that use them complete first.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidArgument`] if there are no parts or more than its
+    /// [capacity](Self::with_capacity), if a part is empty or longer than 2 GiB, or for
+    /// [`Access::RELAXED_ORDERING`]. [`Error::Unsupported`] for [`Access::REMOTE_ATOMIC`] without
+    /// [`Feature::AtomicKeyRequests`]. The region is then as it was.
     pub fn map<'a>(
         &mut self,
         parts: &'a [LocalSlice],
@@ -167,6 +187,10 @@ impl IndirectRegion {
     }
 
     /// `len` bytes from `offset` on, for requests.
+    ///
+    /// # Errors
+    ///
+    /// [`OutOfBounds`] if the range does not lie within the present mapping.
     pub fn slice(&self, offset: u64, len: u64) -> Result<LocalSlice, OutOfBounds> {
         self.whole.slice(offset, len)
     }
@@ -205,6 +229,11 @@ pub struct Window {
 
 impl Window {
     /// A closed window.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unsupported`] without [`Feature::KeyRequests`], or a
+    /// [device error](crate::Error#device-errors).
     pub fn new(pd: &Pd) -> Result<Self> {
         let (value, key) = unmapped(pd, indirect(pd, 1)?.with_en_rinval(true))?;
         Ok(Self { view: LocalSlice { address: 0, len: 0, key: value }, key })
@@ -218,6 +247,12 @@ impl Window {
     /// again.
     ///
     /// The region needs no remote rights, only [`Access::LOCAL_WRITE`] if the peer is to write.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidArgument`] if `memory` is empty or longer than 2 GiB, or for
+    /// [`Access::RELAXED_ORDERING`]. [`Error::Unsupported`] for [`Access::REMOTE_ATOMIC`] without
+    /// [`Feature::AtomicKeyRequests`]. The window then keeps its key.
     pub fn bind(&mut self, memory: LocalSlice, access: Access) -> Result<Request<Bind, ()>> {
         let grant = grant(&self.key, access)?;
         check_part(&memory)?;

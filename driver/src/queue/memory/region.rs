@@ -43,6 +43,12 @@ pub struct Region {
 
 impl Region {
     /// Allocates and registers `len` zeroed bytes, starting on a page boundary.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidArgument`] if `len` is 0 or beyond all memory, [`Error::Unsupported`] if the
+    /// device lacks what `access` needs, [`Error::MemlockLimit`] if the process may not pin that
+    /// much, or another [device error](crate::Error#device-errors).
     pub fn new(pd: &Pd, len: usize, access: Access) -> Result<Self> {
         Self::over(pd, Span::new(len)?, access, PeerAddress::Fresh)
     }
@@ -50,6 +56,10 @@ impl Region {
     /// Registers the same memory again, with other rights or on another device. The memory lives
     /// until both regions are dropped. If peers know this one by a virtual or chosen address, they
     /// know the new one by the same.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Region::new`].
     pub fn share(&self, pd: &Pd, access: Access) -> Result<Self> {
         Self::over(pd, self.memory.clone(), access, self.keys.peer_address())
     }
@@ -99,6 +109,10 @@ impl Region {
     }
 
     /// `len` bytes from `offset` on, for requests.
+    ///
+    /// # Errors
+    ///
+    /// [`OutOfBounds`] if the range does not lie within the region.
     #[inline(always)]
     pub fn slice(&self, offset: u64, len: u64) -> Result<LocalSlice, OutOfBounds> {
         self.keys.whole.slice(offset, len)
@@ -110,6 +124,10 @@ impl Region {
     }
 
     /// Copies bytes out. Those that the device is writing meanwhile may be old or new.
+    ///
+    /// # Errors
+    ///
+    /// [`OutOfBounds`] if the range does not lie within the region. Nothing is copied then.
     #[inline]
     pub fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), OutOfBounds> {
         let from = self.at(offset, into.len())?;
@@ -119,6 +137,10 @@ impl Region {
     }
 
     /// As [`Region::read`], into a new vector.
+    ///
+    /// # Errors
+    ///
+    /// [`OutOfBounds`] if the range does not lie within the region.
     pub fn to_vec(&self, offset: u64, len: usize) -> Result<Vec<u8>, OutOfBounds> {
         self.at(offset, len)?;
         let mut bytes = vec![0; len];
@@ -126,6 +148,10 @@ impl Region {
     }
 
     /// Copies bytes in.
+    ///
+    /// # Errors
+    ///
+    /// [`OutOfBounds`] if the range does not lie within the region. Nothing is copied then.
     #[inline]
     pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<(), OutOfBounds> {
         let to = self.at(offset, bytes.len())?;
@@ -138,7 +164,8 @@ impl Region {
     ///
     /// # Errors
     ///
-    /// If they do not all lie in the region, or the first one's pointer is no multiple of its size.
+    /// [`Error::InvalidArgument`] if they do not all lie in the region, or the first one's pointer
+    /// is no multiple of its size.
     #[inline]
     pub fn words<T: WordValue>(&self, offset: u64, count: usize) -> Result<&[Word<T>]> {
         let first = self.at(offset, count.saturating_mul(size_of::<T>()))?.cast::<Word<T>>();
@@ -154,7 +181,7 @@ impl Region {
     ///
     /// # Errors
     ///
-    /// As there.
+    /// As for [`Region::words`].
     #[inline]
     pub fn word<T: WordValue>(&self, offset: u64) -> Result<&Word<T>> {
         self.words(offset, 1).map(|words| &words[0])

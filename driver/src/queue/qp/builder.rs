@@ -24,6 +24,22 @@ use crate::values::{Dc, Mtu, PlacementPolicy, Rc, Result, Transport, Ud};
 /// let (a, b) = (a.connect(&to_b)?, b.connect(&to_a)?);
 /// # Ok::<(), mlx5::Error>(())
 /// ```
+///
+/// # Errors
+///
+/// The setters check nothing. Each way of creating a queue can fail with a
+/// [device error](crate::Error#device-errors), or with one of these kinds:
+///
+/// - [`CqTooSmall`](crate::ErrorKind::CqTooSmall) if a CQ has fewer free entries than the queue
+///   reserves.
+/// - [`LimitExceeded`](crate::ErrorKind::LimitExceeded) if a depth, a size or another option is
+///   above its limit.
+/// - [`Unsupported`](crate::ErrorKind::Unsupported) if the device lacks the transport or the
+///   capability for an option.
+/// - [`Unreachable`](crate::ErrorKind::Unreachable) if the port has no GID, or lacks the GID or
+///   partition that was named.
+/// - [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if a depth is too small, the placement
+///   cannot be met, or a CQ is on another device.
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct QpBuilder<T = Rc, R = NoReplay> {
@@ -168,17 +184,30 @@ impl<R: Tracking> QpBuilder<Rc, R> {
     }
 
     /// Creates a queue pair with a receive queue of its own, which can be filled at once.
+    ///
+    /// # Errors
+    ///
+    /// [The usual ones](Self#errors).
     pub fn create(&self) -> Result<(Unconnected<R>, RecvQueue)> {
         let (qp, receives) = self.build(Receives::Own(&self.recv_cq))?;
         Ok((Unconnected::new(qp), receives.expect("it has its own")))
     }
 
     /// Creates a queue pair that receives through a shared queue.
+    ///
+    /// # Errors
+    ///
+    /// [The usual ones](Self#errors), and [`Error::InvalidArgument`](crate::Error::InvalidArgument)
+    /// if `srq` is on another device, or its topology does not suit the transport or the placement.
     pub fn create_on(&self, srq: &impl AsRef<SrqHandle>) -> Result<Unconnected<R>> {
         Ok(Unconnected::new(self.build(Receives::Shared(srq.as_ref()))?.0))
     }
 
     /// Creates a queue pair with no receive queue. It still serves writes, reads and atomics.
+    ///
+    /// # Errors
+    ///
+    /// [The usual ones](Self#errors).
     pub fn create_send_only(&self) -> Result<Unconnected<R>> {
         Ok(Unconnected::new(self.build(Receives::None)?.0))
     }
@@ -208,12 +237,21 @@ impl QpBuilder<Ud> {
 
     /// Creates a queue pair with a receive queue of its own. Each buffer's first
     /// [`Grh::BYTES`](crate::Grh::BYTES) are for the header.
+    ///
+    /// # Errors
+    ///
+    /// [The usual ones](Self#errors).
     pub fn create(&self) -> Result<(Qp<Ud>, RecvQueue)> {
         let (qp, receives) = self.build(Receives::Own(&self.recv_cq))?;
         Ok((qp.started()?, receives.expect("it has its own")))
     }
 
     /// Creates a queue pair that receives through a shared queue.
+    ///
+    /// # Errors
+    ///
+    /// [The usual ones](Self#errors), and [`Error::InvalidArgument`](crate::Error::InvalidArgument)
+    /// if `srq` is on another device, or its topology does not suit the transport or the placement.
     pub fn create_on(&self, srq: &impl AsRef<SrqHandle>) -> Result<Qp<Ud>> {
         self.build(Receives::Shared(srq.as_ref()))?.0.started()
     }
@@ -236,6 +274,10 @@ impl QpBuilder<Dc> {
     }
 
     /// Creates an initiator.
+    ///
+    /// # Errors
+    ///
+    /// [The usual ones](Self#errors).
     pub fn create_initiator(&self) -> Result<Qp<Dc>> {
         let mut qp = self.build(Receives::None)?.0;
         qp.setup.landing = Some(flush::Landing::new(&self.pd, &qp.setup.endpoint)?);
@@ -243,6 +285,11 @@ impl QpBuilder<Dc> {
     }
 
     /// Creates a target, whose receives complete on the CQ of `srq`.
+    ///
+    /// # Errors
+    ///
+    /// [The usual ones](Self#errors), and [`Error::InvalidArgument`](crate::Error::InvalidArgument)
+    /// if `srq` is on another device, or its topology does not suit the transport or the placement.
     pub fn create_target(&self, srq: &impl AsRef<SrqHandle>) -> Result<DcTarget> {
         DcTarget::new(&self.pd, &self.options, srq.as_ref())
     }

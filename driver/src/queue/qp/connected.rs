@@ -43,7 +43,8 @@ impl<R: Tracking> Unconnected<R> {
     ///
     /// # Errors
     ///
-    /// If a setting is out of range, or names a GID or partition that the port lacks.
+    /// [`Error::InvalidArgument`] if a setting is out of range, [`Error::Address`] if it names a
+    /// GID or partition that the port lacks, or a [device error](crate::Error#device-errors).
     pub fn endpoint_with(&self, options: &ConnectOptions) -> Result<Endpoint> {
         let Qp { core, setup, .. } = &self.0;
         Ok(setup.agreed(core.device(), options)?.map_or(setup.endpoint, |it| it.endpoint))
@@ -91,9 +92,14 @@ impl<R: Tracking> Unconnected<R> {
     ///
     /// # Errors
     ///
-    /// If the endpoint is invalid or out of reach, or the device refuses. The queue pair comes back
-    /// in the error, and can try again. If it is [half connected](Self::half_connected_to) and has
-    /// a receive queue of its own, it can try only the same peer.
+    /// [`Error::InvalidArgument`] if the endpoint is of another transport or has a field out of
+    /// range, [`Error::Address`] if the port has no way to it, or a
+    /// [device error](crate::Error#device-errors). Nothing is sent to the peer, so one that is gone
+    /// shows only in the first completion.
+    ///
+    /// The queue pair comes back in the error, and can try again. If it is [half
+    /// connected](Self::half_connected_to) and has a receive queue of its own, it can try only the
+    /// same peer.
     pub fn connect(self, peer: &Endpoint) -> Result<Qp<Rc, R>, Refused<Self>> {
         self.connect_with(peer, &ConnectOptions::new())
     }
@@ -132,6 +138,14 @@ impl<R: Tracking> Qp<Rc, R> {
     }
 
     /// Posts a request and rings the doorbell.
+    ///
+    /// # Errors
+    ///
+    /// [`PostError::Full`] until the CQ has been polled. [`PostError::TooLong`],
+    /// [`PostError::TooLarge`], [`PostError::OutOfBounds`] or [`PostError::BadAtomic`] if the
+    /// request can never be posted here. [`PostError::Failed`] on a failed queue with
+    /// [replay](crate::replay) that is full, or after a [reset](Self::reset) that the device
+    /// refused. What goes wrong after the post is told by a completion.
     #[inline(always)]
     pub fn post<O: Operation, P: Payload>(
         &mut self,
@@ -153,6 +167,10 @@ impl<R: Tracking> Qp<Rc, R> {
     /// Posts an empty write that completes in silence, or else with an error that has no cookie.
     /// So an idle connection finds out that its peer is gone. For a peer that allows no remote
     /// write, see [`keep_alive_by`](Self::keep_alive_by).
+    ///
+    /// # Errors
+    ///
+    /// [`PostError::Full`] or [`PostError::Failed`], as for [`Qp::post`].
     pub fn keep_alive(&mut self) -> Result<(), PostError> {
         self.submit(None, Request::new(op::KeepAlive, ()).signalled(), Flags::HIDDEN, Ring::Now)?;
         self.tracking.count(Class::Write, 0);
@@ -224,6 +242,10 @@ impl<R: Tracking> Qp<Rc, R> {
 
 impl<R: Tracking> SendBatch<'_, Rc, R> {
     /// Adds a request. If it is refused, those before it still go.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Qp::post`].
     #[inline(always)]
     pub fn push<O: Operation, P: Payload>(
         &mut self,

@@ -56,11 +56,23 @@ impl Qp<Ud> {
     }
 
     /// Resolves a peer's address. On RoCE this may wait for the neighbour's MAC, so keep the result.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidArgument`](crate::Error::InvalidArgument) if `peer` is not a UD endpoint or
+    /// has a field out of range, [`Error::Address`](crate::Error::Address) if the port has no way
+    /// to it, or a [device error](crate::Error#device-errors).
     pub fn destination(&self, peer: &Endpoint) -> Result<Destination<Ud>> {
         self.resolve(peer, WqeAv::new().with_qkey(peer.key as u32).dc_key())
     }
 
     /// Posts a send of at most one MTU and rings the doorbell.
+    ///
+    /// # Errors
+    ///
+    /// [`PostError::Full`] until the CQ has been polled, [`PostError::TooLong`] for more than the
+    /// smaller MTU of the two ends, and [`PostError::TooLarge`] for more slices or inline bytes
+    /// than the queue was made for.
     #[inline(always)]
     pub fn post_to<P: Payload>(
         &mut self,
@@ -72,6 +84,12 @@ impl Qp<Ud> {
 
     /// Lets it send again after a request has failed. It must be [drained](Qp::drain), and in
     /// [`QpState::SendError`](crate::QpState::SendError).
+    ///
+    /// # Errors
+    ///
+    /// [`Busy`](crate::ErrorKind::Busy) if it is not drained,
+    /// [`Error::Command`](crate::Error::Command) if it is in another state, or another
+    /// [device error](crate::Error#device-errors).
     pub fn recover(&mut self) -> Result<()> {
         self.check_drained()?;
         self.core.resume(&self.setup)
@@ -93,6 +111,10 @@ impl Qp<Ud> {
 
 impl SendBatch<'_, Ud> {
     /// Adds a send. If it is refused, those before it still go.
+    ///
+    /// # Errors
+    ///
+    /// As for [`post_to`](Qp::post_to) on the queue itself.
     #[inline(always)]
     pub fn push_to<P: Payload>(
         &mut self,
@@ -106,6 +128,12 @@ impl SendBatch<'_, Ud> {
 impl Qp<Dc> {
     /// Resolves a target's address. On RoCE this may wait for the neighbour's MAC, so keep the
     /// result. The target's MTU must be at least the initiator's.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidArgument`](crate::Error::InvalidArgument) if `target` is not a DC endpoint,
+    /// has a field out of range or has a smaller MTU, [`Error::Address`](crate::Error::Address) if
+    /// the port has no way to it, or a [device error](crate::Error#device-errors).
     pub fn destination(&self, target: &Endpoint) -> Result<Destination<Dc>> {
         let (ours, theirs) = (self.setup.endpoint.mtu.bytes(), target.mtu.bytes());
         if theirs < ours {
@@ -122,6 +150,11 @@ impl Qp<Dc> {
 
     /// Posts a request and rings the doorbell. Requests run in order, whatever their targets, so
     /// one slow target holds up those behind it.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Qp::post`], with [`PostError::Failed`] after a `recover` that the device refused.
+    /// [`PostError::OutOfResources`] can come only for a destination that another queue resolved.
     #[inline(always)]
     pub fn post_to<O: RemoteOperation, P: Payload>(
         &mut self,
@@ -142,6 +175,11 @@ impl Qp<Dc> {
     ///
     /// If the device refuses a step, call it again. Until it has succeeded, a request is either
     /// flushed or refused with [`PostError::Failed`].
+    ///
+    /// # Errors
+    ///
+    /// [`Busy`](crate::ErrorKind::Busy) if it is not drained, or a
+    /// [device error](crate::Error#device-errors).
     pub fn recover(&mut self) -> Result<()> {
         self.check_drained()?;
         self.core.reset()?;
@@ -174,6 +212,10 @@ impl Qp<Dc> {
 
 impl SendBatch<'_, Dc> {
     /// Adds a request. If it is refused, those before it still go.
+    ///
+    /// # Errors
+    ///
+    /// As for `post_to` on the queue itself.
     #[inline(always)]
     pub fn push_to<O: RemoteOperation, P: Payload>(
         &mut self,

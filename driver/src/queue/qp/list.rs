@@ -71,6 +71,12 @@ impl<R: Tracking> Qp<Rc, R> {
     ///     qp.put([page(3)?, page(17)?, page(4)?], 1)
     /// }
     /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`PostError::TooLarge`] for more than [`Qp::depth`] elements, [`PostError::TooLong`] for one
+    /// of more than [`MAX_MESSAGE`] bytes, and [`PostError::OutOfBounds`] for one whose remote
+    /// slice is too short. [`PostError::Full`] and [`PostError::Failed`] are as for [`Qp::post`].
     #[inline(always)]
     pub fn put<I>(&mut self, elements: I, cookie: u64) -> Result<(), PostError>
     where
@@ -80,6 +86,10 @@ impl<R: Tracking> Qp<Rc, R> {
     }
 
     /// As [`Qp::put`], but reads every element.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Qp::put`].
     #[inline(always)]
     pub fn get<I>(&mut self, elements: I, cookie: u64) -> Result<(), PostError>
     where

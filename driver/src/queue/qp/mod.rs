@@ -131,11 +131,20 @@ impl<T: Transport, R: Tracking> Qp<T, R> {
     }
 
     /// Moves it to the error state. Outstanding requests and receives complete with a flush.
+    ///
+    /// # Errors
+    ///
+    /// Only a [device error](crate::Error#device-errors). A queue that has failed already is no
+    /// error.
     pub fn fail(&self) -> Result<()> {
         self.core.fail()
     }
 
     /// Asks the device for its state.
+    ///
+    /// # Errors
+    ///
+    /// Only a [device error](crate::Error#device-errors).
     pub fn query(&self) -> Result<QpStatus> {
         use mlx5_prm::QpState as State;
 

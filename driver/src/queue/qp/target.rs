@@ -96,6 +96,10 @@ impl DcTarget {
     }
 
     /// Asks the device how many requests it has refused for a wrong access key.
+    ///
+    /// # Errors
+    ///
+    /// Only a [device error](crate::Error#device-errors).
     pub fn key_violations(&self) -> Result<u32> {
         let output =
             self.object.query(&QueryDctIn::new().with_dctn(u24::new(self.endpoint.number)))?;

@@ -111,6 +111,18 @@ impl SrqBuilder {
     }
 
     /// Creates a queue that takes its buffers from the user. It cannot be striding.
+    ///
+    /// # Errors
+    ///
+    /// - [`CqTooSmall`](crate::ErrorKind::CqTooSmall) if the CQ has fewer free entries than the
+    ///   queue reserves.
+    /// - [`LimitExceeded`](crate::ErrorKind::LimitExceeded) if the depth or the number of slices is
+    ///   above the device's limit.
+    /// - [`Error::InvalidArgument`] if the depth is 0, the CQ is on another device, or the
+    ///   placement cannot be met. Also if none of the preferred topologies can be used; the message
+    ///   then gives the reason for each.
+    /// - [`Error::Unsupported`] without [`Feature::SharedReceiveQueues`], or a
+    ///   [device error](crate::Error#device-errors).
     pub fn create(&self) -> Result<Srq> {
         let topology = self.choose(false)?;
         let (ring, parts) = self.prepare(topology, self.max_slices)?;
@@ -122,6 +134,12 @@ impl SrqBuilder {
     /// Creates a queue that owns its buffers, for messages of up to `max_message` bytes; for UD,
     /// add the 40 of the [`Grh`](crate::Grh). With 0 it has no buffers, and serves only writes with
     /// immediate and empty sends.
+    ///
+    /// # Errors
+    ///
+    /// As for [`create`](Self::create). Also [`LimitExceeded`](crate::ErrorKind::LimitExceeded) if
+    /// `max_message` is more than the topology can take, and [`Error::InvalidArgument`] if a
+    /// striding queue has fewer than 2 buffers, or the buffers together are too large.
     pub fn create_inbox(&self, max_message: Bytes<u32>) -> Result<Inbox> {
         at_most("the longest message", max_message.get().into(), MAX_MESSAGE, "log_max_msg")?;
         let topology = self.choose(true)?;

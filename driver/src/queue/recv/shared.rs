@@ -21,6 +21,10 @@ pub struct Srq {
 
 impl Srq {
     /// Posts one receive; see [`RecvBatch::push`].
+    ///
+    /// # Errors
+    ///
+    /// As for [`RecvBatch::push`].
     #[inline(always)]
     pub fn post(&mut self, buffers: impl Buffers, cookie: u64) -> Result<(), PostError> {
         self.batch().push(buffers, cookie)
@@ -81,6 +85,11 @@ impl SrqHandle {
     ///
     /// Use it as a hint only. Linux before 6.17, 6.12.50 and 6.1.155 takes the subscription through
     /// DEVX and never delivers the event.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidArgument`] unless `buffers` is from 1 to the queue's depth, or a
+    /// [device error](crate::Error#device-errors).
     pub fn arm_low_water(&self, buffers: u32) -> Result<()> {
         let level = u16::try_from(buffers).ok().filter(|_| (1..=self.0.depth).contains(&buffers));
         let Some(level) = level else {

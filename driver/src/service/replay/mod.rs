@@ -82,6 +82,10 @@ impl<R: Tracking> Qp<Rc, R> {
     ///
     /// The receives that completed before are in the CQ by then. Poll them before those of the
     /// other connection, to see the peer's messages in order.
+    ///
+    /// # Errors
+    ///
+    /// Only a [device error](crate::Error#device-errors).
     pub fn receipt(&self) -> Result<Receipt> {
         self.fail()?;
         Ok(Receipt(self.query()?.next_receive_psn))

@@ -112,6 +112,12 @@ impl Qp<Rc, Replay> {
     /// It must be [drained](Qp::drain) first, which takes polling past the silent flushes. A queue
     /// that still works is drained only when nothing is unfinished, so [fail](Qp::fail) it to move
     /// its traffic.
+    ///
+    /// # Errors
+    ///
+    /// [`Busy`](crate::ErrorKind::Busy) if it is not drained, and
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `unsafe` code has overwritten its
+    /// ring.
     pub fn take_outstanding(&mut self) -> Result<Outstanding> {
         self.check_drained()?;
         let (progress, end) = (&self.sender.progress, self.sender.ring.index());

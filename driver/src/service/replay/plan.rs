@@ -36,7 +36,8 @@ impl Outstanding {
     ///
     /// # Errors
     ///
-    /// If the receipt lies outside the packets of these requests, and so is another connection's.
+    /// [`Error::InvalidArgument`] if the receipt lies outside the packets of these requests, and so
+    /// is another connection's.
     pub fn plan(&self, receipt: Receipt, keys: &KeyMap<'_>) -> Result<Plan> {
         // The peer has all that completed, and is less than 2^24 packets further.
         let arrived = u64::from(u24::extract_u32(receipt.0.wrapping_sub(self.first_psn), 0));
