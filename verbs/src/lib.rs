@@ -1,0 +1,16 @@
+//! The C interface of libibverbs and librdmacm, on the `mlx5` driver.
+//!
+//! `mlx5 run` loads this library into a program that was written for rdma-core. It has no Rust API.
+
+#![allow(unsafe_code, reason = "the whole crate is a foreign interface")]
+#![allow(dead_code, unused_imports)]
+
+// From the bottom: each module imports only from those before it.
+mod host;
+
+mod abi;
+
+mod boundary;
+
+#[cfg(test)]
+mod declared;
