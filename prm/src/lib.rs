@@ -28,7 +28,7 @@
 //! | Layouts of your own | the crate `mlx5-codegen` |
 //!
 //! The feature `arbitrary` implements `Arbitrary` for every layout, enum and unit. The feature
-//! `stock` adds the layouts that only Linux's own drivers need: Ethernet, flow steering, XRC and
+//! `stock` adds the layouts that only Linux's own drivers need: Ethernet, flow steering and
 //! management.
 
 #![no_std]

@@ -32,6 +32,10 @@ impl<T> Table<T> {
         self.0.iter().flatten().map(Box::as_ref)
     }
 
+    pub(crate) fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.0.iter_mut().flatten().map(Box::as_mut)
+    }
+
     pub(crate) fn get_mut(&mut self, number: u32) -> Option<&mut T> {
         self.0.get_mut(number as usize)?.as_deref_mut()
     }

@@ -7,12 +7,14 @@ use mlx5_prm::{CmdHcaCap, ServiceType, wqe};
 pub(crate) enum Reliable {
     Rc,
     Dc,
+    Xrc,
 }
 
 impl Reliable {
+    /// For a capability that is stated once for QPs with a fixed peer, and once for DC.
     pub(crate) fn pick<T>(self, rc: T, dc: T) -> T {
         match self {
-            Self::Rc => rc,
+            Self::Rc | Self::Xrc => rc,
             Self::Dc => dc,
         }
     }
@@ -23,6 +25,10 @@ impl Reliable {
 pub(crate) enum Delivery {
     /// Over the one connection that its context describes.
     Connected,
+    /// Over such a connection, to the shared receive queue that each WQE names.
+    Extended,
+    /// To the peer that its context describes, which acknowledges nothing.
+    Unacknowledged,
     /// Over a connection that is made to the target that each WQE names.
     Dynamic,
     /// As single packets that nobody acknowledges.
@@ -38,6 +44,10 @@ pub(crate) enum Delivery {
 pub(crate) enum Arrivals {
     /// Requests of every kind, from its connection.
     Requests,
+    /// The same, each for a shared receive queue of its XRC domain.
+    DomainRequests,
+    /// Sends and writes from its peer, which are dropped unless they come whole.
+    Messages,
     Datagrams,
     /// Nothing, though it may have a receive queue.
     Nothing,
@@ -89,14 +99,18 @@ impl Transport {
         let rc = Anyone(|caps| caps.rc(), "an RC QP needs `rc`");
         let ud = Anyone(|caps| caps.ud(), "a UD QP needs `ud`");
         let dc = Anyone(|caps| caps.dct(), "a DC initiator needs `dct`");
+        let uc = Anyone(|caps| caps.uc(), "a UC QP needs `uc`");
+        let xrc = Anyone(|caps| caps.xrc(), "an XRC QP needs `xrc`");
         let (delivery, arrivals, creator, role, wqe, strides) = match service {
-            ServiceType::RC           => (D::Connected, A::Requests,   rc,       Ordinary,         Wqe::Rc,       true),
-            ServiceType::DCI          => (D::Dynamic,   A::Impossible, dc,       Ordinary,         Wqe::Dc,       false),
-            ServiceType::UD           => (D::Datagrams, A::Datagrams,  ud,       Ordinary,         Wqe::Ud,       false),
-            ServiceType::QP0          => (D::Datagrams, A::Nothing,    Driver,   SubnetManagement, Wqe::Ud,       false),
-            ServiceType::QP1          => (D::Datagrams, A::Datagrams,  Driver,   GeneralServices,  Wqe::Ud,       false),
-            ServiceType::REG_UMR      => (D::Local,     A::Nothing,    Driver,   Registration,     Wqe::Rc,       false),
-            ServiceType::RAW_DATAGRAM => (D::Frames,    A::Impossible, Firmware, Ordinary,         Wqe::Ethernet, false),
+            ServiceType::RC           => (D::Connected,      A::Requests,       rc,       Ordinary,         Wqe::Rc,       true),
+            ServiceType::XRC          => (D::Extended,       A::DomainRequests, xrc,      Ordinary,         Wqe::Xrc,      false),
+            ServiceType::UC           => (D::Unacknowledged, A::Messages,       uc,       Ordinary,         Wqe::Rc,       false),
+            ServiceType::DCI          => (D::Dynamic,        A::Impossible,     dc,       Ordinary,         Wqe::Dc,       false),
+            ServiceType::UD           => (D::Datagrams,      A::Datagrams,      ud,       Ordinary,         Wqe::Ud,       false),
+            ServiceType::QP0          => (D::Datagrams,      A::Nothing,        Driver,   SubnetManagement, Wqe::Ud,       false),
+            ServiceType::QP1          => (D::Datagrams,      A::Datagrams,      Driver,   GeneralServices,  Wqe::Ud,       false),
+            ServiceType::REG_UMR      => (D::Local,          A::Nothing,        Driver,   Registration,     Wqe::Rc,       false),
+            ServiceType::RAW_DATAGRAM => (D::Frames,         A::Impossible,     Firmware, Ordinary,         Wqe::Ethernet, false),
             _ => return None,
         };
         Some(Self { delivery, arrivals, creator, role, wqe, strides })
@@ -110,23 +124,40 @@ impl Transport {
     pub(crate) fn reliable(self) -> Option<Reliable> {
         match self.delivery {
             Delivery::Connected => Some(Reliable::Rc),
+            Delivery::Extended => Some(Reliable::Xrc),
             Delivery::Dynamic => Some(Reliable::Dc),
-            Delivery::Datagrams | Delivery::Local | Delivery::Frames => None,
+            Delivery::Unacknowledged | Delivery::Datagrams | Delivery::Local | Delivery::Frames => {
+                None
+            }
         }
     }
 
-    /// Whether each message is one packet. A failed one then stops only the send queue.
+    /// Whether each message is one packet.
     pub(crate) fn sends_datagrams(self) -> bool {
-        match self.delivery {
-            Delivery::Datagrams => true,
-            Delivery::Connected | Delivery::Dynamic | Delivery::Local | Delivery::Frames => false,
-        }
+        self.delivery == Delivery::Datagrams
+    }
+
+    /// Whether a request is complete once it has left. A failed one then stops only the send queue.
+    pub(crate) fn sends_unacknowledged(self) -> bool {
+        matches!(self.delivery, Delivery::Datagrams | Delivery::Unacknowledged)
+    }
+
+    /// Whether its context names its one peer.
+    pub(crate) fn is_connected(self) -> bool {
+        matches!(self.delivery, Delivery::Connected | Delivery::Extended | Delivery::Unacknowledged)
+    }
+
+    /// Whether it has RDMA writes.
+    pub(crate) fn writes(self) -> bool {
+        self.is_connected() || self.reliable().is_some()
     }
 
     pub(crate) fn has_receive_queue(self) -> bool {
         match self.arrivals {
-            Arrivals::Requests | Arrivals::Datagrams | Arrivals::Nothing => true,
-            Arrivals::Impossible => false,
+            Arrivals::Requests | Arrivals::Messages | Arrivals::Datagrams | Arrivals::Nothing => {
+                true
+            }
+            Arrivals::DomainRequests | Arrivals::Impossible => false,
         }
     }
 }

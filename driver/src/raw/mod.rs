@@ -27,10 +27,12 @@
 #![allow(unsafe_code)]
 
 mod command;
+mod routed;
 
 pub use command::{
     AsObject, Object, Uar, Umem, completion_eqn, execute, execute_bytes, modify, query,
 };
+pub use routed::{on_stream, to_xrc_srq};
 
 use crate::ring::Grant;
 use crate::ring::Request;

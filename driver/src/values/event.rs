@@ -66,7 +66,7 @@ impl Subject {
     pub(crate) fn made_by(opcode: CommandOpcode, number: u32) -> Option<Self> {
         match opcode {
             CommandOpcode::CREATE_QP => Some(Self::Qp(number)),
-            CommandOpcode::CREATE_RMP => Some(Self::Srq(number)),
+            CommandOpcode::CREATE_RMP | CommandOpcode::CREATE_XRC_SRQ => Some(Self::Srq(number)),
             CommandOpcode::CREATE_CQ => Some(Self::Cq(number)),
             _ => None,
         }

@@ -65,6 +65,7 @@ impl Engine {
             Default::default();
         (core.open_blocks, core.doomed, core.flushing, core.lingering) = Default::default();
         (self.qps, self.dcts, self.schedule, self.management_qp) = Default::default();
+        self.groups.members.clear();
         self.uars.reset();
     }
 
@@ -236,6 +237,11 @@ impl Engine {
         }
     }
 
+    /// Lets a failed stream of a DC initiator work again. Returns whether it had failed.
+    pub(crate) fn reset_stream(&mut self, qpn: u32, stream: u16) -> bool {
+        self.qps.get_mut(qpn).is_some_and(|qp| qp.reset_stream(stream))
+    }
+
     pub(crate) fn destroy_qp(&mut self, qpn: u32) {
         let Some(index) = self.qps.get(qpn).map(|qp| qp.context.uar_page().value()) else { return };
         self.take_doorbells(index);
@@ -261,7 +267,7 @@ impl Engine {
     }
 
     pub(crate) fn query_rmp(&self, rmpn: u32) -> Option<Rmpc> {
-        let Rmp { mut context, ref receives } = *self.core.rmps.get(rmpn)?;
+        let Rmp { mut context, ref receives, .. } = *self.core.rmps.get(rmpn)?;
         context.wq_mut().set_hw_counter(receives.taken.into());
         Some(context)
     }

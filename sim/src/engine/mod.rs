@@ -8,6 +8,7 @@ mod cq;
 mod dct;
 mod eq;
 mod failure;
+mod multicast;
 mod port;
 mod qp;
 mod receive;
@@ -17,6 +18,7 @@ mod schedule;
 mod ticket;
 mod uar;
 mod umr;
+mod xrc;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -189,6 +191,7 @@ pub(crate) struct Engine {
     core: Core,
     qps: Table<qp::Qp>,
     dcts: Table<dct::Dct>,
+    groups: multicast::Groups,
     uars: uar::Uars,
     schedule: schedule::Schedule,
     /// The real number of the QP that peers call 1.
@@ -221,7 +224,7 @@ impl Engine {
             lingering: BTreeMap::new(),
             out_of_buffer: BTreeMap::new(),
         };
-        let (qps, dcts, uars, schedule) = Default::default();
-        Self { core, qps, dcts, uars, schedule, management_qp: None, halted: false }
+        let (qps, dcts, groups, uars, schedule) = Default::default();
+        Self { core, qps, dcts, groups, uars, schedule, management_qp: None, halted: false }
     }
 }

@@ -2,10 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::net::Ipv6Addr;
+use std::ops::Range;
 
 use mlx5_prm::{Ads, Pkey, RoceAddrLayout, RoceVersion, WqeAv};
 
-use crate::wire::packet::{Address, DEFAULT_PKEY, Global, Route};
+use crate::wire::packet::{Address, DEFAULT_PKEY, Global, Route, is_group};
+
+/// The LIDs of multicast groups.
+const GROUP_LIDS: Range<u16> = 0xc000..0xffff;
 
 pub(crate) struct Port {
     /// Gives the port's LID, MAC, GUID and InfiniBand GID.
@@ -73,9 +77,17 @@ impl Port {
 
     /// The route of an address vector. It leads nowhere if the source GID is not in the table.
     pub(super) fn route(&self, vector: &WqeAv, pkey_index: u16) -> Route {
-        let route = |to, global| Route {
+        // The lowest bit of a MAC's first byte marks a group.
+        let spreads = match self.ethernet {
+            true => vector.rmac()[0] % 2 == 1,
+            false => GROUP_LIDS.contains(&vector.rlid()),
+        };
+        let route = |to, global: Option<Global>| Route {
             from: self.address,
-            to,
+            to: match global {
+                Some(global) if spreads && is_group(global.destination) => Address::GROUPS,
+                _ => to,
+            },
             service_level: vector.sl().value(),
             pkey: self.pkey(pkey_index),
             global,

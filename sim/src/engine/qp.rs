@@ -12,7 +12,7 @@ use super::responder::{Peer, Progress, Responder, Source, Target};
 use super::ticket::{Scheduled, Ticket};
 use super::{Core, Ring, TooSmall};
 use crate::profile::Quirk;
-use crate::transport::{Arrivals, Role, Transport};
+use crate::transport::{Arrivals, Delivery, Role, Transport};
 use crate::wire::packet::{Packet, Psn, Service};
 
 /// How long a flush that 2ERR has begun takes to give an SRQ a half-filled buffer back.
@@ -27,7 +27,7 @@ pub(super) struct Qp {
     /// A QP may have no send queue.
     requester: Option<Requester>,
     target: Target,
-    /// An RC QP has one from RTR on.
+    /// A connected QP has one from RTR on.
     responder: Option<Responder>,
     /// Has raised the event for a packet that came in the RTR state.
     established: bool,
@@ -124,13 +124,17 @@ impl Qp {
             _ if old == QpState::ERR => return,
             _ => self.context = *context,
         }
-        let source = std::mem::replace(&mut self.target.source, Source::None);
-        self.target = Target::of_qp(self.number, context, &self.extension, source);
+        self.target.reconfigure(context, &self.extension);
         let (route, qpn) =
             (core.port.path(context.primary_address_path()), context.remote_qpn().value());
-        let connected = self.transport.arrivals == Arrivals::Requests && new != QpState::INIT;
+        let connected = self.transport.is_connected() && new != QpState::INIT;
+        let service = match self.transport.delivery {
+            Delivery::Extended => Service::Extended { srq: u24::new(0) },
+            Delivery::Unacknowledged => Service::Unacknowledged,
+            _ => Service::Connected,
+        };
         if connected {
-            let peer = Peer { route, service: Service::Connected, qpn };
+            let peer = Peer { route, service, qpn };
             self.responder
                 .get_or_insert_with(|| {
                     Responder::new(peer, Psn::new(context.next_rcv_psn().value()))
@@ -140,7 +144,7 @@ impl Qp {
         if let Some(requester) = &mut self.requester {
             requester.configure(context);
             if connected {
-                requester.connect(route, qpn);
+                requester.connect(route, service, qpn);
             }
             if matches!(old, QpState::RST | QpState::INIT | QpState::RTR) {
                 requester.start(context.next_send_psn());
@@ -205,10 +209,25 @@ impl Qp {
         self.target.flush(core)
     }
 
-    /// A failed send stops only the send queue of a datagram QP.
-    fn fail_sending(&mut self, core: &mut Core) {
+    /// Lets go of an XRC SRQ that has been destroyed. The rest of a message for it is refused.
+    pub(super) fn forget_queue(&mut self, srq: u24) {
+        if matches!(self.target.source, Source::Shared(number) if number == srq) {
+            self.unflushed = None;
+            self.responder.iter_mut().for_each(|responder| _ = responder.take_buffer());
+        }
+    }
+
+    pub(super) fn reset_stream(&mut self, stream: u16) -> bool {
+        self.requester.as_mut().is_some_and(|requester| requester.reset_stream(stream))
+    }
+
+    /// A failed request stops only the send queue of a UD or UC QP, and may stop only its stream.
+    fn fail_sending(&mut self, core: &mut Core, failed: Failed) {
+        if self.requester.as_mut().is_some_and(|requester| requester.fail_stream(core, failed)) {
+            return;
+        }
         match &mut self.requester {
-            Some(requester) if self.transport.sends_datagrams() => {
+            Some(requester) if self.transport.sends_unacknowledged() => {
                 self.context.set_state(QpState::SQER);
                 requester.flush(core);
             }
@@ -277,9 +296,9 @@ impl Qp {
     pub(super) fn request(&mut self, core: &mut Core) -> bool {
         let (sending, fetch) = (self.is_sending(), self.context.state() == QpState::RTS);
         let Some(requester) = self.requester.as_mut().filter(|_| sending) else { return false };
-        let busy = requester.turn(core, fetch).unwrap_or_else(|Failed| {
-            self.fail_sending(core);
-            false
+        let busy = requester.turn(core, fetch).unwrap_or_else(|failed| {
+            self.fail_sending(core, failed);
+            self.wants_turn()
         });
         if self.stopping && !self.wants_turn() {
             self.fail(core, None);
@@ -301,9 +320,9 @@ impl Qp {
     pub(super) fn receive_response(&mut self, core: &mut Core, packet: &Packet) {
         if self.is_sending()
             && let Some(requester) = &mut self.requester
-            && requester.receive(core, packet).is_err()
+            && let Err(failed) = requester.receive(core, packet)
         {
-            self.fail_sending(core);
+            self.fail_sending(core, failed);
         }
     }
 
@@ -312,10 +331,10 @@ impl Qp {
             return;
         }
         match self.transport.arrivals {
-            Arrivals::Requests => {
+            Arrivals::Requests | Arrivals::DomainRequests | Arrivals::Messages => {
                 let Some(responder) = &mut self.responder else { return };
-                if (packet.service, packet.route.from)
-                    != (Service::Connected, responder.peer.route.to)
+                if (packet.service.of_connection(), packet.route.from)
+                    != (responder.peer.service, responder.peer.route.to)
                 {
                     return;
                 }

@@ -2,7 +2,7 @@
 
 use mlx5_prm::wqe::{ReceiveQueue, ReceiveWqe, SEGMENT_BYTES};
 use mlx5_prm::{
-    DoorbellCounter, QpDoorbellRecord, Qpc, RmpState, Rmpc, WqType, WqeSrqNextSeg, u24,
+    DoorbellCounter, QpDoorbellRecord, Qpc, RmpState, Rmpc, WqType, WqeSrqNextSeg, XrcSrqc, u24,
 };
 use zerocopy::{IntoBytes, transmute};
 
@@ -281,6 +281,8 @@ pub(super) struct Rmp {
     /// Holds the state and the armed limit.
     pub(super) context: Rmpc,
     pub(super) receives: Receives,
+    /// Of one that stands for an XRC SRQ.
+    pub(super) xrc: Option<XrcSrqc>,
 }
 
 impl Rmp {
@@ -288,6 +290,7 @@ impl Rmp {
         Ok(Self {
             context: context.with_state(RmpState::RDY),
             receives: Receives::shared(context, ring)?,
+            xrc: None,
         })
     }
 }

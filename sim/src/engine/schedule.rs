@@ -46,6 +46,13 @@ impl Schedule {
         }
     }
 
+    /// Notes that a queue has received a request.
+    pub(super) fn ask(&mut self, number: u32) {
+        if self.asked.last() != Some(&number) {
+            self.asked.push(number);
+        }
+    }
+
     pub(super) fn cancel_timer(&mut self, number: u32, queue: &mut (impl Scheduled + ?Sized)) {
         if let Some(timer) = queue.ticket().timer.take() {
             self.timers.remove(&(timer, number));
@@ -188,6 +195,9 @@ impl Engine {
 
     /// Takes a packet from the wire. The response waits for `answer`, so that a burst gets one ACK.
     pub(crate) fn deliver(&mut self, mut packet: Packet) {
+        if let Some(group) = packet.route.group() {
+            return self.deliver_to_group(group, packet);
+        }
         let number = match (packet.service, packet.destination_qp, self.management_qp) {
             (Service::Datagram { .. }, MANAGEMENT_QP, Some(qpn)) => qpn,
             (_, number, _) => number,
@@ -214,9 +224,7 @@ impl Engine {
                 (_, Some(qp), _) => qp.receive_request(core, &mut packet),
                 _ => {}
             }
-            if self.schedule.asked.last() != Some(&number) {
-                self.schedule.asked.push(number);
-            }
+            self.schedule.ask(number);
         }
         core.recycle(packet.payload);
     }

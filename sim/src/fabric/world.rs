@@ -12,7 +12,7 @@ use crate::engine::Engine;
 use crate::firmware::Firmware;
 use crate::profile::Profile;
 use crate::wire::fault::{Fate, Link};
-use crate::wire::packet::{Address, Packet};
+use crate::wire::packet::{Address, Global, Packet};
 use crate::wire::pcap::Capture;
 use crate::wire::udp::{SOCKET_LIDS, Socket};
 
@@ -94,6 +94,7 @@ impl World {
         };
         let mut engine = Engine::new(address, self.rng.u64(..));
         engine.conditions_mut().has_socket = socket.is_some();
+        engine.set_group_socket(socket.as_ref().map(Socket::group_socket));
         let firmware = Firmware::new(profile, &mut engine);
         let slot = (0..).zip(&self.occupied).take_while(|&(at, &slot)| at == slot).count();
         self.occupied.insert(slot, slot);
@@ -207,7 +208,16 @@ impl World {
                     break;
                 };
                 let Some(mut packet) = socket.receive() else { break };
-                packet.route.global = device.engine.port().global_from(packet.route.from);
+                let (route, port) = (&mut packet.route, device.engine.port());
+                let global = port.global_from(route.from);
+                route.global = match route.global {
+                    Some(sent) => {
+                        Some(Global { destination: sent.destination, ..global.unwrap_or(sent) })
+                    }
+                    None => global,
+                };
+                // Each function that listens to groups gets a copy of its own from its socket.
+                route.to = port.address;
                 self.carry(None, packet);
                 arrived = true;
             }
@@ -245,13 +255,39 @@ impl World {
         {
             capture.record(self.now, &packet);
         }
-        let receiver = self.receiver(sender, &packet).filter(|&slot| Some(slot) != sender);
         let mut fate = Fate::default();
-        for slot in [sender, receiver].into_iter().flatten() {
-            if let Some(station) = &mut self.stations[slot] {
-                station.link.carry(&mut packet, &mut fate, &mut self.rng);
+        self.cross_link(sender, &mut packet, &mut fate);
+        if packet.route.to == Address::GROUPS {
+            for copy in self.copies(sender, &packet) {
+                self.arrive(sender, copy, fate);
             }
         }
+        self.arrive(sender, packet, fate);
+    }
+
+    fn cross_link(&mut self, slot: Option<usize>, packet: &mut Packet, fate: &mut Fate) {
+        if let Some(station) = slot.and_then(|slot| self.stations[slot].as_mut()) {
+            station.link.carry(packet, fate, &mut self.rng);
+        }
+    }
+
+    /// A multicast packet once for each member of its group that it reaches without a socket.
+    fn copies(&self, sender: Option<usize>, packet: &Packet) -> Vec<Packet> {
+        let engines = self.stations.iter().flatten().map(|station| &station.device.engine);
+        let members =
+            engines.filter(|engine| packet.route.group().is_some_and(|gid| engine.is_member(gid)));
+        let copies = members.map(|engine| {
+            let mut copy = packet.clone();
+            copy.route.to = engine.port().address;
+            copy
+        });
+        copies.filter(|copy| self.receiver(sender, copy).is_some()).collect()
+    }
+
+    /// The rest of a packet's way, after its sender's link.
+    fn arrive(&mut self, sender: Option<usize>, mut packet: Packet, mut fate: Fate) {
+        let receiver = self.receiver(sender, &packet).filter(|&slot| Some(slot) != sender);
+        self.cross_link(receiver, &mut packet, &mut fate);
         if fate.lost {
             return;
         }

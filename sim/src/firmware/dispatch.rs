@@ -2,7 +2,7 @@
 
 use mlx5_prm::{
     CommandIn, CommandOpcode as Op, CommandOut, CommandStatus, Init2initQpIn, Init2rtrQpIn, NopIn,
-    NopOut, Rst2initQpIn, Rtr2rtsQpIn, Rts2rtsQpIn, Sqd2rtsQpIn, Sqerr2rtsQpIn,
+    NopOut, Rst2initQpIn, Rtr2rtsQpIn, Sqd2rtsQpIn, Sqerr2rtsQpIn,
 };
 use zerocopy::IntoBytes;
 
@@ -45,6 +45,7 @@ const MODIFIED: &[Op] = &[
     Op::MANAGE_PAGES,
     Op::ACCESS_REG,
     Op::MODIFY_CQ,
+    Op::ARM_XRC_SRQ,
     Op::QUERY_VPORT_STATE,
     Op::MODIFY_VPORT_STATE,
     Op::MAD_IFC,
@@ -172,7 +173,7 @@ impl Firmware {
             Op::INIT2INIT_QP => transition!(Init2initQpIn, InitToInit),
             Op::INIT2RTR_QP => transition!(Init2rtrQpIn, InitToRtr),
             Op::RTR2RTS_QP => transition!(Rtr2rtsQpIn, RtrToRts),
-            Op::RTS2RTS_QP => transition!(Rts2rtsQpIn, RtsToRts),
+            Op::RTS2RTS_QP => request.run(|call| self.rts_to_rts(engine, call)),
             Op::SQERR2RTS_QP => transition!(Sqerr2rtsQpIn, SqerToRts),
             Op::SQD_RTS_QP => transition!(Sqd2rtsQpIn, SqdToRts),
             Op::QP_2ERR => request.run(|call| self.qp_to_error(engine, call)),
@@ -186,6 +187,15 @@ impl Firmware {
             Op::QUERY_DCT => request.run(|call| self.query_dct(engine, call)),
             Op::DRAIN_DCT => request.run(|call| self.drain_dct(engine, call)),
             Op::DESTROY_DCT => request.run(|call| self.destroy_dct(engine, call)),
+
+            Op::ALLOC_XRCD => request.run(|call| self.alloc_xrcd(call)),
+            Op::DEALLOC_XRCD => request.run(|call| self.dealloc_xrcd(call)),
+            Op::CREATE_XRC_SRQ => request.run(|call| self.create_xrc_srq(engine, call)),
+            Op::QUERY_XRC_SRQ => request.run(|call| self.query_xrc_srq(engine, call)),
+            Op::ARM_XRC_SRQ => request.run(|call| self.arm_xrc_srq(engine, call)),
+            Op::DESTROY_XRC_SRQ => request.run(|call| self.destroy_xrc_srq(engine, call)),
+            Op::ATTACH_TO_MCG => request.run(|call| self.attach_to_mcg(engine, call)),
+            Op::DETACH_FROM_MCG => request.run(|call| self.detach_from_mcg(engine, call)),
 
             Op::QUERY_HCA_VPORT_CONTEXT => request.run(|call| self.query_hca_vport(engine, call)),
             Op::QUERY_HCA_VPORT_GID => request.run(|call| self.query_gids(engine, call)),

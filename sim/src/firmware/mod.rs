@@ -12,6 +12,7 @@ mod dct;
 mod dispatch;
 mod fault;
 mod key;
+mod multicast;
 mod objects;
 mod pages;
 mod port;
@@ -23,9 +24,12 @@ mod rmp;
 mod rules;
 mod site;
 mod stock;
+mod streams;
 mod transition;
+mod xrc;
 
 use std::collections::HashMap;
+use std::net::Ipv6Addr;
 
 use mlx5_prm::{InitialSeg, QpcExt};
 
@@ -56,6 +60,8 @@ pub(crate) struct Firmware {
     cq_umems: HashMap<u32, u32>,
     /// Of the QPs that were created with one.
     qp_extensions: HashMap<u32, QpcExt>,
+    /// The object that stands for each QP's place in a multicast group.
+    attachments: HashMap<(Ipv6Addr, u32), u32>,
     /// The EQs that are told of finished commands.
     command_eqs: Vec<u8>,
     stock: stock::Stock,
@@ -97,6 +103,7 @@ impl Firmware {
             umems: Default::default(),
             cq_umems: Default::default(),
             qp_extensions: Default::default(),
+            attachments: Default::default(),
             command_eqs: Vec::new(),
             stock: Default::default(),
             faults: Default::default(),

@@ -70,6 +70,7 @@ kinds! {
     Rmp "RMP",
     Xrcd "XRC domain",
     XrcSrq "XRC SRQ",
+    Attachment "multicast attachment",
     QCounter "Q counter",
     TransportDomain "transport domain",
     Tis "TIS",
@@ -122,6 +123,7 @@ impl Kind {
                 (0x40, caps.log_max_rmp().max(caps.log_max_srq()).count(), ALL_24_BITS)
             }
             Self::Xrcd => (1, caps.log_max_xrcd().count(), ALL_24_BITS),
+            Self::Attachment => (1, u64::MAX, ALL_24_BITS),
             Self::QCounter => (1, u64::MAX, 1 << u8::BITS),
             Self::TransportDomain => (1, caps.log_max_transport_domain().count(), ALL_24_BITS),
             Self::Tis => (1, caps.log_max_tis().count(), ALL_24_BITS),

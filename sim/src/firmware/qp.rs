@@ -17,7 +17,7 @@ use super::rmp::striding;
 use super::transition::{Change, Transition};
 use crate::engine::{Engine, Ring};
 use crate::refusal::{Refusal, Result, require};
-use crate::transport::{Creator, Reliable, Role, Transport};
+use crate::transport::{Arrivals, Creator, Reliable, Role, Transport};
 
 /// The RMP that a QP receives from. A DC initiator receives nothing, whatever it names.
 fn shared_queue(engine: &Engine, qpc: &Qpc) -> Option<Wq> {
@@ -87,7 +87,12 @@ impl Firmware {
         let cross_channel = qpc.cd_master() || qpc.cd_slave_send() || qpc.cd_slave_receive();
         require(!cross_channel, "cross-channel QPs are not supported")?;
         require(qpc.send_dbr_mode().value() == 0, "`send_dbr_mode` is not supported")?;
-        require(qpc.log_num_dci_stream_channels().count() == 1, "DCI streams are not supported")?;
+        self.check_streams(qpc)?;
+        let may_block = self.caps.general().block_lb_mc();
+        require(
+            !qpc.block_lb_mc() || may_block,
+            "`block_lb_mc` needs the capability of that name",
+        )?;
         let clocks = [TimestampFormat::FREE_RUNNING, TimestampFormat::DEFAULT];
         require(clocks.contains(&qpc.ts_format()), "the `ts_format` is not supported")?;
         let scatters =
@@ -121,6 +126,9 @@ impl Firmware {
 
     /// Gives the bytes of the QP's own receive queue.
     fn receive_side(&self, engine: &Engine, uses: &mut Uses, qpc: &Qpc) -> Result<u64> {
+        if Transport::accepted(qpc.st()).arrivals == Arrivals::DomainRequests {
+            return self.domain_side(uses, qpc).map(|()| 0);
+        }
         if !Transport::accepted(qpc.st()).has_receive_queue() {
             // Linux names an RMP and a CQ of its own here.
             let none = [RqType::SRQ, RqType::ZERO_LENGTH].contains(&qpc.rq_type());
@@ -215,7 +223,7 @@ impl Firmware {
     }
 
     /// The context of a QP that `uid` may change.
-    fn own_qp(&self, engine: &Engine, uid: Uid, qpn: u24) -> Result<Qpc> {
+    pub(super) fn own_qp(&self, engine: &Engine, uid: Uid, qpn: u24) -> Result<Qpc> {
         self.objects.owned(uid, Kind::Qp, qpn)?;
         Ok(engine.query_qp(qpn.value()).unwrap_or_default())
     }

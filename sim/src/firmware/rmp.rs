@@ -67,7 +67,7 @@ impl Firmware {
         Ok(Ring { pages, record: self.doorbell_record::<R>(uses, umem, wq.dbr_addr())? })
     }
 
-    fn check_rmp(&self, wq: &Wq) -> Result {
+    pub(super) fn check_rmp(&self, wq: &Wq) -> Result {
         let (caps, wqes) = (self.caps.general(), wq.log_wq_sz().count());
         require(caps.log_max_rmp().count() > 1, "an RMP needs `log_max_rmp`")?;
         require(wqes <= caps.log_max_srq_sz().count(), "`log_wq_sz` exceeds `log_max_srq_sz`")?;

@@ -56,8 +56,11 @@ impl Firmware {
             !force || !self.profile.has(Quirk::RefusesForcedOrder),
             "the order cannot be forced on this path",
         )?;
-        let all = transport.pick(caps.dp_ordering_ooo_all_rc(), caps.dp_ordering_ooo_all_dc());
-        let rw = transport.pick(caps.dp_ordering_ooo_rw_rc(), caps.dp_ordering_ooo_rw_dc());
+        let (all, rw) = match transport {
+            Reliable::Rc => (caps.dp_ordering_ooo_all_rc(), caps.dp_ordering_ooo_rw_rc()),
+            Reliable::Dc => (caps.dp_ordering_ooo_all_dc(), caps.dp_ordering_ooo_rw_dc()),
+            Reliable::Xrc => (caps.dp_ordering_ooo_all_xrc(), caps.dp_ordering_ooo_rw_xrc()),
+        };
         let cyclic = [WqType::CYCLIC, WqType::CYCLIC_STRIDING];
         match level {
             DpOrdering::IBTA => Ok(()),

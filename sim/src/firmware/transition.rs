@@ -40,30 +40,32 @@ impl Transition {
         }
     }
 
-    fn optional(self, reliable: bool) -> QpOptParams {
+    fn optional(self, transport: Transport) -> QpOptParams {
+        let (reliable, writes) = (transport.reliable().is_some(), transport.writes());
         let usual = QpOptParams::new()
             .with_rre(reliable)
-            .with_rwe(reliable)
+            .with_rwe(writes)
             .with_rae(reliable)
-            .with_q_key(!reliable);
+            .with_q_key(!writes);
         let running = usual.with_rnr_timeout(reliable);
         match self {
             Self::RstToInit => QpOptParams::new(),
             Self::InitToInit => {
-                usual.with_pkey_index(true).with_pri_port(true).with_lag_tx_aff(reliable)
+                usual.with_pkey_index(true).with_pri_port(true).with_lag_tx_aff(writes)
             }
-            Self::InitToRtr => usual.with_pkey_index(true).with_lag_tx_aff(reliable),
-            Self::RtrToRts => running.with_pm_state(reliable),
-            Self::RtsToRts => running.with_pm_state(reliable).with_counter_set_id(true),
+            Self::InitToRtr => usual.with_pkey_index(true).with_lag_tx_aff(writes),
+            Self::RtrToRts => running.with_pm_state(writes),
+            Self::RtsToRts => running.with_pm_state(writes).with_counter_set_id(true),
             Self::SqerToRts | Self::SqdToRts => running,
         }
     }
 
     /// Those of the elsewhere optional fields that this transition requires.
-    fn implied(self, reliable: bool) -> QpOptParams {
+    fn implied(self, transport: Transport) -> QpOptParams {
+        let reliable = transport.reliable().is_some();
         match self {
             Self::RstToInit => Self::InitToInit
-                .optional(reliable)
+                .optional(transport)
                 .with_pm_state(reliable)
                 .with_lag_tx_aff(true)
                 .with_counter_set_id(true),
@@ -89,10 +91,11 @@ impl Change<'_> {
         let (from, to) = transition.states();
         let wrong_state = "the QP is not in the state that the transition starts from";
         require_or(self.qpc.state() == from, CommandStatus::BAD_QP_STATE, wrong_state)?;
-        let transport = Transport::accepted(self.qpc.st()).reliable();
+        let kind = Transport::accepted(self.qpc.st());
+        let transport = kind.reliable();
         let bits = |params: QpOptParams| params.bits();
         require(
-            bits(optional) & !bits(transition.optional(transport.is_some())) == 0,
+            bits(optional) & !bits(transition.optional(kind)) == 0,
             "`opt_param_mask` names a field that this transition cannot set",
         )?;
 
@@ -102,7 +105,7 @@ impl Change<'_> {
         )?;
 
         self.check_repeats()?;
-        let chosen = bits(optional) | bits(transition.implied(transport.is_some()));
+        let chosen = bits(optional) | bits(transition.implied(kind));
         self.take_optional(QpOptParams::new().with_bits(chosen), transport)?;
         match transition {
             Transition::RstToInit => {
@@ -194,6 +197,12 @@ impl Change<'_> {
         check_mtu(given.mtu())?;
         require(given.log_msg_max() <= caps.log_max_msg(), "`log_msg_max` exceeds `log_max_msg`")?;
         self.take(&[Qpc::MTU, Qpc::LOG_MSG_MAX]);
+        if Transport::accepted(self.qpc.st()).is_connected() {
+            let (path, held) = (*given.primary_address_path(), *self.qpc.primary_address_path());
+            self.firmware.check_path(self.port, &path)?;
+            self.qpc.set_primary_address_path(path.with_pkey_index(held.pkey_index()));
+            self.take(&[Qpc::REMOTE_QPN, Qpc::NEXT_RCV_PSN]);
+        }
         let Some(transport) = transport else { return Ok(()) };
 
         let (level, force) = (given.dp_ordering(), given.dp_ordering_force());
@@ -202,7 +211,7 @@ impl Change<'_> {
 
         let (path, held) = (*given.primary_address_path(), *self.qpc.primary_address_path());
         match transport {
-            Reliable::Rc => {}
+            Reliable::Rc | Reliable::Xrc => {}
             // Its destinations are in its WQEs.
             Reliable::Dc => {
                 let path = held.with_sl(path.sl()).with_eth_prio(path.eth_prio());
@@ -210,13 +219,11 @@ impl Change<'_> {
                 return Ok(());
             }
         }
-        self.firmware.check_path(self.port, &path)?;
-        self.qpc.set_primary_address_path(path.with_pkey_index(held.pkey_index()));
         require(
             given.log_rra_max().count() <= caps.log_max_ra_res_qp().count(),
             "`log_rra_max` exceeds `log_max_ra_res_qp`",
         )?;
-        self.take(&[Qpc::REMOTE_QPN, Qpc::NEXT_RCV_PSN, Qpc::LOG_RRA_MAX]);
+        self.take(&[Qpc::LOG_RRA_MAX]);
         Ok(())
     }
 

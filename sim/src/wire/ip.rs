@@ -13,7 +13,7 @@ pub(crate) const PORT: u16 = 4791;
 /// The length of the GRH that precedes a datagram in its receive buffer.
 pub(crate) const GRH_LEN: usize = Ipv6Header::LEN;
 /// Of packets that have no global header to give one.
-const HOP_LIMIT: u8 = 64;
+pub(super) const HOP_LIMIT: u8 = 64;
 /// In a GRH, says that the base transport header follows.
 const INFINIBAND: IpNumber = IpNumber(0x1b);
 
@@ -59,12 +59,12 @@ impl Envelope {
 
 /// Where the two ends of a route would have their sockets.
 pub(super) fn sockets(route: &Route) -> [SocketAddrV4; 2] {
-    [route.from, route.to].map(|end| SocketAddrV4::new(end.0, PORT))
+    [route.from, route.next_hop()].map(|end| SocketAddrV4::new(end.0, PORT))
 }
 
 /// The Ethernet frame that carries `datagram` between a route's [`sockets`].
 pub(super) fn frame(route: &Route, datagram: &[u8]) -> Vec<u8> {
-    let (source, destination) = (route.from.mac(), route.to.mac());
+    let (source, destination) = (route.from.mac(), route.next_hop().mac());
     let link = Ethernet2Header { source, destination, ether_type: EtherType::IPV4 };
     let [from, to] = sockets(route);
     let (class, hop_limit) =

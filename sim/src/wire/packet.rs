@@ -10,6 +10,14 @@ use crate::memory::keys::Buffer;
 /// Full membership of the default partition.
 pub(crate) const DEFAULT_PKEY: u16 = 0xffff;
 
+/// The destination QP of a datagram for a multicast group.
+pub(crate) const MULTICAST_QP: u32 = u24::MASK;
+
+/// Whether a GID is that of a multicast group. RoCE v2 spells an IPv4 group as a mapped address.
+pub(crate) fn is_group(gid: Ipv6Addr) -> bool {
+    gid.to_canonical().is_multicast()
+}
+
 /// A packet sequence number: 24 bits, wrapping.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Psn(u32);
@@ -73,6 +81,10 @@ impl Address {
     /// Where a packet with a foreign MAC goes.
     pub(crate) const NOWHERE: Self = Self(Ipv4Addr::UNSPECIFIED);
 
+    /// Where a packet with a multicast LID or MAC goes: to every port. Sockets carry all groups in
+    /// this one IP group, as a GID does not fit in an IPv4 address.
+    pub(crate) const GROUPS: Self = Self(Ipv4Addr::new(239, 88, 0, 1));
+
     /// The port with this LID in the default subnet, 127.88.0.0/16.
     pub(crate) fn loopback(lid: u16) -> Self {
         Self(Ipv4Addr::new(127, 88, 0, 0)).neighbour(lid)
@@ -97,7 +109,10 @@ impl Address {
 
     pub(crate) fn mac(self) -> [u8; 6] {
         let [a, b, c, d] = self.0.octets();
-        [0x02, 0x00, a, b, c, d]
+        match self.0.is_multicast() {
+            true => [0x01, 0x00, 0x5e, b & 0x7f, c, d],
+            false => [0x02, 0x00, a, b, c, d],
+        }
     }
 
     pub(crate) fn guid(self) -> u64 {
@@ -138,6 +153,16 @@ impl Route {
         Self { from, to, service_level: 0, pkey: DEFAULT_PKEY, global: None }
     }
 
+    /// The multicast group that its global header names.
+    pub(crate) fn group(&self) -> Option<Ipv6Addr> {
+        self.global.map(|global| global.destination).filter(|&gid| is_group(gid))
+    }
+
+    /// The IPv4 address that it leads to on a real network.
+    pub(crate) fn next_hop(&self) -> Address {
+        self.group().map_or(self.to, |gid| gid.to_ipv4_mapped().map_or(Address::GROUPS, Address))
+    }
+
     pub(crate) fn reversed(self) -> Self {
         Self {
             from: self.to,
@@ -165,8 +190,26 @@ pub(crate) struct Session {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Service {
     Connected,
-    Datagram { qkey: u32 },
+    /// XRC. Only a request names a queue; in a response `srq` is 0.
+    Extended {
+        srq: u24,
+    },
+    /// UC.
+    Unacknowledged,
+    Datagram {
+        qkey: u32,
+    },
     Dynamic(Session),
+}
+
+impl Service {
+    /// What is the same in all packets of a connection, in both directions.
+    pub(crate) fn of_connection(self) -> Self {
+        match self {
+            Self::Extended { .. } => Self::Extended { srq: u24::new(0) },
+            other => other,
+        }
+    }
 }
 
 /// What may be placed out of order: the `dp_ordering` level.

@@ -1,22 +1,23 @@
 //! RoCE v2 framing: the InfiniBand transport headers inside UDP.
 //!
-//! RC and UD follow the standard. DC and masked atomics, whose real formats are not published,
-//! use manufacturer-specific opcodes with headers of the model's own. All are declared in
-//! `layouts/transport.prm`.
+//! RC, UC, UD and XRC follow the standard. DC and masked atomics, whose real formats are not
+//! published, use manufacturer-specific opcodes with headers of the model's own. So does a datagram
+//! whose IP address is not that of its group. All are declared in `layouts/transport.prm`.
 
-use std::net::SocketAddrV4;
+use std::net::{Ipv6Addr, SocketAddrV4};
 
 use mlx5_prm::{u2, u5, u24};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::headers::{
     Aeth, AethKind, AtomicAckEth, AtomicEth, Bth, BthOperation as Op, BthService, Deth, Immdt,
-    NakCode, Reth, VendorCompareSwapEth, VendorDceth, VendorFetchAddEth,
+    NakCode, Reth, VendorCompareSwapEth, VendorDceth, VendorFetchAddEth, VendorGroupEth,
+    VendorXrcEth, Xrceth,
 };
 use super::ip::{self, Envelope, GRH_LEN};
 use super::packet::{
     Address, Atomic, Body, DEFAULT_PKEY, Disorder, Extra, Global, Packet, Part, Route, Service,
-    Session, Verdict,
+    Session, Verdict, is_group,
 };
 use crate::memory::keys::Buffer;
 
@@ -178,31 +179,52 @@ pub(crate) fn encode(packet: &Packet, from: SocketAddrV4, to: SocketAddrV4) -> V
     let mut out = Writer(Vec::with_capacity(LONGEST_HEADERS + packet.payload.len() + 2 * DWORD));
     out.put(Bth::new());
     let source_qp = u24::new(packet.source_qp);
-    let service = match (packet.service, packet.body) {
-        (Service::Connected, Body::Atomic { operation, .. }) if operation.is_masked() => {
-            BthService::VENDOR_RC
+    let masked = matches!(packet.body, Body::Atomic { operation, .. } if operation.is_masked());
+    let mut headers = Writer(Vec::new());
+    let operation = headers.body(packet.body);
+    let (service, operation) = match packet.service {
+        Service::Connected if masked => (BthService::VENDOR_RC, operation),
+        Service::Connected => (BthService::RC, operation),
+        Service::Unacknowledged => (BthService::UC, operation),
+        Service::Extended { srq } if masked => {
+            out.put(VendorXrcEth::new().with_operation(operation).with_srq(srq));
+            (BthService::VENDOR_RC, Op::VENDOR_XRC)
         }
-        (Service::Connected, _) => BthService::RC,
-        (Service::Datagram { qkey }, _) => {
+        Service::Extended { srq } => {
+            if !packet.body.is_response() {
+                out.put(Xrceth::new().with_srq(srq));
+            }
+            (BthService::XRC, operation)
+        }
+        Service::Datagram { qkey } => {
+            let mut opcode = (BthService::UD, operation);
+            if let Some(group) = packet.route.group().filter(|&gid| gid != to.ip().to_ipv6_mapped())
+            {
+                out.put(VendorGroupEth::new().with_operation(operation).with_group(group.octets()));
+                opcode = (BthService::VENDOR_RC, Op::VENDOR_GROUP);
+            }
             out.put(Deth::new().with_qkey(qkey).with_source_qp(source_qp));
-            BthService::UD
+            opcode
         }
-        (Service::Dynamic(Session { access_key, number, first_psn }), _) => {
+        Service::Dynamic(Session { access_key, number, first_psn }) => {
             let header = VendorDceth::new().with_access_key(access_key).with_session(number);
             out.put(header.with_first_psn(first_psn.into()).with_source_qp(source_qp));
-            BthService::VENDOR_DC
+            (BthService::VENDOR_DC, operation)
         }
     };
+    out.0.extend(headers.0);
+    let acknowledged =
+        !matches!(packet.service, Service::Datagram { .. } | Service::Unacknowledged);
     let pad = packet.payload.len().next_multiple_of(DWORD) - packet.payload.len();
     let bth = Bth::new()
         .with_service(service)
-        .with_operation(out.body(packet.body))
+        .with_operation(operation)
         .with_solicited(packet.solicited)
         .with_migrated(true)
         .with_pad(u2::new(pad as u8))
         .with_pkey(DEFAULT_PKEY)
         .with_destination_qp(u24::new(packet.destination_qp))
-        .with_ack_request(service != BthService::UD && !packet.body.is_response())
+        .with_ack_request(acknowledged && !packet.body.is_response())
         .with_psn(packet.psn.into());
     let Writer(mut out) = out;
     out.extend_from_slice(&packet.payload);
@@ -221,6 +243,12 @@ impl Reader<'_> {
         let header;
         (header, self.0) = T::read_from_prefix(self.0).ok()?;
         Some(header)
+    }
+
+    /// The service and the sender of a datagram.
+    fn datagram(&mut self) -> Option<(Service, u32)> {
+        let header: Deth = self.take()?;
+        Some((Service::Datagram { qkey: header.qkey() }, header.source_qp().value()))
     }
 
     fn range(&mut self) -> Option<Buffer> {
@@ -306,12 +334,28 @@ pub(crate) fn decode(datagram: &[u8], from: SocketAddrV4, to: SocketAddrV4) -> O
     {
         return None;
     }
+    let (mut operation, mut group) = (bth.operation(), None);
     let (service, source_qp) = match bth.service() {
-        BthService::RC | BthService::VENDOR_RC => (Service::Connected, 0),
-        BthService::UD => {
-            let header: Deth = reader.take()?;
-            (Service::Datagram { qkey: header.qkey() }, header.source_qp().value())
+        BthService::VENDOR_RC if operation == Op::VENDOR_XRC => {
+            let header: VendorXrcEth = reader.take()?;
+            operation = header.operation();
+            (Service::Extended { srq: header.srq() }, 0)
         }
+        BthService::VENDOR_RC if operation == Op::VENDOR_GROUP => {
+            let header: VendorGroupEth = reader.take()?;
+            operation = header.operation();
+            group = Some(Some(Ipv6Addr::from(header.group())).filter(|&gid| is_group(gid))?);
+            reader.datagram()?
+        }
+        BthService::RC | BthService::VENDOR_RC => (Service::Connected, 0),
+        BthService::UC => (Service::Unacknowledged, 0),
+        BthService::XRC => {
+            let responses = Op::READ_RESPONSE_FIRST.raw()..=Op::ATOMIC_RESPONSE.raw();
+            let header =
+                if responses.contains(&operation.raw()) { Xrceth::new() } else { reader.take()? };
+            (Service::Extended { srq: header.srq() }, 0)
+        }
+        BthService::UD => reader.datagram()?,
         BthService::VENDOR_DC => {
             let header: VendorDceth = reader.take()?;
             let (access_key, number) = (header.access_key(), header.session());
@@ -320,18 +364,31 @@ pub(crate) fn decode(datagram: &[u8], from: SocketAddrV4, to: SocketAddrV4) -> O
         }
         _ => return None,
     };
-    let body = reader.body(bth.operation())?;
+    let body = reader.body(operation)?;
     let payload = &reader.0[..reader.0.len().checked_sub(bth.pad().value().into())?];
     let well_formed = match (service, body) {
         (Service::Datagram { .. }, Body::Send { part, extra }) => {
             part == Part::ONLY && !matches!(extra, Extra::Invalidate(_))
         }
-        (Service::Datagram { .. }, _) | (Service::Connected, Body::Disconnect) => false,
+        (Service::Unacknowledged, Body::Send { extra, .. } | Body::Write { extra, .. }) => {
+            !matches!(extra, Extra::Invalidate(_))
+        }
+        (Service::Datagram { .. } | Service::Unacknowledged, _)
+        | (Service::Connected | Service::Extended { .. }, Body::Disconnect) => false,
         (_, Body::Send { .. } | Body::Write { .. } | Body::ReadResponse(_)) => true,
         _ => payload.is_empty(),
     };
+    let (from, to) = (Address(*from.ip()), Address(*to.ip()));
+    let global = group.map(|destination| Global {
+        source: from.gid(),
+        destination,
+        traffic_class: 0,
+        hop_limit: ip::HOP_LIMIT,
+        flow_label: 0,
+        over_udp: false,
+    });
     (well_formed && payload.len() <= MAX_PAYLOAD).then(|| Packet {
-        route: Route::local(Address(*from.ip()), Address(*to.ip())),
+        route: Route { global, ..Route::local(from, to) },
         service,
         source_qp,
         destination_qp: bth.destination_qp().value(),
@@ -398,7 +455,18 @@ mod tests {
         bodies.extend(atomics.map(|operation| Body::Atomic { remote, operation }));
         let session = Session { access_key: 1, number: 2, first_psn: Psn::new(3) };
         for body in bodies {
-            for (service, source_qp) in [(Service::Connected, 0), (Service::Dynamic(session), 5)] {
+            let srq = u24::new(if body.is_response() { 0 } else { 0x12_3456 });
+            let mut services = vec![
+                (Service::Connected, 0),
+                (Service::Extended { srq }, 0),
+                (Service::Dynamic(session), 5),
+            ];
+            if let Body::Send { extra, .. } | Body::Write { extra, .. } = body
+                && !matches!(extra, Extra::Invalidate(_))
+            {
+                services.push((Service::Unacknowledged, 0));
+            }
+            for (service, source_qp) in services {
                 let carries =
                     matches!(body, Body::Send { .. } | Body::Write { .. } | Body::ReadResponse(_));
                 let packet = Packet {

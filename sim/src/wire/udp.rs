@@ -5,10 +5,13 @@ use std::net::{Ipv4Addr, SocketAddrV4, UdpSocket};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::mpsc::{self, Receiver};
+use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread::{self, JoinHandle, Thread};
 
-use rustix::net::{RecvFlags, Shutdown, recvfrom, shutdown};
+use rustix::net::{
+    AddressFamily, RecvFlags, Shutdown, SocketFlags, SocketType, bind, recvfrom, shutdown,
+    socket_with, sockopt,
+};
 
 use super::packet::{Address, Packet};
 use super::{ip, roce};
@@ -36,7 +39,7 @@ pub struct Udp {
 }
 
 impl Udp {
-    /// A free address in 127.88.0.0/16. The function sends to loopback addresses only.
+    /// A free address in 127.88.0.0/16. The function sends over the loopback interface only.
     pub fn loopback() -> Self {
         Self { address: None, port: ip::PORT }
     }
@@ -75,34 +78,34 @@ impl Udp {
     }
 }
 
-/// A bound socket, and the thread that empties it so that the kernel's buffer seldom fills.
-pub(crate) struct Socket {
-    socket: UdpSocket,
+/// Where a function's sockets put what they receive.
+#[derive(Clone)]
+struct Intake {
     local: SocketAddrV4,
-    arrivals: Receiver<Packet>,
-    reader: Option<JoinHandle<()>>,
-    state: Arc<ReaderState>,
+    arrivals: SyncSender<Packet>,
+    bad_datagrams: Arc<AtomicU64>,
+    /// Is woken for every packet.
+    fabric: Option<Thread>,
 }
 
-#[derive(Default)]
-struct ReaderState {
-    bad_datagrams: AtomicU64,
-    stopping: AtomicBool,
+/// A bound socket, and the thread that empties it so that the kernel's buffer seldom fills.
+struct Reader {
+    socket: UdpSocket,
+    thread: Option<JoinHandle<()>>,
+    stopping: Arc<AtomicBool>,
 }
 
-impl Socket {
-    /// `fabric` is woken for every packet.
-    pub(crate) fn bind(options: Udp, fabric: Option<Thread>) -> io::Result<Self> {
-        let (socket, local) = options.bind()?;
+impl Reader {
+    /// For a socket that is bound to `bound`.
+    fn start(socket: UdpSocket, bound: SocketAddrV4, intake: Intake) -> io::Result<Self> {
         // The kernel grants as much of this as its limit allows.
-        rustix::net::sockopt::set_socket_recv_buffer_size(&socket, 8 << 20)?;
-        let (sender, arrivals) = mpsc::sync_channel(BACKLOG);
-        let state = Arc::<ReaderState>::default();
-        let (own, shared) = (socket.try_clone()?, Arc::clone(&state));
-        let reader = thread::Builder::new().name("mlx5-sim-udp".into()).spawn(move || {
+        sockopt::set_socket_recv_buffer_size(&socket, 8 << 20)?;
+        let stopping = Arc::<AtomicBool>::default();
+        let (own, stop) = (socket.try_clone()?, Arc::clone(&stopping));
+        let thread = thread::Builder::new().name("mlx5-sim-udp".into()).spawn(move || {
             // Longer than any packet, so that one cut short here fails its CRC.
             let mut datagram = [0; 4352];
-            while !shared.stopping.load(Ordering::Relaxed) {
+            while !stop.load(Ordering::Relaxed) {
                 // Unlike the standard library's, this call survives the socket's shutdown.
                 let Ok((len, _, Some(from))) = recvfrom(&own, &mut datagram, RecvFlags::empty())
                 else {
@@ -110,16 +113,79 @@ impl Socket {
                 };
                 let from = SocketAddrV4::try_from(from)
                     .ok()
-                    .filter(|from| may_talk(*local.ip(), *from.ip()));
-                match from.and_then(|from| roce::decode(&datagram[..len], from, local)) {
-                    // A packet that finds the backlog full is lost, as on any wire.
-                    Some(packet) => _ = sender.try_send(packet),
-                    None => _ = shared.bad_datagrams.fetch_add(1, Ordering::Relaxed),
+                    .filter(|from| may_talk(*intake.local.ip(), *from.ip()));
+                // A function has had its own multicast already.
+                if bound != intake.local && from == Some(intake.local) {
+                    continue;
                 }
-                fabric.iter().for_each(Thread::unpark);
+                match from.and_then(|from| roce::decode(&datagram[..len], from, bound)) {
+                    // A packet that finds the backlog full is lost, as on any wire.
+                    Some(packet) => _ = intake.arrivals.try_send(packet),
+                    None => _ = intake.bad_datagrams.fetch_add(1, Ordering::Relaxed),
+                }
+                intake.fabric.iter().for_each(Thread::unpark);
             }
         })?;
-        Ok(Self { socket, local, arrivals, reader: Some(reader), state })
+        Ok(Self { socket, thread: Some(thread), stopping })
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        self.stopping.store(true, Ordering::Relaxed);
+        // Linux reports an error for a socket with no peer, but wakes the reader all the same.
+        let _ = shutdown(&self.socket, Shutdown::Read);
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+/// A function's second socket, for multicast. It is opened when a QP first joins a group.
+pub(crate) struct GroupSocket {
+    intake: Intake,
+    reader: Option<Reader>,
+}
+
+impl GroupSocket {
+    /// Joins [`Address::GROUPS`], on the interface that has the function's address and no other.
+    pub(crate) fn open(&mut self) -> io::Result<()> {
+        if self.reader.is_none() {
+            let local = self.intake.local;
+            let groups = SocketAddrV4::new(Address::GROUPS.0, local.port());
+            let socket =
+                socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+            // Every function of the machine binds the same address.
+            sockopt::set_socket_reuseaddr(&socket, true)?;
+            bind(&socket, &groups)?;
+            let socket = UdpSocket::from(socket);
+            socket.join_multicast_v4(groups.ip(), local.ip())?;
+            self.reader = Some(Reader::start(socket, groups, self.intake.clone())?);
+        }
+        Ok(())
+    }
+}
+
+/// A function's own socket.
+pub(crate) struct Socket {
+    reader: Reader,
+    local: SocketAddrV4,
+    intake: Intake,
+    arrivals: Receiver<Packet>,
+}
+
+impl Socket {
+    /// `fabric` is woken for every packet.
+    pub(crate) fn bind(options: Udp, fabric: Option<Thread>) -> io::Result<Self> {
+        let (socket, local) = options.bind()?;
+        // So the multicast of a function with a loopback address stays on this machine.
+        sockopt::set_ip_multicast_if(&socket, local.ip())?;
+        let (sender, arrivals) = mpsc::sync_channel(BACKLOG);
+        let intake = Intake { local, arrivals: sender, bad_datagrams: Arc::default(), fabric };
+        Ok(Self { reader: Reader::start(socket, local, intake.clone())?, local, intake, arrivals })
+    }
+
+    /// What it receives comes out of [`Socket::receive`] too.
+    pub(crate) fn group_socket(&self) -> GroupSocket {
+        GroupSocket { intake: self.intake.clone(), reader: None }
     }
 
     pub(crate) fn address(&self) -> Address {
@@ -131,7 +197,7 @@ impl Socket {
     }
 
     pub(crate) fn bad_datagrams(&self) -> u64 {
-        self.state.bad_datagrams.load(Ordering::Relaxed)
+        self.intake.bad_datagrams.load(Ordering::Relaxed)
     }
 
     pub(crate) fn may_send_to(&self, peer: Ipv4Addr) -> bool {
@@ -140,23 +206,14 @@ impl Socket {
 
     pub(crate) fn send(&self, packet: &Packet) {
         let to = SocketAddrV4::new(packet.route.to.0, self.local.port());
-        if self.may_send_to(*to.ip()) {
+        if packet.route.to == Address::GROUPS || self.may_send_to(*to.ip()) {
             // A packet that cannot leave is lost, as on any wire.
-            let _ = self.socket.send_to(&roce::encode(packet, self.local, to), to);
+            let _ = self.reader.socket.send_to(&roce::encode(packet, self.local, to), to);
         }
     }
 
     pub(crate) fn receive(&self) -> Option<Packet> {
         self.arrivals.try_recv().ok()
-    }
-}
-
-impl Drop for Socket {
-    fn drop(&mut self) {
-        self.state.stopping.store(true, Ordering::Relaxed);
-        // Linux reports an error for a socket with no peer, but wakes the reader all the same.
-        let _ = shutdown(&self.socket, Shutdown::Read);
-        let _ = self.reader.take().map(JoinHandle::join);
     }
 }
 

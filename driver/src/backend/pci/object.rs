@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use mlx5_prm::zerocopy::{FromBytes, IntoBytes};
 use mlx5_prm::{
-    AccessMode, Command, CommandIn, CommandOpcode as Opcode, CommandOut, CommandStatus, CreateCqIn,
-    CreateMkeyIn, CreateQpIn, CreateRmpIn, DctState, DrainDctIn, Layout, QueryDctIn, u24,
+    AccessMode, AttachToMcgIn, Command, CommandIn, CommandOpcode as Opcode, CommandOut,
+    CommandStatus, CreateCqIn, CreateMkeyIn, CreateQpIn, CreateRmpIn, CreateXrcSrqIn, DctState,
+    DetachFromMcgIn, DrainDctIn, Layout, QueryDctIn, u24,
 };
 
 use super::firmware::Firmware;
@@ -17,13 +18,15 @@ use crate::backend::hub::Ticket;
 use crate::backend::{RawObject, Resource, Signal, header, typed};
 use crate::values::{Error, Result, Subject};
 
-/// Commands that make an object and answer with its number, each with the one that undoes it.
+/// Commands that make an object, each with the one that undoes it. All but `ATTACH_TO_MCG` answer
+/// with a number, by which the second names the object.
 const UNDO: &[(Opcode, Opcode)] = &[
     (Opcode::ALLOC_PD, Opcode::DEALLOC_PD),
     (Opcode::ALLOC_Q_COUNTER, Opcode::DEALLOC_Q_COUNTER),
     (Opcode::ALLOC_TRANSPORT_DOMAIN, Opcode::DEALLOC_TRANSPORT_DOMAIN),
     (Opcode::ALLOC_UAR, Opcode::DEALLOC_UAR),
     (Opcode::ALLOC_XRCD, Opcode::DEALLOC_XRCD),
+    (Opcode::ATTACH_TO_MCG, Opcode::DETACH_FROM_MCG),
     (Opcode::CREATE_CQ, Opcode::DESTROY_CQ),
     (Opcode::CREATE_DCT, Opcode::DESTROY_DCT),
     (Opcode::CREATE_MKEY, Opcode::DESTROY_MKEY),
@@ -35,6 +38,7 @@ const UNDO: &[(Opcode, Opcode)] = &[
     (Opcode::CREATE_TIR, Opcode::DESTROY_TIR),
     (Opcode::CREATE_TIS, Opcode::DESTROY_TIS),
     (Opcode::CREATE_UMEM, Opcode::DESTROY_UMEM),
+    (Opcode::CREATE_XRC_SRQ, Opcode::DESTROY_XRC_SRQ),
     (Opcode::CREATE_XRQ, Opcode::DESTROY_XRQ),
 ];
 
@@ -43,6 +47,8 @@ pub(super) struct PciObject {
     firmware: Arc<Firmware>,
     undo: Opcode,
     number: u24,
+    /// Of an attachment to a multicast group, which has no number.
+    detach: Option<Box<DetachFromMcgIn>>,
     /// If it has events.
     ticket: Option<Ticket>,
 }
@@ -83,7 +89,15 @@ impl PciObject {
             firmware.collect_events();
             firmware.function().hub.enter(subject)
         });
-        Ok(Self { firmware: firmware.clone(), undo, number, ticket })
+        let attach =
+            AttachToMcgIn::ref_from_prefix(input).ok().filter(|_| opcode == Opcode::ATTACH_TO_MCG);
+        let detach = attach.map(|(attach, _)| {
+            DetachFromMcgIn::new()
+                .with_qpn(attach.qpn())
+                .with_multicast_gid(attach.multicast_gid())
+                .into()
+        });
+        Ok(Self { firmware: firmware.clone(), undo, number, detach, ticket })
     }
 
     pub(super) fn number(&self) -> u32 {
@@ -97,9 +111,10 @@ impl PciObject {
     pub(super) fn destroy(&self) -> Result<()> {
         let function = self.firmware.function();
         function.released(self.drain().and_then(|()| {
-            let command = CommandIn::new().with_opcode(self.undo).with_object_id(self.number);
+            let by_number = CommandIn::new().with_opcode(self.undo).with_object_id(self.number);
+            let command = self.detach.as_deref().map_or(by_number.as_bytes(), IntoBytes::as_bytes);
             let mut answer = CommandOut::new();
-            patiently(|| self.firmware.queue.execute(command.as_bytes(), answer.as_mut_bytes()))
+            patiently(|| self.firmware.queue.execute(command, answer.as_mut_bytes()))
         }))?;
         if let Some(ticket) = self.ticket {
             self.firmware.collect_events();
@@ -186,6 +201,10 @@ fn with_umems_valid(opcode: Opcode, input: &[u8]) -> Result<Cow<'_, [u8]>> {
         Opcode::CREATE_RMP => edited(input, |command: &mut CreateRmpIn| {
             command.ctx_mut().wq_mut().set_wq_umem_valid(true);
             command.ctx_mut().wq_mut().set_dbr_umem_valid(true);
+        }),
+        Opcode::CREATE_XRC_SRQ => edited(input, |command: &mut CreateXrcSrqIn| {
+            command.set_xrc_srq_umem_valid(true);
+            command.xrc_srq_context_entry_mut().set_dbr_umem_valid(true);
         }),
         Opcode::CREATE_MKEY => edited(input, |command: &mut CreateMkeyIn| {
             let mode = command.memory_key_mkey_entry().access_mode();

@@ -4,6 +4,7 @@ mod encode;
 mod key;
 pub mod op;
 mod payload;
+mod routed;
 
 pub(crate) use key::{ANY_QP, Grant, translation, translation_slots};
 pub(crate) use payload::put;
@@ -50,6 +51,13 @@ impl<O, P> Request<O, P> {
     pub(crate) fn copied(self) -> Self {
         let Self { op, payload, cookie, signalled, solicited, fence } = self;
         Self { op, payload, cookie, signalled, solicited, fence }
+    }
+
+    /// The same request with its operation wrapped in another.
+    #[inline(always)]
+    pub(crate) fn wrapped<W>(self, wrap: impl FnOnce(O) -> W) -> Request<W, P> {
+        let Self { op, payload, cookie, signalled, solicited, fence } = self;
+        Request { op: wrap(op), payload, cookie, signalled, solicited, fence }
     }
 
     /// The value that its completion carries.

@@ -11,6 +11,7 @@ pub(crate) use self::sealed::Word;
 pub use super::encode::Operation;
 pub(crate) use super::encode::{Class, Encode};
 pub use super::key::{Bind, Invalidate, Map};
+pub use super::routed::{OnStream, ToXrcSrq};
 use super::{Masked, Segment, put};
 use crate::ring::vector::remote_segment;
 use crate::values::{PostError, RemoteSlice};

@@ -49,6 +49,13 @@ impl Requester {
             Ok(kind) => kind,
             Err(reason) => return self.reject(core, control, format_args!("{reason}: {wqe}")),
         };
+        if self.waits_for_another_stream(&control) {
+            return false;
+        }
+        if self.stream_has_failed(&control) {
+            self.push(control, 0, Kind::Local, 0).failure = Some(Failure::FLUSHED);
+            return true;
+        }
         if self.must_wait(core, &wqe, kind) || !self.aim(core, &wqe) {
             return false;
         }
@@ -136,9 +143,13 @@ impl Requester {
                 Ok(Kind::Message)
             }
             Operation::Nop | Operation::Umr { .. } => Ok(Kind::Local),
-            Operation::Send { .. } if reliable || transport.sends_datagrams() => Ok(Kind::Message),
+            Operation::Send { .. } if reliable || transport.sends_unacknowledged() => {
+                Ok(Kind::Message)
+            }
             Operation::SendInvalidate { .. } if reliable => Ok(Kind::Message),
-            Operation::Write { .. } if reliable && self.config.writes => Ok(Kind::Message),
+            Operation::Write { .. } if transport.writes() && self.config.writes => {
+                Ok(Kind::Message)
+            }
             Operation::Read { .. } if reliable => Ok(Kind::Read),
             Operation::Atomic { .. } if reliable => Ok(Kind::Atomic),
             _ => Err("its opcode does not suit the QP"),
@@ -213,7 +224,11 @@ impl Requester {
                 let own = vector.qkey_is_controlled();
                 Service::Datagram { qkey: if own { self.config.qkey } else { vector.qkey() } }
             }
-            Delivery::Connected | Delivery::Local | Delivery::Frames => return true,
+            Delivery::Connected
+            | Delivery::Extended
+            | Delivery::Unacknowledged
+            | Delivery::Local
+            | Delivery::Frames => return true,
         };
         self.destination = Destination { route, service, qpn };
         true

@@ -8,6 +8,7 @@
 mod admit;
 mod responses;
 mod ring;
+mod streams;
 mod transmit;
 
 use std::collections::VecDeque;
@@ -136,12 +137,18 @@ impl Request {
 }
 
 /// A request has completed in error.
-pub(super) struct Failed;
+#[derive(Clone, Copy)]
+pub(super) struct Failed {
+    failure: Failure,
+    /// Means something on a DC initiator with streams.
+    stream: u16,
+}
 
 pub(super) struct Requester {
     pub(super) ring: SendRing,
     config: Config,
     destination: Destination,
+    streams: Option<streams::Streams>,
     requests: VecDeque<Request>,
     /// The first request that may have packets to send.
     cursor: usize,
@@ -182,6 +189,7 @@ impl Requester {
             ring,
             config: Config::new(qpn, context),
             destination: Destination { route: nowhere, service: Service::Connected, qpn: 0 },
+            streams: streams::Streams::of(context),
             requests: VecDeque::new(),
             cursor: 0,
             replies: 0,
@@ -206,8 +214,8 @@ impl Requester {
         self.config = Config::new(self.config.user.qpn, context);
     }
 
-    pub(super) fn connect(&mut self, route: Route, qpn: u32) {
-        self.destination = Destination { route, service: Service::Connected, qpn };
+    pub(super) fn connect(&mut self, route: Route, service: Service, qpn: u32) {
+        self.destination = Destination { route, service, qpn };
     }
 
     pub(super) fn start(&mut self, psn: u24) {
@@ -308,7 +316,7 @@ impl Requester {
                 core.memory.settle(self.stream());
                 self.fail(core, &request.control, request.index, failure);
                 self.cut_short |= request.is_divisible(self.sent);
-                return Err(Failed);
+                return Err(Failed { failure, stream: request.control.dci_stream_channel_id() });
             }
             if request.is_signalled() {
                 self.reported = self.oldest();
@@ -365,15 +373,20 @@ impl Requester {
         let _ = self.retire(core);
     }
 
-    /// Completes every WQE in error, signalled or not.
-    pub(super) fn flush(&mut self, core: &mut Core) {
+    /// Completes in error the WQEs that have been taken from the ring.
+    fn flush_requests(&mut self, core: &mut Core) {
         self.hang_up(core);
         for request in std::mem::take(&mut self.requests) {
             self.fail(core, &request.control, request.index, Failure::FLUSHED);
         }
         (self.cursor, self.replies, self.paused, self.deadline, self.probe) =
             (0, 0, false, None, None);
-        if let Service::Datagram { .. } = self.destination.service {
+    }
+
+    /// Completes every WQE in error, signalled or not.
+    pub(super) fn flush(&mut self, core: &mut Core) {
+        self.flush_requests(core);
+        if self.config.transport.sends_unacknowledged() {
             // The queue may send again, and what was never sent has used no PSN.
             self.assigned = self.sending;
         }

@@ -40,7 +40,7 @@ impl Requester {
         let number = self.acknowledged + u64::from(packet.psn - psn(self.acknowledged));
         if number >= self.sent
             || (packet.service, packet.route.from)
-                != (self.destination.service, self.destination.route.to)
+                != (self.destination.service.of_connection(), self.destination.route.to)
         {
             return Ok(());
         }

@@ -1,7 +1,7 @@
 //! Cutting a request into packets.
 
 use mlx5_prm::WqeRaddrSeg;
-use mlx5_prm::wqe::{self, Data, Operation, SendWqe};
+use mlx5_prm::wqe::{self, Address, Data, Operation, SendWqe};
 
 use super::ring::{self, WqeBytes};
 use super::{Kind, Request, Requester, psn};
@@ -10,7 +10,7 @@ use crate::engine::failure::Failure;
 use crate::memory::keys::{Access, Buffer, User};
 use crate::memory::{Denied, Memory};
 use crate::transport::Role;
-use crate::wire::packet::{Atomic, Body, Extra, Packet, Part, Service};
+use crate::wire::packet::{Atomic, Body, Disorder, Extra, Packet, Part, Service};
 
 /// Unacknowledged packets of a QP whose peer is in this process.
 const WINDOW: u64 = 512;
@@ -69,6 +69,9 @@ impl Requester {
     pub(super) fn transmit(&mut self, core: &mut Core, wqe: &SendWqe<'_>, budget: &mut u32) {
         let Request { first, end, len, kind, .. } = self.requests[self.cursor];
         let mtu = self.config.mtu;
+        if let Some(Address::Xrc(segment)) = wqe.address() {
+            self.destination.service = Service::Extended { srq: segment.xrc_srqn() };
+        }
         loop {
             let done = self.sending - first;
             let offset = done as u32 * mtu;
@@ -95,7 +98,7 @@ impl Requester {
             self.sending += packets;
             self.sent = self.sent.max(self.sending);
             *budget -= 1;
-            if let Service::Datagram { .. } = self.destination.service {
+            if self.config.transport.sends_unacknowledged() {
                 self.acknowledged = self.sending;
             }
             if kind != Kind::Message || part.last || *budget == 0 || self.window(core) == 0 {
@@ -125,7 +128,10 @@ impl Requester {
                 destination_qp: self.destination.qpn,
                 psn: psn(self.sending),
                 solicited,
-                disorder: core.disorder(self.config.ordering, &self.destination.route),
+                disorder: match self.config.transport.sends_unacknowledged() {
+                    true => Disorder::None,
+                    false => core.disorder(self.config.ordering, &self.destination.route),
+                },
                 body,
                 payload,
             });

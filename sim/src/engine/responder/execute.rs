@@ -9,7 +9,7 @@ use crate::engine::receive::Slot;
 use crate::engine::{Core, MAX_MESSAGE, umr};
 use crate::memory::keys::{Access, Buffer};
 use crate::memory::{Denied, Order, Stream};
-use crate::wire::packet::{Atomic, Body, Disorder, Extra, Packet, Part, Verdict};
+use crate::wire::packet::{Atomic, Body, Disorder, Extra, Packet, Part, Service, Verdict};
 
 impl From<Denied> for Rejection {
     fn from(_: Denied) -> Self {
@@ -47,6 +47,9 @@ impl Responder {
                 part.first == self.inbound.is_none() && (len == mtu || part.last && len < mtu),
             )?;
         }
+        if let Service::Extended { srq } = packet.service {
+            require(target.turn_to(core, srq, self.inbound.is_some()))?;
+        }
         let (packets, answer) = match packet.body {
             Body::Send { part, extra } => {
                 return self.accept_send(target, core, packet, part, extra).map(|()| 1);
@@ -60,7 +63,10 @@ impl Responder {
                 if remote.len > 0 {
                     core.memory.keys.check(target.user, Access::RemoteRead, remote)?;
                 }
-                (target.packets(remote.len), Answer::Read { remote, first: true })
+                (
+                    target.packets(remote.len),
+                    Answer::Read { remote, user: target.user, first: true },
+                )
             }
             Body::Atomic { remote, operation } => {
                 self.make_way(target, core)?;
@@ -80,6 +86,17 @@ impl Responder {
             answer,
         });
         Ok(packets)
+    }
+
+    /// Room for a message whose first packet is this one, with `len` bytes for the buffer.
+    fn claim(
+        &mut self,
+        target: &mut Target,
+        core: &mut Core,
+        len: u32,
+        packet: &Packet,
+    ) -> Result<Slot, Rejection> {
+        self.spare.take().map_or_else(|| target.claim(core, len, packet.disorder), Ok)
     }
 
     /// A read or atomic needs a responder resource, and every earlier message in place.
@@ -108,7 +125,7 @@ impl Responder {
             core.memory.keys.check(target.user, Access::RemoteWrite, remote)?;
         }
         let slot = match extra {
-            Extra::Immediate(_) => Some(target.claim(core, 0, packet.disorder)?),
+            Extra::Immediate(_) => Some(self.claim(target, core, 0, packet)?),
             _ => None,
         };
         // An empty write touches nothing, so its key is not looked at.
@@ -120,7 +137,11 @@ impl Responder {
                 .write(target.user, Access::RemoteWrite, buffer, &packet.payload, placement)
                 .is_err()
             {
-                slot.inspect(|&slot| target.fail(core, slot, Failure::REFUSED_ACCESS));
+                match slot {
+                    Some(_) if packet.service == Service::Unacknowledged => self.spare = slot,
+                    Some(slot) => target.fail(core, slot, Failure::REFUSED_ACCESS),
+                    None => {}
+                }
                 return Err(Rejection::Access);
             }
         }
@@ -149,7 +170,7 @@ impl Responder {
         let len = packet.payload.len() as u32;
         let (mut slot, offset) = match self.inbound {
             None | Some(Inbound::Send { slot: None, .. }) => {
-                (target.claim(core, len, packet.disorder)?, 0)
+                (self.claim(target, core, len, packet)?, 0)
             }
             Some(Inbound::Send { slot: Some(slot), received }) => (slot, received),
             Some(Inbound::Write { .. }) => return Err(Rejection::Invalid),

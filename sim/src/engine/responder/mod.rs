@@ -1,4 +1,4 @@
-//! The responder of a reliable connection: sequence checks, execution and replies.
+//! The responder of a connection: sequence checks, execution and replies.
 //!
 //! Requests are executed as they arrive. Replies leave in the responder's turn, and a read takes
 //! its bytes only then, so it can see a later write, as on a card.
@@ -6,6 +6,7 @@
 mod datagram;
 mod execute;
 mod target;
+mod unacknowledged;
 
 use std::collections::VecDeque;
 
@@ -16,7 +17,7 @@ pub(super) use target::{Source, Target};
 use super::failure::Failure;
 use super::receive::Slot;
 use super::{BURST, Core};
-use crate::memory::keys::{Access, Buffer};
+use crate::memory::keys::{Access, Buffer, User};
 use crate::wire::packet::{Body, Disorder, Packet, Part, Psn, Route, Service, Verdict};
 
 /// Replies to repeated requests are not queued beyond this.
@@ -49,6 +50,8 @@ enum Answer {
     /// The bytes still to be sent.
     Read {
         remote: Buffer,
+        /// Under XRC each request has a protection domain of its own.
+        user: User,
         first: bool,
     },
     Atomic(u64),
@@ -91,6 +94,8 @@ pub(super) struct Responder {
     /// The acknowledgement to send after the replies.
     due: Option<(Verdict, Psn)>,
     inbound: Option<Inbound>,
+    /// UC: the buffer of a message that was dropped.
+    spare: Option<Slot>,
     replies: VecDeque<Reply>,
     /// The results of recent atomics, which must not be executed again.
     results: VecDeque<(Psn, u64)>,
@@ -106,6 +111,7 @@ impl Responder {
             waiting: false,
             due: None,
             inbound: None,
+            spare: None,
             replies,
             results,
             fatal: None,
@@ -116,7 +122,9 @@ impl Responder {
         if self.fatal.is_some() {
             return;
         }
-        if packet.psn == self.expected {
+        if packet.service == Service::Unacknowledged {
+            self.receive_unacknowledged(target, core, packet);
+        } else if packet.psn == self.expected {
             match self.execute(target, core, packet) {
                 Ok(packets) => {
                     self.expected = self.expected + packets;
@@ -127,7 +135,7 @@ impl Responder {
                 Err(refusal) => self.refuse(target, refusal, self.expected),
             }
         } else if packet.psn.precedes(self.expected) {
-            self.repeat(target, packet);
+            self.repeat(target, core, packet);
         } else if !std::mem::replace(&mut self.waiting, true) {
             self.due = Some((Verdict::OutOfSequence, self.expected));
         }
@@ -146,11 +154,12 @@ impl Responder {
     }
 
     /// Answers a request that was executed before.
-    fn repeat(&mut self, target: &Target, packet: &Packet) {
+    fn repeat(&mut self, target: &Target, core: &Core, packet: &Packet) {
         let psn = packet.psn;
         let (packets, answer) = match packet.body {
             Body::Read(remote) if target.readable => {
-                (target.packets(remote.len), Answer::Read { remote, first: true })
+                let Some(user) = target.user_for(core, packet) else { return };
+                (target.packets(remote.len), Answer::Read { remote, user, first: true })
             }
             Body::Atomic { .. } => match self.results.iter().rfind(|result| result.0 == psn) {
                 Some(&(_, value)) => (1, Answer::Atomic(value)),
@@ -193,16 +202,14 @@ impl Responder {
     }
 
     fn reply(&mut self, target: &Target, core: &mut Core, reply: Reply) {
-        let (remote, first) = match reply.answer {
+        let (remote, user, first) = match reply.answer {
             Answer::Atomic(value) => {
                 return self.send(target, core, reply.psn, Body::AtomicResponse(value), Vec::new());
             }
-            Answer::Read { remote, first } => (remote, first),
+            Answer::Read { remote, user, first } => (remote, user, first),
         };
         let (part, mut payload) = (remote.part(0, target.mtu), core.payload());
-        if part.len > 0
-            && core.memory.read(target.user, Access::RemoteRead, part, &mut payload).is_err()
-        {
+        if part.len > 0 && core.memory.read(user, Access::RemoteRead, part, &mut payload).is_err() {
             // The key may rightly be gone by the time that a stray copy of the request comes.
             if !reply.repeated {
                 self.replies.clear();
@@ -213,7 +220,8 @@ impl Responder {
         let last = part.len == remote.len;
         self.send(target, core, reply.psn, Body::ReadResponse(Part { first, last }), payload);
         if !last {
-            let answer = Answer::Read { remote: remote.part(part.len, u32::MAX), first: false };
+            let answer =
+                Answer::Read { remote: remote.part(part.len, u32::MAX), user, first: false };
             self.replies.push_front(Reply { psn: reply.psn + 1, answer, ..reply });
         }
     }
@@ -249,9 +257,9 @@ impl Responder {
 
     /// Gives up half a message, and leaves its room in the receive queue to the caller.
     pub(super) fn take_buffer(&mut self) -> Option<Slot> {
-        match self.inbound.take()? {
-            Inbound::Send { slot, .. } => slot,
-            Inbound::Write { .. } => None,
+        match self.inbound.take() {
+            Some(Inbound::Send { slot, .. }) => slot,
+            Some(Inbound::Write { .. }) | None => self.spare.take(),
         }
     }
 

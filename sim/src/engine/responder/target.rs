@@ -2,7 +2,8 @@
 
 use mlx5_prm::{
     AtomicMode, Bytes, Cqe64, CqeFormat, CqeGranularity, CqeOpcode, CqeStridingCount, Dctc,
-    EventQueueType, EventType, Qpc, QpcExt, ResponderScatter, RmpState, Strides, u4, u13, u24,
+    EventQueueType, EventType, Qpc, QpcExt, ResponderScatter, RmpState, Strides, XrcSrqc, u4, u13,
+    u24,
 };
 
 use super::Rejection;
@@ -14,7 +15,8 @@ use crate::memory::keys::User;
 use crate::memory::{Order, Stream};
 use crate::profile::Quirk;
 use crate::table::Table;
-use crate::wire::packet::{Disorder, Extra, Packet, Verdict};
+use crate::transport::{Arrivals, Transport};
+use crate::wire::packet::{Disorder, Extra, Packet, Service, Verdict};
 
 /// A DC target has no limit on reads and atomics, so this is the most that an initiator can have.
 const DCT_REPLIES: usize = 128;
@@ -41,6 +43,9 @@ pub(in crate::engine) struct Target {
     pub(super) user: User,
     user_index: u24,
     cqn: u32,
+    /// Of an XRC QP, whose source, protection domain, user index and CQ are those of the queue that
+    /// the latest request named.
+    domain: Option<u24>,
     counter_set: u8,
     pub(super) mtu: u32,
     pub(super) readable: bool,
@@ -99,7 +104,39 @@ impl Target {
             cqn: context.cqn_rcv().value(),
             max_replies: context.log_rra_max().count() as usize,
             names_sender: false,
+            domain: (Transport::accepted(context.st()).arrivals == Arrivals::DomainRequests)
+                .then(|| context.xrcd()),
         })
+    }
+
+    /// Takes on a QP's context after a transition.
+    pub(in crate::engine) fn reconfigure(&mut self, context: &Qpc, extension: &QpcExt) {
+        let source = std::mem::replace(&mut self.source, Source::None);
+        let Self { user, user_index, cqn, .. } = *self;
+        *self = Self { user, user_index, cqn, ..Self::of_qp(user.qpn, context, extension, source) };
+    }
+
+    /// The context of the XRC SRQ numbered `srq`, if it is in the QP's domain.
+    fn queue_in_domain<'a>(&self, core: &'a Core, srq: u24) -> Option<&'a XrcSrqc> {
+        core.rmps.get(srq.value())?.xrc.as_ref().filter(|queue| Some(queue.xrcd()) == self.domain)
+    }
+
+    /// Turns to the queue that an XRC request names. Returns whether that is allowed.
+    pub(super) fn turn_to(&mut self, core: &Core, srq: u24, in_message: bool) -> bool {
+        let stays = matches!(self.source, Source::Shared(number) if number == srq);
+        let Some(queue) = self.queue_in_domain(core, srq).filter(|_| stays || !in_message) else {
+            return false;
+        };
+        self.source = Source::Shared(srq);
+        (self.user.pd, self.user_index, self.cqn) =
+            (queue.pd(), queue.user_index(), queue.cqn().value());
+        true
+    }
+
+    /// Whose keys a request may use.
+    pub(super) fn user_for(&self, core: &Core, packet: &Packet) -> Option<User> {
+        let Service::Extended { srq } = packet.service else { return Some(self.user) };
+        Some(User { pd: self.queue_in_domain(core, srq)?.pd(), ..self.user })
     }
 
     pub(in crate::engine) fn of_dct(core: &Core, dctn: u24, context: &Dctc) -> Self {
@@ -108,6 +145,7 @@ impl Target {
             cqn: context.cqn().value(),
             max_replies: if core.has(Quirk::DcOneRead) { 1 } else { DCT_REPLIES },
             names_sender: true,
+            domain: None,
         })
     }
 

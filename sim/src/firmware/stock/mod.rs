@@ -5,7 +5,6 @@
 mod ethernet;
 mod flow;
 mod management;
-mod xrc;
 
 use std::collections::BTreeMap;
 
@@ -53,11 +52,6 @@ impl Firmware {
         request: Request<'_>,
     ) -> Result {
         match opcode {
-            Op::ALLOC_XRCD => request.run(|call| self.alloc_xrcd(call)),
-            Op::DEALLOC_XRCD => request.run(|call| self.dealloc_xrcd(call)),
-            Op::CREATE_XRC_SRQ => request.run(|call| self.create_xrc_srq(call)),
-            Op::DESTROY_XRC_SRQ => request.run(|call| self.destroy_xrc_srq(call)),
-
             Op::MAD_IFC => request.run(|call| self.mad_ifc(call)),
             Op::ALLOC_Q_COUNTER => request.run(|call| self.alloc_q_counter(engine, call)),
             Op::DEALLOC_Q_COUNTER => request.run(|call| self.dealloc_q_counter(call)),

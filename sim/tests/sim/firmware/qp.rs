@@ -34,7 +34,7 @@ fn a_qp_stays_within_the_capabilities() {
     bad(create(|qpc| qpc.set_log_rq_stride(log(64))), "max_wqe_sz_rq");
     bad(create(|qpc| qpc.set_log_sq_size(log(128))), "log_sq_size");
     bad(create(|qpc| qpc.set_log_rq_size(log(128))), "log_rq_size");
-    bad(create(|qpc| qpc.set_st(ServiceType::XRC)), "service type");
+    bad(create(|qpc| qpc.set_st(ServiceType::from_raw(4))), "service type");
     bad(create(|qpc| qpc.set_st(ServiceType::DCI)), "no receive queue");
     bad(create(|qpc| qpc.set_rq_type(RqType::CRQ)), "rq_type");
     bad(create(|qpc| qpc.set_wq_signature(true)), "wq_signature");
