@@ -38,8 +38,9 @@ impl Header {
     ///
     /// # Errors
     ///
-    /// If the text is not C, or is beyond one of the [`limits`](crate::limits) with its macros and
-    /// included files. A layout that is merely wrong is no error: [`Header::lint`] reports it.
+    /// If the text is not C or declares no layout, an included file cannot be read, a layout
+    /// contains itself, or the header is beyond one of the [`limits`](crate::limits). A layout that
+    /// is wrong in another way is no error: [`Header::lint`] reports it.
     pub fn parse(source: &Source, directory: Option<&Path>) -> Result<Self, Error> {
         let header = Self { name: source.name().to_owned(), ..Self::default() };
         let mut reader = Reader {
