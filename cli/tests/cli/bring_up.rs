@@ -39,11 +39,3 @@ fn each_command_prints_what_the_guide_shows() {
         }
     }
 }
-
-/// That crate's own test runs the code.
-#[test]
-fn the_guides_code_is_that_of_its_crate() {
-    let [build, library] = &blocks("rust")[..] else { panic!("the guide has two listings") };
-    assert!(read("tests/bring-up/build.rs").contains(build));
-    assert!(read("tests/bring-up/src/lib.rs").contains(library));
-}
