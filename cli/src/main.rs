@@ -13,6 +13,7 @@ mod perf;
 mod prm;
 mod probe;
 mod product;
+mod run;
 mod selftest;
 mod sim;
 
@@ -41,6 +42,8 @@ struct Cli {
 enum Command {
     /// List the cards, with their ports and addresses
     Devices(devices::Args),
+    /// Run a program that was written for libibverbs and librdmacm on this driver
+    Run(run::Args),
     /// Measure bandwidth and latency
     Perf(perf::Args),
     /// Move data through every kind of queue, and check every byte
@@ -75,6 +78,7 @@ impl Verdict {
 fn run(command: Command, out: &mut Output) -> anyhow::Result<Verdict> {
     match command {
         Command::Devices(args) => devices::run(args, out),
+        Command::Run(args) => run::run(&args),
         Command::Selftest(args) => selftest::run(args, out),
         Command::Probe(args) => probe::run(&args, out),
         Command::Caps(args) => caps::run(&args, out),

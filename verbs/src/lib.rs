@@ -12,5 +12,7 @@ mod abi;
 
 mod boundary;
 
+mod preload;
+
 #[cfg(test)]
 mod declared;

@@ -63,6 +63,8 @@ struct Inner {
     backend: Arc<dyn Backend>,
     /// The process that opened it.
     process: u32,
+    #[cfg(feature = "sim")]
+    model: std::sync::OnceLock<mlx5_sim::Function>,
 }
 
 impl Inner {
@@ -76,6 +78,8 @@ impl Drop for Inner {
     fn drop(&mut self) {
         if self.is_inherited() {
             mem::forget(self.backend.clone());
+            #[cfg(feature = "sim")]
+            mem::forget(self.model.take());
         }
     }
 }
@@ -99,12 +103,21 @@ impl Device {
             manager: Mutex::default(),
             backend,
             process,
+            #[cfg(feature = "sim")]
+            model: Default::default(),
         })))
     }
 
     /// The name it was opened by.
     pub fn name(&self) -> &str {
         &self.0.name
+    }
+
+    /// The function of the model that it drives, if it is no card. With it a test can give a device
+    /// that was opened by name faults, and read its violations.
+    #[cfg(feature = "sim")]
+    pub fn model(&self) -> Option<&mlx5_sim::Function> {
+        self.0.model.get()
     }
 
     /// Its PCI device ID, which tells the generation of card.

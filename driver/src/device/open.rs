@@ -158,7 +158,9 @@ impl OpenOptions {
         let socket = function.udp_address().map(|socket| IpAddr::V4(*socket.ip()));
         let mut options = self.clone();
         options.pci.ip_address = socket.or(self.pci.ip_address);
-        options.start(name, SimBus::take(function)?)
+        let device = options.start(name, SimBus::take(function)?)?;
+        device.0.model.get_or_init(|| function.clone());
+        Ok(device)
     }
 
     fn start(&self, name: &str, bus: impl Bus + 'static) -> Result<Device> {

@@ -81,6 +81,11 @@ impl Engine {
         }
     }
 
+    pub(crate) fn reseed(&mut self, seed: u64) {
+        self.core.rng.seed(seed);
+        self.core.memory.reseed(self.core.rng.u64(..));
+    }
+
     /// Says that the fabric is about to skip to this time.
     pub(crate) fn set_horizon(&mut self, horizon: Duration) {
         self.core.horizon = horizon;

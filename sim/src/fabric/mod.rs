@@ -90,6 +90,12 @@ impl Fabric {
         timer.is_some()
     }
 
+    /// Has `seed` decide from now on which packets a fault strikes and how data is reordered. On a
+    /// threaded fabric the order of the packets themselves still depends on timing.
+    pub fn reseed(&self, seed: u64) {
+        self.lock().reseed(seed);
+    }
+
     /// The fabric's clock, which starts at zero.
     pub fn now(&self) -> Duration {
         self.lock().now

@@ -133,6 +133,12 @@ impl World {
             .filter_map(move |&slot| Some(visit(&mut stations[slot].as_mut()?.device.engine)))
     }
 
+    pub(super) fn reseed(&mut self, seed: u64) {
+        let mut rng = Rng::with_seed(seed);
+        self.engines(|engine| engine.reseed(rng.u64(..))).for_each(drop);
+        self.rng = rng;
+    }
+
     pub(super) fn set_horizon(&mut self, horizon: Duration) {
         self.engines(|engine| engine.set_horizon(horizon)).for_each(drop);
     }

@@ -45,6 +45,10 @@ impl Held {
         Self { batches: BTreeMap::new(), spare: Vec::new(), rng: Rng::with_seed(seed) }
     }
 
+    pub(super) fn reseed(&mut self, seed: u64) {
+        self.rng.seed(seed);
+    }
+
     pub(super) fn holds(&self, stream: Stream) -> bool {
         self.batches.contains_key(&stream)
     }

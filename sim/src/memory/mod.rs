@@ -116,4 +116,8 @@ impl Memory {
     pub(crate) fn settle_all(&mut self) {
         self.held.settle_all(&self.dma);
     }
+
+    pub(crate) fn reseed(&mut self, seed: u64) {
+        self.held.reseed(seed);
+    }
 }

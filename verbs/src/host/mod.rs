@@ -1,49 +1,30 @@
-//! The process's devices, and what is said on standard error.
+//! What `mlx5 run` has set up for this process, and what the library tells its user.
+//!
+//! The program passes its options in environment variables, which child processes inherit.
+//!
+//! | `MLX5_RUN_` | Holds |
+//! |---|---|
+//! | `DEVICES` | A line for each device: its name in verbs, its name under `/dev/infiniband` and the name that the driver opens, with a space between them |
+//! | `ROOT` | The folder that stands in for `/sys` and `/dev` |
+//! | `FINDINGS` | With `--strict`, the file that gets a line for each violation and leak |
+//! | `DROP`, `DUPLICATE`, `DELAY`, `CORRUPT`, `CUT_AFTER`, `REORDER`, `SEED`, `PCAP`, `TRACE` | The options of those names |
 
-use std::fmt;
-use std::sync::{LazyLock, Mutex};
+mod card;
+mod exit;
+mod ledger;
+mod network;
+mod process;
+mod report;
 
-use mlx5::Device;
-use mlx5_prm::wqe::Transport;
+use std::ffi::OsString;
 
-/// A device as the program sees it.
-#[derive(Debug, Default)]
-pub(crate) struct Card {
-    pub(crate) name: String,
-    pub(crate) dev_name: String,
-    pub(crate) ibdev_path: String,
-    pub(crate) dev_path: String,
-    opened: Mutex<Option<(u32, Device)>>,
+pub(crate) use card::{Card, cards};
+pub(crate) use exit::at_exit;
+pub(crate) use ledger::{gone, made};
+pub(crate) use process::{PerProcess, lock, without_signals};
+pub(crate) use report::{failed_completion, note};
+
+/// The value of `MLX5_RUN_` and `name`.
+pub(crate) fn setting(name: &str) -> Option<OsString> {
+    std::env::var_os(format!("MLX5_RUN_{name}"))
 }
-
-impl Card {
-    /// The same device for every call of one process.
-    pub(crate) fn open(&self) -> mlx5::Result<Device> {
-        let mut opened = self.opened.lock().expect("opening does not panic");
-        match opened.as_ref().filter(|(process, _)| *process == std::process::id()) {
-            Some((_, device)) => Ok(device.clone()),
-            None => Ok(opened.insert((std::process::id(), Device::open("sim,udp")?)).1.clone()),
-        }
-    }
-
-    pub(crate) fn is_model(&self) -> bool {
-        true
-    }
-}
-
-pub(crate) fn cards() -> &'static [Card] {
-    static CARDS: LazyLock<[Card; 1]> = LazyLock::new(|| {
-        [Card { name: "mlx5_0".into(), dev_name: "uverbs0".into(), ..Card::default() }]
-    });
-    &*CARDS
-}
-
-pub(crate) fn note(text: fmt::Arguments<'_>) {
-    eprintln!("mlx5 run: {text}");
-}
-
-pub(crate) fn failed_completion(_wr_id: u64, _cqe: &[u8], _wqe: Option<(&[u8], Transport)>) {}
-
-pub(crate) fn made(_kind: &'static str) {}
-
-pub(crate) fn gone(_kind: &'static str) {}

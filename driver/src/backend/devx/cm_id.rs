@@ -19,7 +19,7 @@ const DEVICE_FILE: &str = "/dev/infiniband/rdma_cm";
 
 /// Takes what a call returned: zero, or -1 with the reason in `errno`.
 fn done(returned: c_int) -> io::Result<()> {
-    if returned == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    if returned == 0 { Ok(()) } else { Err(super::sys::last_error()) }
 }
 
 /// A queue of events that never blocks.

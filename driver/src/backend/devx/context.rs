@@ -23,7 +23,7 @@ unsafe impl<T> Sync for Handle<T> {}
 impl<T> Handle<T> {
     /// Takes what a call returned: null means that `errno` has the reason.
     pub(super) fn new(returned: *mut T) -> io::Result<Self> {
-        NonNull::new(returned).map(Self).ok_or_else(io::Error::last_os_error)
+        NonNull::new(returned).map(Self).ok_or_else(super::sys::last_error)
     }
 
     pub(super) fn get(&self) -> *mut T {

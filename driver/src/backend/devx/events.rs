@@ -126,7 +126,7 @@ impl Listener {
         let (read, place) = (self.context.api.mlx5dv_devx_get_event, ptr::from_mut(&mut record));
         // SAFETY: the channel is alive, and any bytes are a `Record`.
         if unsafe { read(self.channel.get(), place.cast(), size_of::<Record>()) } < 0 {
-            return Err(io::Error::last_os_error());
+            return Err(super::sys::last_error());
         }
         Ok(Event::from_eqe(&record.1))
     }
@@ -136,7 +136,7 @@ impl Listener {
         // SAFETY: the context is open, and an event that was read is acknowledged once.
         unsafe {
             if (self.queue.api.ibv_get_async_event)(self.queue.get(), &mut event) != 0 {
-                return Err(io::Error::last_os_error());
+                return Err(super::sys::last_error());
             }
             (self.queue.api.ibv_ack_async_event)(&mut event);
         }

@@ -6,6 +6,7 @@
 #![allow(non_camel_case_types, dead_code, reason = "the declarations follow C's")]
 
 use std::ffi::{c_char, c_int, c_void};
+use std::io;
 use std::sync::OnceLock;
 
 use libloading::Library;
@@ -363,7 +364,21 @@ impl Api {
 pub(super) fn open(name: &'static str) -> Result<&'static Library> {
     // SAFETY: the libraries' initializers only register providers.
     let library = unsafe { Library::new(name) }.map_err(missing(name))?;
+    // SAFETY: that is the function's type in every C library of Linux.
+    if let Ok(errno) = unsafe { library.get("__errno_location") } {
+        ERRNO.get_or_init(|| *errno);
+    }
     Ok(Box::leak(Box::new(library)))
+}
+
+/// Finds the libraries' `errno`. Under `mlx5 run` they have a C library of their own.
+static ERRNO: OnceLock<unsafe extern "C" fn() -> *mut c_int> = OnceLock::new();
+
+/// Why this thread's last call to the libraries failed.
+pub(super) fn last_error() -> io::Error {
+    // SAFETY: it points to this thread's `errno`.
+    let code = ERRNO.get().map(|errno| unsafe { *errno() });
+    code.map_or_else(io::Error::last_os_error, io::Error::from_raw_os_error)
 }
 
 pub(super) fn missing(library: &'static str) -> impl Fn(libloading::Error) -> Error {
