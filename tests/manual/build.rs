@@ -7,6 +7,9 @@ use std::{env, fs};
 
 use pulldown_cmark::{CodeBlockKind, Event, Options, Parser, Tag, TagEnd};
 
+/// Its blocks are programs that talk to each other, so they have a test of their own.
+const TUTORIAL: &str = "docs/tutorial.md";
+
 #[derive(Debug)]
 struct Block {
     line: usize,
@@ -93,7 +96,7 @@ fn main() {
         println!("cargo::rerun-if-changed={}", top.join(path).display());
     }
 
-    let (mut pages, mut tests) = (String::new(), String::new());
+    let [mut pages, mut tests, mut programs, mut table] = [const { String::new() }; 4];
     for path in paths {
         let source = fs::read_to_string(top.join(&path)).expect("a page is UTF-8");
         let Page { blocks, headings, links } = parse(&source);
@@ -101,14 +104,23 @@ fn main() {
         let stem = stem.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
         for block in blocks.iter().filter(|block| block.tag == "rust") {
             let name = format!("{stem}_{}", block.line);
-            tests += &module(&out, &name, block);
-            let result = "impl std::process::Termination";
-            writeln!(tests, "#[test] fn {name}() -> {result} {{ {name}::run() }}").unwrap();
+            let module = module(&out, &name, block);
+            if path == Path::new(TUTORIAL) {
+                programs += &module;
+                let title = block.text.lines().next().unwrap_or_default();
+                writeln!(table, "({title:?}, || {name}::run().report()),").unwrap();
+            } else {
+                let result = "impl std::process::Termination";
+                writeln!(tests, "{module}#[test] fn {name}() -> {result} {{ {name}::run() }}")
+                    .unwrap();
+            }
         }
         let lists = format!("blocks: &{blocks:?}, headings: &{headings:?}, links: &{links:?}");
         writeln!(pages, "Page {{ path: {path:?}, {lists} }},").unwrap();
     }
-    for (name, source) in [("pages.rs", format!("&[{pages}]")), ("blocks.rs", tests)] {
+    programs += &format!("const PROGRAMS: &[Program] = &[{table}];");
+    let pages = format!("&[{pages}]");
+    for (name, source) in [("pages.rs", pages), ("blocks.rs", tests), ("programs.rs", programs)] {
         fs::write(out.join(name), source).expect("Cargo's folder can be written");
     }
 }
