@@ -4,7 +4,7 @@
 //! |---|---|
 //! | [`Device`], [`Pd`] | A card, through the kernel or VFIO, or the software ConnectX (feature `sim`) |
 //! | [`Region`], [`IndirectRegion`], [`Window`] | Memory that the device may reach |
-//! | [`QpBuilder`], [`Qp`], [`Request`] | RC, UD and DC queues, and what is posted to them |
+//! | [`QpBuilder`], [`Qp`], [`Request`] | RC, UC, UD, XRC and DC queues, and what is posted to them |
 //! | [`RecvQueue`], [`Srq`], [`Inbox`] | Receiving |
 //! | [`Cq`] | Completions |
 //! | [`cm`] | Connecting by socket address |
@@ -60,9 +60,9 @@ pub use queue::memory::{
 };
 pub use queue::qp::{
     ConnectOptions, DcTarget, Destination, KeepAlive, Qp, QpBuilder, QpState, QpStatus, SendBatch,
-    ThreadQp, Transfer, Unconnected,
+    ThreadQp, Transfer, Unconnected, Unpaired, XrcReceiver, XrcSrqNumber,
 };
-pub use queue::recv::{Inbox, RecvBatch, RecvQueue, Srq, SrqBuilder, SrqHandle};
+pub use queue::recv::{Inbox, RecvBatch, RecvQueue, Srq, SrqBuilder, SrqHandle, XrcDomain};
 pub use ring::{Buffers, Inline, InlineList, Masked, Payload, Request, op};
 pub use service::{Lane, QpLane, cm, put_notify, replay};
 pub use tracking::{Completion, CompletionKind, Message, Sender};
@@ -70,8 +70,8 @@ pub use values::{
     Access, Capabilities, CapabilitySet, CompletionError, Dc, Denial, Detail, Endpoint, Error,
     ErrorKind, Event, Fault, Feature, Gid, GidEntry, GidType, Grh, LinkLayer, LocalSlice,
     MAX_MESSAGE, Mtu, Notice, OutOfBounds, Placement, PlacementPolicy, Port, PortState, PostError,
-    Preference, Rc, Refused, RemoteSlice, Result, Striding, Topology, Transport, TransportKind, Ud,
-    Work,
+    Preference, Rc, Refused, RemoteSlice, Result, Striding, Topology, Transport, TransportKind, Uc,
+    Ud, Work, Xrc,
 };
 
 // Handles can go to other threads, and what stands for a resource cannot be duplicated.

@@ -27,6 +27,7 @@ pub mod probe;
 mod rc;
 mod receive;
 mod rig;
+mod transports;
 
 use mlx5::{Device, Error};
 
@@ -64,6 +65,10 @@ const CHECKS: &[Check] = checks![
     datagram::ud_send,
     datagram::dc_write,
     datagram::dc_send,
+    transports::dc_streams,
+    transports::uc_write,
+    transports::xrc_send,
+    transports::multicast,
     ordering::ordering_fence,
     ordering::put_notify,
     ordering::put_sgl,

@@ -10,7 +10,7 @@ use crate::backend::{Span, Writers};
 use crate::device;
 use crate::device::{Device, DmaBuffer, Uses};
 use crate::queue::cq::Cq;
-use crate::queue::qp::{DcTarget, Qp};
+use crate::queue::qp::{DcTarget, Qp, XrcReceiver};
 use crate::queue::recv::SrqHandle;
 use crate::values::Result;
 
@@ -120,6 +120,7 @@ objects! {
     [] Cq, cq => cq.as_ref().object();
     [] SrqHandle, srq => srq.object();
     [] DcTarget, target => &target.object;
+    [] XrcReceiver, receiver => &receiver.core.object;
 }
 
 /// An object made by a command of the caller's. Dropping it destroys it.

@@ -248,6 +248,18 @@ mod tests {
     }
 
     #[test]
+    fn later_transports_and_groups_take_version_1() {
+        let group = Endpoint::group(Gid([0xff; 16]), 0xc001);
+        let [uc, xrc] = [TransportKind::Uc, TransportKind::Xrc]
+            .map(|kind| Endpoint::new(kind, 9, Mtu::Bytes512));
+        for (endpoint, start) in [(group, b"E\x01\x01"), (uc, b"E\x01\x03"), (xrc, b"E\x01\x04")] {
+            let bytes = endpoint.to_bytes();
+            assert_eq!((&bytes[..3], bytes.len()), (&start[..], ENDPOINT_V1.len()));
+            assert_eq!(Endpoint::from_bytes(&bytes).unwrap(), endpoint);
+        }
+    }
+
+    #[test]
     fn only_a_relaxed_only_endpoint_takes_version_2() {
         let version_2 = |flags| [b"E\x02", &ENDPOINT_V1[2..], &[flags], &[0; 12]].concat();
         let endpoint =
@@ -276,7 +288,7 @@ mod tests {
             (1, 3, "version 3"),
             (1, 0, "version 0"),
             (1, 2, "46 bytes, and not 59"),
-            (2, 3, "3 is no known transport"),
+            (2, 9, "9 is no known transport"),
             (2, 1, "key, 0x102030405060708, does not fit in 32 bits"),
             (3, 6, "6 is no known MTU"),
             (4, 0, "read_depth is 0"),

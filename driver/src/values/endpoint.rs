@@ -14,7 +14,7 @@ pub struct Endpoint {
     pub transport: TransportKind,
     /// The QP or DC target number; 24 bits.
     pub number: u32,
-    /// RC: the sequence number of the first packet that it sends; 24 bits.
+    /// RC, UC and XRC: the sequence number of the first packet that it sends; 24 bits.
     pub psn: u32,
     /// UD: the Q_Key, 32 bits. DC: the access key.
     pub key: u64,
@@ -26,11 +26,11 @@ pub struct Endpoint {
     pub mac: [u8; 6],
     /// The largest packet that it takes. A connection uses the smaller of its two ends'.
     pub mtu: Mtu,
-    /// RC: how many reads and atomics it serves at once; at least 1.
+    /// RC and XRC: how many reads and atomics it serves at once; at least 1.
     pub read_depth: u8,
     /// How far it reorders the data that it receives.
     pub placement: Placement,
-    /// RC and DC: whether its card has only relaxed keys, so that writes to it may pass each other
+    /// RC, XRC and DC: whether its card has only relaxed keys, so that writes to it may pass each other
     /// unless they ask for strong ordering. Set it too for a peer on another stack that registers
     /// with relaxed ordering and hands out that one key.
     pub relaxed_only: bool,

@@ -54,6 +54,7 @@ const ATOMIC: Need = general(CmdHcaCap::ATOMIC);
 const MASKED_SWAP: Need = operation(AtomicCaps::MASKED_COMPARE_SWAP);
 const MASKED_ADD: Need = operation(AtomicCaps::MASKED_FETCH_ADD);
 const DC: Need = general(CmdHcaCap::DCT);
+const XRC: Need = general(CmdHcaCap::XRC);
 const SRQ: Need = general(CmdHcaCap::LOG_MAX_RMP);
 const ADV_RDMA: Need = general(CmdHcaCap::ADV_RDMA);
 const SCATTER: Need = general(CmdHcaCap::SCTR_DATA_CQE);
@@ -128,6 +129,16 @@ features! {
     Ud = "UD" [general(CmdHcaCap::UD)],
     /// The [`Dc`](crate::Dc) transport.
     Dc = "DC" [DC],
+    /// The [`Uc`](crate::Uc) transport.
+    Uc = "UC" [general(CmdHcaCap::UC)],
+    /// The [`Xrc`](crate::Xrc) transport, and any [`XrcDomain`](crate::XrcDomain).
+    Xrc = "XRC" [XRC, general(CmdHcaCap::LOG_MAX_XRCD)],
+    /// [Joining](crate::Qp::join) a multicast group.
+    Multicast = "UD multicast"
+        [general(CmdHcaCap::UD), general(CmdHcaCap::LOG_MAX_MCG), general(CmdHcaCap::MAX_QP_MCG)],
+    /// A DC initiator with [streams](crate::QpBuilder::streams).
+    DcStreams = "DC streams"
+        [DC, general(CmdHcaCap::LOG_MAX_DCI_STREAM_CHANNELS), general(CmdHcaCap::QPC_EXTENSION)],
     /// DC on a port that is a bond.
     DcOnBonds = "DC on a bond" [DC, general(CmdHcaCap::LAG_DCT)],
     /// RDMA on an Ethernet port.
@@ -137,7 +148,7 @@ features! {
     /// Compare-and-swap and fetch-and-add.
     Atomics = "atomics"
         [ATOMIC, operation(AtomicCaps::COMPARE_SWAP), operation(AtomicCaps::FETCH_ADD)],
-    /// [Masked](crate::Masked) atomics on RC.
+    /// [Masked](crate::Masked) atomics on RC and XRC.
     MaskedAtomicsRc = "masked atomics"
         [ATOMIC, MASKED_SWAP, MASKED_ADD, sizes_4_and_8(AtomicCaps::ATOMIC_SIZE_QP)],
     /// [Masked](crate::Masked) atomics on DC.
@@ -178,6 +189,9 @@ features! {
     AdaptiveRoutingRc = "adaptive routing for RC" [general(CmdHcaCap::DP_ORDERING_OOO_RW_RC)],
     /// [`Placement::ReadsAndWrites`](crate::Placement::ReadsAndWrites) on DC.
     AdaptiveRoutingDc = "adaptive routing for DC" [DC, general(CmdHcaCap::DP_ORDERING_OOO_RW_DC)],
+    /// [`Placement::ReadsAndWrites`](crate::Placement::ReadsAndWrites) on XRC.
+    AdaptiveRoutingXrc = "adaptive routing for XRC"
+        [XRC, general(CmdHcaCap::DP_ORDERING_OOO_RW_XRC)],
     /// [`Placement::All`](crate::Placement::All) on RC.
     DirectPlacementRc = "direct data placement for RC"
         [general(CmdHcaCap::DP_ORDERING_OOO_ALL_RC)],

@@ -29,7 +29,9 @@ impl Placement {
     /// The most that a device offers for a transport.
     pub(crate) fn supported(caps: &Capabilities, transport: TransportKind) -> Self {
         match transport.properties().reliable {
-            Some(reliable) if caps.supports(reliable.direct_placement) => Self::All,
+            Some(reliable) if reliable.direct_placement.is_some_and(|it| caps.supports(it)) => {
+                Self::All
+            }
             Some(reliable) if caps.supports(reliable.adaptive_routing) => Self::ReadsAndWrites,
             Some(_) | None => Self::InOrder,
         }

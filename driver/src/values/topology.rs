@@ -92,12 +92,13 @@ impl Topology {
         if !self.relinks() && placement == Placement::All {
             return Err("direct placement uses buffers out of order".into());
         }
-        let feature = match (self, transport.properties().reliable) {
+        let feature = match (self, transport.properties().reliable.and_then(|it| it.message_based))
+        {
             (Self::List | Self::Cyclic | Self::EmulatedCyclic, _) => return Ok(()),
             (Self::MessageBased(_) | Self::PerPacket(_), None) => {
                 return Err("striding is for RC and DC".into());
             }
-            (Self::MessageBased(_), Some(reliable)) => reliable.message_based,
+            (Self::MessageBased(_), Some(message_based)) => message_based,
             (Self::PerPacket(_), Some(_)) => Feature::Striding,
         };
         if compressed {

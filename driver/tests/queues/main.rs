@@ -11,9 +11,13 @@ mod garbage;
 mod lifetimes;
 mod lists;
 mod messages;
+mod multicast;
 mod ordering;
 mod relaxed_only;
 mod shared;
 mod soundness;
+mod streams;
+mod unreliable;
+mod xrc;
 
 use mlx5_testkit::rig;

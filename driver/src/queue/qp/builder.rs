@@ -4,12 +4,12 @@ use std::marker::PhantomData;
 use std::time::Duration;
 
 use super::create::{Receives, create};
-use super::{DcTarget, Options, Qp, Unconnected, flush};
+use super::{DcTarget, Options, Qp, Unconnected, Unpaired, XrcReceiver, flush};
 use crate::device::Pd;
 use crate::queue::cq::CqHandle;
-use crate::queue::recv::{RecvQueue, SrqHandle};
+use crate::queue::recv::{RecvQueue, SrqHandle, XrcDomain};
 use crate::tracking::{NoReplay, Replay, Tracking};
-use crate::values::{Dc, Mtu, PlacementPolicy, Rc, Result, Transport, Ud};
+use crate::values::{Dc, Mtu, PlacementPolicy, Rc, Result, Transport, Uc, Ud, Xrc};
 
 /// The options of a queue pair or a DC target. One builder can create any number of them.
 ///
@@ -80,7 +80,7 @@ impl<T: Transport, R: Tracking> QpBuilder<T, R> {
         /// How many slices one request may have. The default is 1.
         send_slices: usize,
         /// How many [inline](crate::Inline) bytes one request may have. The default is 0, but a few
-        /// always fit: 28 on RC, 44 on DC and 60 on UD.
+        /// always fit: 28 on RC and UC, 44 on DC, 60 on UD and 76 on XRC.
         max_inline: usize,
         /// Whether to take a doorbell register of its own, through which a small request reaches
         /// the device whole. The default is yes, while the device has such registers left.
@@ -123,6 +123,18 @@ macro_rules! receive_options {
             recv_depth: u32,
             /// How many slices one receive may have. The default is 1.
             recv_slices: usize,
+        }
+    };
+}
+
+/// The options of the transports that have one peer.
+macro_rules! connection_options {
+    () => {
+        setters! {
+            /// The 24-bit sequence number of its first packet. The default is random, which keeps the
+            /// late packets of a dropped QP from passing for those of the heir of its number; one
+            /// value for both gives that up. After a [reset](Qp::reset) it always starts elsewhere.
+            psn: u32,
         }
     };
 }
@@ -173,11 +185,8 @@ impl QpBuilder<Rc> {
 impl<R: Tracking> QpBuilder<Rc, R> {
     receive_options!();
     reliable_options!();
+    connection_options!();
     setters! {
-        /// The 24-bit sequence number of its first packet. The default is random, which keeps the
-        /// late packets of a dropped QP from passing for those of the heir of its number; one
-        /// value for both gives that up. After a [reset](Qp::reset) it always starts elsewhere.
-        psn: u32,
         /// How many parts a request may [map](crate::IndirectRegion::map); binding a
         /// [`Window`](crate::Window) takes 1. The default is 0.
         max_key_parts: usize,
@@ -264,6 +273,17 @@ impl QpBuilder<Dc> {
     }
 
     reliable_options!();
+    setters! {
+        /// Gives an initiator [streams](Qp::post_on), of which this many can run at once. It is at
+        /// least 2, and is rounded up to a power of two. Any 16-bit number names a stream.
+        ///
+        /// A failed request then flushes only its own stream, until that is
+        /// [reset](Qp::reset_stream). By default all requests are one stream.
+        streams: u32,
+        /// How many streams that have failed, and have not been reset, fail the whole initiator. It
+        /// is rounded up to a power of two. The default is the most that the device allows.
+        failed_streams: u32,
+    }
 
     /// The key that a target demands of initiators. The default is random, so that a
     /// [`Destination`](crate::Destination) for a dropped target does not reach the heir of its
@@ -292,5 +312,72 @@ impl QpBuilder<Dc> {
     /// if `srq` is on another device, or its topology does not suit the transport or the placement.
     pub fn create_target(&self, srq: &impl AsRef<SrqHandle>) -> Result<DcTarget> {
         DcTarget::new(&self.pd, &self.options, srq.as_ref())
+    }
+}
+
+impl QpBuilder<Uc> {
+    /// For unreliable connections whose requests and receives complete on `cq`.
+    pub fn uc(pd: &Pd, cq: &impl AsRef<CqHandle>) -> Self {
+        Self::new(pd, cq.as_ref())
+    }
+
+    receive_options!();
+    connection_options!();
+
+    /// Creates a queue pair with a receive queue of its own, which can be filled at once.
+    ///
+    /// # Errors
+    ///
+    /// If the device has no UC, an option exceeds its limits, a CQ lacks room, or the device refuses.
+    pub fn create(&self) -> Result<(Unpaired<Qp<Uc>>, RecvQueue)> {
+        let (qp, receives) = self.build(Receives::Own(&self.recv_cq))?;
+        Ok((Unpaired::new(qp), receives.expect("it has its own")))
+    }
+
+    /// Creates a queue pair that receives through a shared queue.
+    ///
+    /// # Errors
+    ///
+    /// As for [`create`](Self::create), and if the queue is striding or in an XRC domain.
+    pub fn create_on(&self, srq: &impl AsRef<SrqHandle>) -> Result<Unpaired<Qp<Uc>>> {
+        Ok(Unpaired::new(self.build(Receives::Shared(srq.as_ref()))?.0))
+    }
+
+    /// Creates a queue pair with no receive queue. It still serves writes.
+    ///
+    /// # Errors
+    ///
+    /// As for [`create`](Self::create).
+    pub fn create_send_only(&self) -> Result<Unpaired<Qp<Uc>>> {
+        Ok(Unpaired::new(self.build(Receives::None)?.0))
+    }
+}
+
+impl QpBuilder<Xrc> {
+    /// For XRC senders whose requests complete on `cq`, and for XRC receivers.
+    pub fn xrc(pd: &Pd, cq: &impl AsRef<CqHandle>) -> Self {
+        Self::new(pd, cq.as_ref())
+    }
+
+    reliable_options!();
+    connection_options!();
+
+    /// Creates a sender. It receives nothing, so traffic in both directions takes a sender and a
+    /// receiver at each end.
+    ///
+    /// # Errors
+    ///
+    /// If the device has no XRC, an option exceeds its limits, the CQ lacks room, or the device refuses.
+    pub fn create_sender(&self) -> Result<Unpaired<Qp<Xrc>>> {
+        Ok(Unpaired::new(self.build(Receives::EmptyDomain)?.0))
+    }
+
+    /// Creates a receiver for the queues of `domain`. Each receive completes on its queue's CQ.
+    ///
+    /// # Errors
+    ///
+    /// If the domain is another device's, an option exceeds the device's limits, or the device refuses.
+    pub fn create_receiver(&self, domain: &XrcDomain) -> Result<Unpaired<XrcReceiver>> {
+        XrcReceiver::new(&self.pd, &self.cq, &self.options, domain).map(Unpaired::new)
     }
 }

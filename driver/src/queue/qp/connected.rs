@@ -1,7 +1,7 @@
 //! Reliable connections: connecting, posting, and starting over.
 
 use super::handshake::{ConnectOptions, KeepAlive};
-use super::setup::Setup;
+use super::pairing::Stage;
 use super::{Qp, SendBatch};
 use crate::queue::recv::RecvQueue;
 use crate::ring::op::{self, Class, Operation};
@@ -12,17 +12,6 @@ use crate::values::{Endpoint, Error, PostError, Rc, Refused, RemoteSlice, Result
 /// An RC queue pair that waits for its peer's [`Endpoint`]. It cannot post.
 #[derive(Debug)]
 pub struct Unconnected<R = NoReplay>(Qp<Rc, R>, Stage);
-
-/// How far the calls of `connect` that the device refused have got.
-#[derive(Debug)]
-enum Stage {
-    /// In INIT.
-    Fresh,
-    /// In RTR. It stays there, as it may have taken packets that this peer will not send again.
-    Receiving(Box<(Endpoint, ConnectOptions)>),
-    /// Somewhere on the way from RTR back to INIT.
-    Undoing,
-}
 
 impl<R: Tracking> Unconnected<R> {
     pub(super) fn new(qp: Qp<Rc, R>) -> Self {
@@ -53,38 +42,7 @@ impl<R: Tracking> Unconnected<R> {
     /// The peer that it already receives from, if the device refused the second half of a
     /// [`connect`](Self::connect).
     pub fn half_connected_to(&self) -> Option<Endpoint> {
-        match &self.1 {
-            Stage::Receiving(terms) => Some(terms.0),
-            Stage::Fresh | Stage::Undoing => None,
-        }
-    }
-
-    /// Returns what [`Setup::agreed`] does.
-    fn try_connect(&mut self, peer: &Endpoint, options: &ConnectOptions) -> Result<Option<Setup>> {
-        let Qp { core, setup: built, .. } = &self.0;
-        let agreed = built.agreed(core.device(), options)?;
-        let (setup, terms) = (agreed.as_ref().unwrap_or(built), (*peer, *options));
-        let earlier = self.half_connected_to();
-        if !matches!(&self.1, Stage::Receiving(earlier) if **earlier == terms) {
-            let path = setup.path_to(core.device(), peer)?;
-            if let Some(earlier) = earlier.filter(|_| setup.has_recv_queue) {
-                return Err(Error::invalid(format!(
-                    "QP {:#x} is half connected to QP {:#x}, which may have used its receives; \
-                     connect it to that endpoint again, with the same options, or drop it",
-                    setup.endpoint.number, earlier.number
-                )));
-            }
-            if !matches!(self.1, Stage::Fresh) {
-                self.1 = Stage::Undoing;
-                core.reset()?;
-                core.initialize(built)?;
-                self.1 = Stage::Fresh;
-            }
-            core.start_receiving(setup, Some((peer, &path)))?;
-            self.1 = Stage::Receiving(Box::new(terms));
-        }
-        core.start_sending(setup, Some(peer))?;
-        Ok(agreed)
+        self.1.half_connected_to()
     }
 
     /// Connects it. Post only once the peer has connected too, or the first packets wait out the
@@ -115,15 +73,10 @@ impl<R: Tracking> Unconnected<R> {
         peer: &Endpoint,
         options: &ConnectOptions,
     ) -> Result<Qp<Rc, R>, Refused<Self>> {
-        let agreed = match self.try_connect(peer, options) {
-            Ok(agreed) => agreed,
-            Err(error) => return Err(Refused::new(error, self)),
-        };
-        let mut qp = self.0;
-        if let Some(agreed) = agreed {
-            let built = std::mem::replace(&mut qp.setup, Box::new(agreed));
-            qp.setup.built = Some(built);
+        if let Err(error) = self.1.connect(&self.0.core, &mut self.0.setup, peer, options) {
+            return Err(Refused::new(error, self));
         }
+        let mut qp = self.0;
         let ours = &qp.setup.endpoint;
         qp.sender.set_disorder(Fences::of(ours) | Fences::of(peer));
         qp.tracking = R::start(ours.psn, ours.mtu.min(peer.mtu));

@@ -15,12 +15,14 @@ use super::sender::Sender;
 use super::{Core, Options, Qp, Setup};
 use crate::device::{DmaBuffer, FirmwareObject, Pd, Record, Register, Uses};
 use crate::queue::cq::{Claim, CqHandle, EntrySize};
-use crate::queue::recv::{RecvQueue, SrqHandle, placeholder};
+use crate::queue::recv::{RecvQueue, SrqHandle, XrcDomain, placeholder, xrc_placeholder};
 use crate::ring::{
     BLOCK_SEGMENTS, RecvMemory, RecvRing, SendMemory, SendRing, SendView, address_in,
 };
 use crate::tracking::{Failures, Fences, Receiver, Tracker, Tracking, Wqes};
-use crate::values::{Capabilities, Error, Feature, Placement, Result, Transport, at_most, log2};
+use crate::values::{
+    Access, Capabilities, Error, Feature, Placement, Result, Transport, at_most, log2,
+};
 
 /// Where a queue pair's incoming sends go.
 #[derive(Debug, Clone, Copy)]
@@ -29,6 +31,8 @@ pub(super) enum Receives<'a> {
     /// To a queue of its own, which completes on this CQ.
     Own(&'a CqHandle),
     Shared(&'a SrqHandle),
+    /// An XRC sender's: to the queues of a domain that has none.
+    EmptyDomain,
 }
 
 /// The two rings, which lie in one buffer with the receive ring first.
@@ -113,6 +117,8 @@ pub(super) fn create<T: Transport, R: Tracking>(
     let rings = Rings::new(options, caps, segments, setup.placement.level, receives)?;
     cq.check_on(device)?;
 
+    let [streams, failed_streams] = options.streams(caps)?;
+
     let mut uses = Uses::new(device);
     let cqn = uses.name(cq);
     let mut context = Qpc::new()
@@ -123,6 +129,8 @@ pub(super) fn create<T: Transport, R: Tracking>(
         .with_cqn_snd(cqn)
         .with_cqn_rcv(cqn)
         .with_rq_type(RqType::ZERO_LENGTH)
+        .with_log_num_dci_stream_channels(streams)
+        .with_log_num_dci_errored_streams(failed_streams)
         .with_ts_format(timestamp_format(caps));
     if let Some(reliable) = properties.reliable.filter(|_| options.replies_in_completions) {
         context.set_cs_req(match cq.entry_size() {
@@ -141,6 +149,11 @@ pub(super) fn create<T: Transport, R: Tracking>(
             None
         }
         Receives::None => None,
+        Receives::EmptyDomain => {
+            context = in_domain(context, &mut uses, &XrcDomain::new(device)?, (pd, cq))?;
+            setup.granted = Access::empty();
+            None
+        }
         Receives::Own(cq) => {
             cq.check_on(device)?;
             context.set_rq_type(RqType::REGULAR);
@@ -221,6 +234,17 @@ pub(super) fn create<T: Transport, R: Tracking>(
     Ok((Qp { sender, tracking, setup: setup.into(), core, transport: PhantomData }, receives))
 }
 
+/// Names what Linux does in every XRC queue pair: a domain, and a queue that is outside it.
+pub(super) fn in_domain(
+    context: Qpc,
+    uses: &mut Uses<'_>,
+    domain: &XrcDomain,
+    (pd, cq): (&Pd, &CqHandle),
+) -> Result<Qpc> {
+    let unused = uses.name(&xrc_placeholder(pd, cq)?);
+    Ok(context.with_xrcd(uses.name(domain)).with_rq_type(RqType::SRQ).with_srqn_rmpn_xrqn(unused))
+}
+
 /// Only a queue on a message-based SRQ needs the context's extension.
 fn create_object(
     mut uses: Uses<'_>,
@@ -249,7 +273,7 @@ fn create_object(
 }
 
 /// As Linux's `mlx5_get_qp_default_ts`: a device with a real-time clock refuses the other value.
-fn timestamp_format(caps: &Capabilities) -> TimestampFormat {
+pub(super) fn timestamp_format(caps: &Capabilities) -> TimestampFormat {
     let offered = if caps.general().roce() {
         caps.roce().qp_ts_format()
     } else {

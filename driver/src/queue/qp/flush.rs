@@ -11,7 +11,7 @@ use mlx5_prm::WqeAv;
 use super::Qp;
 use crate::device::Pd;
 use crate::queue::memory::Region;
-use crate::ring::op::Operation;
+use crate::ring::op::{OnStream, Operation};
 use crate::ring::{Payload, Request, Ring};
 use crate::tracking::Flags;
 use crate::values::{Access, Dc, Endpoint, FlushWord, LocalSlice, PostError, Result, log};
@@ -74,6 +74,8 @@ impl Qp<Dc> {
             self.sender.reserve(2, write.signalled || fills)?;
             // As a part of the write, the read has no completion and lends it any error.
             let read = Request::read(into, word.remote()).signalled_if(fills);
+            let stream = write.op.control().dci_stream_channel_id();
+            let read = read.wrapped(|op| OnStream { op, stream });
             self.submit(Some(to), read, Flags::PART, Ring::Later)?;
             self.sender.fence();
         }

@@ -5,16 +5,21 @@ mod connected;
 mod create;
 mod datagram;
 mod flush;
+mod group;
 mod handshake;
 mod keys;
 mod list;
 mod managed;
 mod options;
+mod pairing;
 mod sender;
 mod setup;
 mod states;
+mod streams;
 mod target;
 mod thread;
+mod unreliable;
+mod xrc;
 
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -27,9 +32,11 @@ pub use datagram::Destination;
 pub use handshake::{ConnectOptions, KeepAlive};
 pub use list::Transfer;
 pub(crate) use managed::Tie;
+pub use pairing::Unpaired;
 pub(crate) use states::Core;
 pub use target::DcTarget;
 pub use thread::ThreadQp;
+pub use xrc::{XrcReceiver, XrcSrqNumber};
 
 use self::options::Options;
 use self::sender::Sender;
@@ -80,7 +87,7 @@ pub enum QpState {
     Unconnected,
     /// Working.
     Ready,
-    /// A UD queue whose request failed. It still receives; see [`Qp::recover`].
+    /// A UD or UC queue whose request failed. It still receives; see [`Qp::recover`].
     SendError,
     /// Failed: everything posted completes with a flush.
     Error,
@@ -92,14 +99,34 @@ pub enum QpState {
 pub struct QpStatus {
     /// Its state.
     pub state: QpState,
-    /// RC: the number of the peer's queue pair.
+    /// On a connection, the number of the peer's queue pair.
     pub peer: u32,
     /// The sequence number of the next packet that it sends.
     pub next_send_psn: u32,
-    /// RC: the sequence number of the next packet that it expects.
+    /// On a connection, the sequence number of the next packet that it expects.
     pub next_receive_psn: u32,
     /// The tag that its CQEs carry, by which the CQ finds it.
     pub user_index: u32,
+}
+
+impl QpStatus {
+    fn of(core: &Core) -> Result<Self> {
+        use mlx5_prm::QpState as State;
+
+        let context = core.query()?;
+        Ok(Self {
+            state: match context.state() {
+                State::RST | State::INIT | State::RTR => QpState::Unconnected,
+                State::SQER => QpState::SendError,
+                State::ERR => QpState::Error,
+                _ => QpState::Ready,
+            },
+            peer: context.remote_qpn().value(),
+            next_send_psn: context.next_send_psn().value(),
+            next_receive_psn: context.next_rcv_psn().value(),
+            user_index: context.user_index().value(),
+        })
+    }
 }
 
 impl<T: Transport, R: Tracking> Qp<T, R> {
@@ -146,21 +173,7 @@ impl<T: Transport, R: Tracking> Qp<T, R> {
     ///
     /// Only a [device error](crate::Error#device-errors).
     pub fn query(&self) -> Result<QpStatus> {
-        use mlx5_prm::QpState as State;
-
-        let context = self.core.query()?;
-        Ok(QpStatus {
-            state: match context.state() {
-                State::RST | State::INIT | State::RTR => QpState::Unconnected,
-                State::SQER => QpState::SendError,
-                State::ERR => QpState::Error,
-                _ => QpState::Ready,
-            },
-            peer: context.remote_qpn().value(),
-            next_send_psn: context.next_send_psn().value(),
-            next_receive_psn: context.next_rcv_psn().value(),
-            user_index: context.user_index().value(),
-        })
+        QpStatus::of(&self.core)
     }
 
     /// Where its send queue is; see [`raw`](crate::raw).

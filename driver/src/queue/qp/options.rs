@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use mlx5_prm::wqe::SEGMENT_BYTES;
 use mlx5_prm::zerocopy::IntoBytes;
-use mlx5_prm::{Ads, AtomicMode, Pow2, WqeAv, u5, u20, u24};
+use mlx5_prm::{Ads, AtomicMode, Log2, Pow2, u5, u20, u24};
 
 use crate::ring::op::Map;
 use crate::ring::{BLOCK_SEGMENTS, Inline, SendRing};
 use crate::values::{
-    Addressing, Capabilities, Error, Feature, Mtu, PlacementPolicy, Result, TransportKind, at_most,
+    Capabilities, Error, Feature, Mtu, PlacementPolicy, Result, TransportKind, at_most, log2,
 };
 
 /// What each of InfiniBand's RNR timer codes from 1 on stands for, in tens of microseconds.
@@ -63,6 +63,8 @@ pub(super) struct Options {
     pub(super) flow_label: Option<u32>,
     pub(super) context: u64,
     pub(super) management: bool,
+    pub(super) streams: Option<u32>,
+    pub(super) failed_streams: Option<u32>,
 }
 
 impl Options {
@@ -93,6 +95,8 @@ impl Options {
         flow_label: None,
         context: 0,
         management: false,
+        streams: None,
+        failed_streams: None,
     };
 
     /// Checks all but the sizes of the rings.
@@ -136,12 +140,9 @@ impl Options {
         let properties = transport.properties();
         let bytes = properties.max_wqe.read(caps.general().as_bytes()).unwrap_or(0);
         let most = (bytes as usize / SEGMENT_BYTES).min(SendRing::MAX_SEGMENTS);
-        let address = match properties.addressing {
-            Addressing::Connected => 0,
-            Addressing::PerRequest => WqeAv::BYTES / SEGMENT_BYTES,
-        };
+        let address = properties.address_bytes / SEGMENT_BYTES;
         let reliable = properties.reliable.is_some();
-        let header = 1 + address + usize::from(reliable);
+        let header = 1 + address + usize::from(properties.writes);
         let atomic = if reliable { 2 + usize::from(self.masked_atomics) } else { 0 };
         let (inline, slices) = (Inline::segments_for(self.max_inline), self.send_slices.max(1));
         let key = if self.max_key_parts == 0 {
@@ -161,6 +162,35 @@ impl Options {
             properties.max_wqe.name(),
         )?;
         Ok(needed.max(header + inline + slices).next_multiple_of(BLOCK_SEGMENTS).min(most))
+    }
+
+    /// How many streams of a DC initiator run at once, and how many failed ones fail it.
+    pub(super) fn streams(&self, caps: &Capabilities) -> Result<[Log2<u5>; 2]> {
+        let Some(running) = self.streams else {
+            return match self.failed_streams {
+                None => Ok([log2(1); 2]),
+                Some(_) => Err(Error::invalid("`failed_streams` needs `streams`")),
+            };
+        };
+        caps.require(Feature::DcStreams)?;
+        let [most, most_failed] = [
+            caps.general().log_max_dci_stream_channels(),
+            caps.general().log_max_dci_errored_streams(),
+        ];
+        let failed = self.failed_streams.unwrap_or(most_failed.count() as u32);
+        if running < 2 {
+            return Err(Error::at_least("streams", 2));
+        } else if failed == 0 {
+            return Err(Error::at_least("failed_streams", 1));
+        }
+        at_most("streams", running.into(), most.count(), "log_max_dci_stream_channels")?;
+        at_most(
+            "failed_streams",
+            failed.into(),
+            most_failed.count(),
+            "log_max_dci_errored_streams",
+        )?;
+        Ok([running, failed].map(|count| log2(count.next_power_of_two())))
     }
 
     /// How many reads and atomics the responder serves at once: a power of two.

@@ -7,13 +7,12 @@ use mlx5_prm::{GlobalIdentifier, Ipv4Header, ServiceType, u2, u4, u6, u20, u24};
 use super::flush::Landing;
 use super::handshake::ConnectOptions;
 use super::options::Options;
-use crate::device::{Device, Pd};
+use crate::device::{Device, FirmwareObject, Pd};
 use crate::values::{
-    Access, Addressing, Endpoint, Error, Gid, GidType, LocalAddress, Path, PeerKey, Placement,
-    Resolved, Result, TransportKind, is_among, pkey_index,
+    Access, Addressing, DEFAULT_QKEY, Endpoint, Error, Gid, GidType, LocalAddress, Path, PeerKey,
+    Placement, Resolved, Result, TransportKind, is_among, pkey_index,
 };
 
-const DEFAULT_QKEY: u64 = 0x1111_1111;
 /// UCX's default on RoCE v2: DSCP 26, which sites usually make lossless, and able to carry ECN.
 const DEFAULT_TRAFFIC_CLASS: u8 =
     Ipv4Header::new().with_dscp(u6::new(26)).traffic_class() | ECN_CAPABLE;
@@ -32,6 +31,8 @@ pub(super) struct Setup {
     pub(super) has_recv_queue: bool,
     /// For a DC initiator.
     pub(super) landing: Option<Landing>,
+    /// For UD: its attachments to multicast groups.
+    pub(super) groups: Vec<(Gid, FirmwareObject)>,
     pub(super) service_level: u8,
     pub(super) traffic_class: u8,
     pub(super) pkey_index: u16,
@@ -106,6 +107,7 @@ impl Setup {
             endpoint,
             has_recv_queue: false,
             landing: None,
+            groups: Vec::new(),
             service_level,
             traffic_class: options.traffic_class.unwrap_or(match local.gid_type {
                 GidType::RoceV2 => site.traffic_class.unwrap_or(DEFAULT_TRAFFIC_CLASS),
@@ -124,7 +126,7 @@ impl Setup {
         })
     }
 
-    /// What an RC queue pair comes to in a connection with these settings, unless they are none.
+    /// What a queue pair comes to in a connection with these settings, unless they are none.
     ///
     /// The peer may have been told the endpoint already. So what the settings do not name stays as
     /// it is, even if the port's defaults have changed since.
@@ -149,7 +151,7 @@ impl Setup {
             traffic_class: if keeps_class { self.traffic_class } else { new.traffic_class },
             pkey_index: if given.pkey.is_none() { self.pkey_index } else { new.pkey_index },
             pkey: if given.pkey.is_none() { self.pkey } else { new.pkey },
-            granted: given.granted(),
+            granted: given.granted() & self.granted,
             reads_issued: given.reads_issued,
             most_reads: self.most_reads,
             names_partition: given.pkey.is_some() && new.pkey_index != self.pkey_index,
@@ -176,7 +178,9 @@ impl Setup {
         let Self { options, local, endpoint, .. } = self;
         peer.check_for(endpoint.transport)?;
         let has_gid = peer.gid != Gid::default();
+        let group_mac = peer.is_group().then(|| peer.group_mac(local)).transpose()?;
         let global = match local.gid_type {
+            _ if group_mac.is_some() => Ok(true),
             GidType::InfiniBand if peer.lid == 0 => {
                 Err("the port is InfiniBand, and the peer has no LID")
             }
@@ -201,7 +205,7 @@ impl Setup {
         let spread = u20::extract_u64(spread ^ spread >> 20 ^ spread >> 40, 0);
         Ok(Path {
             lid: peer.lid,
-            mac: device.resolve_mac(local, peer.gid, peer.mac)?,
+            mac: group_mac.map_or_else(|| device.resolve_mac(local, peer.gid, peer.mac), Ok)?,
             service_level: u4::new(self.service_level),
             gid: global.then_some(peer.gid),
             gid_index: local.gid_index,

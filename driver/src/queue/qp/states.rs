@@ -77,23 +77,26 @@ impl Core {
     /// What every transition's context starts from.
     fn context(&self, setup: &Setup) -> Qpc {
         let properties = setup.endpoint.transport.properties();
-        if properties.reliable.is_some() {
+        if !properties.follows_linux {
             return Qpc::new();
         }
-        // Only Linux is known to start such a QP, and it says all this each time, whatever the
-        // port's MTU.
         let [pd, send_cq, receive_cq] = self.parents;
+        let context = Qpc::new()
+            .with_st(setup.service_type())
+            .with_pm_state(PmState::MIGRATED)
+            .with_pd(pd)
+            .with_cqn_snd(send_cq)
+            .with_cqn_rcv(receive_cq);
+        if properties.addressing == Addressing::Connected {
+            return context;
+        }
+        // For datagrams Linux says this each time too, whatever the port's MTU.
         let (mtu, path) = match setup.options.management {
             true => (Mtu::Bytes256, Ads::new().with_vhca_port_num(setup.local.port)),
             false => (Mtu::Bytes4096, Ads::new()),
         };
-        Qpc::new()
-            .with_st(setup.service_type())
+        context
             .with_primary_address_path(path)
-            .with_pm_state(PmState::MIGRATED)
-            .with_pd(pd)
-            .with_cqn_snd(send_cq)
-            .with_cqn_rcv(receive_cq)
             .with_mtu(mtu.field())
             .with_log_msg_max(log2(mtu.bytes()))
     }
@@ -108,7 +111,7 @@ impl Core {
             .with_lag_tx_port_affinity(affinity.unwrap_or_default())
             .with_counter_set_id(setup.counter_set)
             .with_rwe(match properties.addressing {
-                Addressing::Connected => true,
+                Addressing::Connected => setup.granted.contains(Access::REMOTE_WRITE),
                 Addressing::PerRequest => false,
             })
             .with_q_key(match properties.key {
@@ -139,19 +142,32 @@ impl Core {
 
     fn receiving(&self, setup: &Setup, peer: Option<(&Endpoint, &Path)>) -> (Qpc, QpOptParams) {
         let Setup { options, endpoint, placement, granted, .. } = setup;
-        if endpoint.transport.properties().reliable.is_none() {
-            return (self.context(setup), QpOptParams::new());
+        let properties = endpoint.transport.properties();
+        let (mut context, mut optional) = (self.context(setup), QpOptParams::new());
+        if properties.writes {
+            context
+                .set_mtu(peer.map_or(endpoint.mtu, |(peer, _)| peer.mtu.min(endpoint.mtu)).field());
+            context.set_log_msg_max(log2(MAX_MESSAGE as u32));
+        }
+        if let Some((peer, path)) = peer {
+            context = context
+                .with_primary_address_path(path.describe(port(setup)))
+                .with_remote_qpn(u24::new(peer.number))
+                .with_next_rcv_psn(u24::new(peer.psn))
+                .with_rwe(granted.contains(Access::REMOTE_WRITE));
+            optional = optional.with_rwe(true).with_pkey_index(setup.names_partition);
+        }
+        if properties.reliable.is_none() {
+            return (context, optional);
         }
         let atomic_mode = options.atomic_mode(self.device().caps());
-        let context = (self.context(setup))
-            .with_mtu(peer.map_or(endpoint.mtu, |(peer, _)| peer.mtu.min(endpoint.mtu)).field())
-            .with_log_msg_max(log2(MAX_MESSAGE as u32))
+        let context = context
             .with_atomic_mode(atomic_mode)
             .with_rae(atomic_mode != AtomicMode::NONE && granted.contains(Access::REMOTE_ATOMIC))
             .with_dp_ordering(placement.dp_ordering())
             .with_dp_ordering_force(placement.forced);
-        let optional = QpOptParams::new().with_rae(true);
-        let Some((peer, path)) = peer else {
+        let optional = optional.with_rae(true);
+        if peer.is_none() {
             let path = match setup.local.gid_type {
                 GidType::InfiniBand => Ads::new().with_sl(u4::new(setup.service_level)),
                 GidType::RoceV1 | GidType::RoceV2 => {
@@ -160,16 +176,12 @@ impl Core {
             };
             let context = context.with_pm_state(PmState::MIGRATED).with_primary_address_path(path);
             return (context, optional);
-        };
+        }
         let context = context
-            .with_primary_address_path(path.describe(port(setup)))
-            .with_remote_qpn(u24::new(peer.number))
-            .with_next_rcv_psn(u24::new(peer.psn))
             .with_log_rra_max(log2(endpoint.read_depth.into()))
             .with_min_rnr_nak(options.rnr_delay_code())
-            .with_rre(granted.contains(Access::REMOTE_READ))
-            .with_rwe(granted.contains(Access::REMOTE_WRITE));
-        (context, optional.with_rre(true).with_rwe(true).with_pkey_index(setup.names_partition))
+            .with_rre(granted.contains(Access::REMOTE_READ));
+        (context, optional.with_rre(true))
     }
 
     /// From RTR to RTS.
@@ -180,6 +192,7 @@ impl Core {
 
     fn sending(&self, setup: &Setup, peer: Option<&Endpoint>) -> Qpc {
         let (Setup { options, endpoint, .. }, context) = (setup, self.context(setup));
+        let context = context.with_next_send_psn(u24::new(endpoint.psn));
         let Some(reliable) = endpoint.transport.properties().reliable else { return context };
         let (served, context) = match peer {
             Some(peer) => (peer.read_depth, context),
@@ -189,7 +202,6 @@ impl Core {
         let reads = setup.reads_issued.unwrap_or(served.min(setup.most_reads)).max(1);
         let reads = most.min(reads.into());
         context
-            .with_next_send_psn(u24::new(endpoint.psn))
             .with_log_sra_max(Log2::new(u3::new(reads.ilog2() as u8)))
             .with_retry_count(u3::new(options.retries))
             .with_rnr_retry(u3::new(options.rnr_retries.unwrap_or(ENDLESS)))

@@ -5,11 +5,12 @@ use std::ops::Deref;
 
 use super::Qp;
 use super::datagram::Destination;
+use super::xrc::XrcSrqNumber;
 use crate::backend::barrier;
-use crate::ring::op::{self, Operation, RemoteOperation};
+use crate::ring::op::{self, Operation, RemoteOperation, UcOperation};
 use crate::ring::{Payload, Request, Ring};
 use crate::tracking::{Flags, NoReplay, Tracking};
-use crate::values::{Dc, PostError, Rc, Transport, Ud};
+use crate::values::{Dc, PostError, Rc, Transport, Uc, Ud, Xrc};
 
 /// A [`Qp`] that cannot leave its thread; see [`Qp::stay_on_thread`].
 ///
@@ -127,6 +128,43 @@ impl ThreadQp<Dc> {
         request: Request<O, P>,
     ) -> Result<(), PostError> {
         self.qp.request(to, request, Ring::NowOnThisThread)
+    }
+
+    /// As [`Qp::fence`].
+    #[inline]
+    pub fn fence(&mut self) {
+        self.qp.sender.fence();
+    }
+}
+
+impl ThreadQp<Uc> {
+    /// As [`Qp::post`] on UC.
+    ///
+    /// # Errors
+    ///
+    /// Any [`PostError`], as there.
+    #[inline(always)]
+    pub fn post<O: UcOperation, P: Payload>(
+        &mut self,
+        request: Request<O, P>,
+    ) -> Result<(), PostError> {
+        self.qp.submit(None, request, Flags::NONE, Ring::NowOnThisThread)
+    }
+}
+
+impl ThreadQp<Xrc> {
+    /// As [`Qp::post_to`] on XRC.
+    ///
+    /// # Errors
+    ///
+    /// Any [`PostError`], as there.
+    #[inline(always)]
+    pub fn post_to<O: RemoteOperation, P: Payload>(
+        &mut self,
+        srq: XrcSrqNumber,
+        request: Request<O, P>,
+    ) -> Result<(), PostError> {
+        self.qp.request(srq, request, Ring::NowOnThisThread)
     }
 
     /// As [`Qp::fence`].

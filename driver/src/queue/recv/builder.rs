@@ -9,9 +9,10 @@ use mlx5_prm::{Bytes, CreateRmpIn, DoorbellCounter, RmpState, Rmpc, Strides, Wq,
 
 use super::queue::Poster;
 use super::shared::Shared;
-use super::{Inbox, Srq, SrqHandle};
+use super::xrc::{Parents, create_xrc_srq};
+use super::{Inbox, Srq, SrqHandle, XrcDomain};
 use crate::device::{DmaBuffer, FirmwareObject, Numbered, Pd, Record, Uses};
-use crate::queue::cq::CqHandle;
+use crate::queue::cq::{Claim, CqHandle};
 use crate::queue::memory::Region;
 use crate::ring::{RecvMemory, RecvRing, address_in};
 use crate::tracking::{Geometry, Lender, MAX_INBOX_BYTES, Receiver, Seat, Shelf, Tracker};
@@ -50,6 +51,7 @@ pub struct SrqBuilder {
     cookie: u64,
     context: u64,
     data_in_completions: bool,
+    domain: Option<XrcDomain>,
 }
 
 impl SrqBuilder {
@@ -68,6 +70,7 @@ impl SrqBuilder {
             cookie: 0,
             context: 0,
             data_in_completions: true,
+            domain: None,
         }
     }
 
@@ -80,6 +83,15 @@ impl SrqBuilder {
     /// The transport that the topology must suit. The default is RC.
     pub fn transport(self, transport: TransportKind) -> Self {
         Self { transport, ..self }
+    }
+
+    /// Puts the queue in an XRC domain. Peers then reach it by its [number](SrqHandle::number),
+    /// through the domain's [receivers](crate::XrcReceiver), and no queue pair can be created on it.
+    ///
+    /// Its receives complete with its own [context](Self::context). It can be a list or an emulated
+    /// cyclic queue.
+    pub fn xrc_domain(self, domain: &XrcDomain) -> Self {
+        Self { domain: Some(domain.clone()), transport: TransportKind::Xrc, ..self }
     }
 
     /// The placement that the topology must suit: what the queue's users will be given.
@@ -169,10 +181,22 @@ impl SrqBuilder {
         let caps = self.pd.device().caps();
         self.cq.check_on(self.pd.device())?;
         caps.require(Feature::SharedReceiveQueues)?;
+        match (&self.domain, self.transport == TransportKind::Xrc) {
+            (Some(domain), true) => domain.check_on(self.pd.device())?,
+            (None, false) => {}
+            _ => {
+                return Err(Error::invalid(
+                    "a queue has an `xrc_domain` if, and only if, it is for XRC",
+                ));
+            }
+        }
         let placement = Resolved::new(caps, self.transport, self.placement)?.level;
         let mut refusals = Vec::new();
         for &topology in &self.preference {
             match topology.check(caps, self.cq.is_compressed(), self.transport, placement) {
+                Ok(()) if self.domain.is_some() && topology == Topology::Cyclic => {
+                    refusals.push(format!("{topology}: the device has only lists for XRC"));
+                }
                 Ok(()) if owns_buffers || topology.striding().is_none() => return Ok(topology),
                 Ok(()) => refusals.push(format!("{topology}: only an inbox can be striding")),
                 Err(why) => refusals.push(format!("{topology}: {why}")),
@@ -218,7 +242,20 @@ impl SrqBuilder {
         let Self { ref pd, ref cq, depth, data_in_completions, .. } = *self;
         let mut uses = Uses::new(pd.device());
         uses.hold(seat);
-        let (object, number) = create_rmp(uses, pd, topology, wqes, &buffer, &record)?;
+        let (object, number) = match &self.domain {
+            None => create_rmp(uses, pd, topology, wqes, &buffer, &record)?,
+            Some(domain) => {
+                let claim = Claim { cq: cq.clone(), entries: 0, queue: receiver.clone() };
+                let user_index = uses.name(&claim.attach(self.context)?);
+                create_xrc_srq(
+                    uses,
+                    &Parents { domain, pd, cq, user_index },
+                    wqes,
+                    &buffer,
+                    &record,
+                )?
+            }
+        };
         pd.device().set_context(Subject::Srq(number.value()), self.context);
         let cq = cq.clone();
         let shared = Shared {
@@ -228,6 +265,7 @@ impl SrqBuilder {
             topology,
             message_limit,
             data_in_completions,
+            is_in_domain: self.domain.is_some(),
             receiver,
             cq,
         };
@@ -246,11 +284,24 @@ struct Parts {
 /// A queue that stays empty. Linux and UCX name one in every DC initiator, although it receives
 /// nothing, so firmware may insist on it.
 pub(crate) fn placeholder(pd: &Pd) -> Result<Numbered> {
-    let bytes = LEAST_WQES as usize * RecvRing::<true>::stride_for(1);
-    let buffer = DmaBuffer::new(pd.device(), bytes, false)?;
-    let (uses, record) = (Uses::new(pd.device()), Record::new(pd.device())?);
+    let (uses, (buffer, record)) = (Uses::new(pd.device()), empty_ring(pd)?);
     let (object, number) = create_rmp(uses, pd, Topology::List, LEAST_WQES, &buffer, &record)?;
     Ok(Numbered::new(number, object))
+}
+
+/// The same for an XRC queue pair, as Linux names one there. Its domain has no receiver, so nothing
+/// ever completes on `cq`.
+pub(crate) fn xrc_placeholder(pd: &Pd, cq: &CqHandle) -> Result<Numbered> {
+    let (domain, (buffer, record)) = (&XrcDomain::new(pd.device())?, empty_ring(pd)?);
+    let parents = Parents { domain, pd, cq, user_index: u24::new(0) };
+    let (object, number) =
+        create_xrc_srq(Uses::new(pd.device()), &parents, LEAST_WQES, &buffer, &record)?;
+    Ok(Numbered::new(number, object))
+}
+
+fn empty_ring(pd: &Pd) -> Result<(DmaBuffer, Record)> {
+    let bytes = LEAST_WQES as usize * RecvRing::<true>::stride_for(1);
+    Ok((DmaBuffer::new(pd.device(), bytes, false)?, Record::new(pd.device())?))
 }
 
 /// The firmware object for `wqes` entries that fill `buffer`.

@@ -4,9 +4,11 @@ mod builder;
 mod inbox;
 mod queue;
 mod shared;
+mod xrc;
 
 pub use builder::SrqBuilder;
-pub(crate) use builder::placeholder;
+pub(crate) use builder::{placeholder, xrc_placeholder};
 pub use inbox::Inbox;
 pub use queue::{RecvBatch, RecvQueue};
 pub use shared::{Srq, SrqHandle};
+pub use xrc::XrcDomain;

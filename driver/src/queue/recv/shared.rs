@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use mlx5_prm::{ModifyRmpIn, ResponderScatter, RmpState, Strides, u24};
+use mlx5_prm::{ArmXrcSrqIn, ArmXrcSrqOp, ModifyRmpIn, ResponderScatter, RmpState, Strides, u24};
 
 use super::queue::{Poster, RecvBatch};
 use crate::device::{Dependency, Device, FirmwareObject, Holding};
@@ -66,12 +66,14 @@ pub(super) struct Shared {
     /// For a message-based queue.
     pub(super) message_limit: Option<Strides<u16>>,
     pub(super) data_in_completions: bool,
+    /// Whether it is an XRC SRQ, and no RMP.
+    pub(super) is_in_domain: bool,
     pub(super) receiver: Receiver,
     pub(super) cq: CqHandle,
 }
 
 impl SrqHandle {
-    /// The device's number for it, by which [events](crate::Event) name it.
+    /// The device's number for it, by which [events](crate::Event) and XRC senders name it.
     pub fn number(&self) -> u32 {
         self.0.number.value()
     }
@@ -84,7 +86,7 @@ impl SrqHandle {
     /// Asks for one [event](crate::Event) when fewer than `buffers` are left with the device.
     ///
     /// Use it as a hint only. Linux before 6.17, 6.12.50 and 6.1.155 takes the subscription through
-    /// DEVX and never delivers the event.
+    /// DEVX and never delivers the event. For a queue in an XRC domain, 6.12 never does.
     ///
     /// # Errors
     ///
@@ -99,6 +101,14 @@ impl SrqHandle {
                 self.0.depth.into(),
             ));
         };
+        if self.0.is_in_domain {
+            let command = ArmXrcSrqIn::new().with_op_mod(ArmXrcSrqOp::XRC_SRQ.raw());
+            return self
+                .0
+                .object
+                .modify(&command.with_xrc_srqn(self.0.number).with_lwm(level))
+                .map(drop);
+        }
         let mut command = ModifyRmpIn::new().with_rmp_state(RmpState::RDY).with_rmpn(self.0.number);
         command.bitmask_mut().set_lwm(true);
         command.ctx_mut().set_state(RmpState::RDY);
@@ -127,6 +137,9 @@ impl SrqHandle {
     ) -> Result<Claim> {
         let Shared { topology, cq, receiver, .. } = &*self.0;
         cq.check_on(device)?;
+        if self.0.is_in_domain {
+            return Err(Error::invalid(format!("{transport} cannot use a queue of an XRC domain")));
+        }
         topology.check(device.caps(), cq.is_compressed(), transport, placement.level).map_err(
             |why| {
                 Error::invalid(format!(

@@ -16,8 +16,15 @@ use super::{Masked, Segment, put};
 use crate::ring::vector::remote_segment;
 use crate::values::{PostError, RemoteSlice};
 
-/// What a DC initiator can do too: send, write, read and atomics.
+/// What a DC initiator and an XRC sender can do too: send, write, read and atomics.
 pub trait RemoteOperation: Operation {}
+
+/// What an unreliable connection can do too: send and write.
+#[diagnostic::on_unimplemented(message = "UC has only sends and writes, and not `{Self}`")]
+pub trait UcOperation: Operation {}
+
+impl UcOperation for Send {}
+impl UcOperation for Write {}
 
 /// A word that masked atomics work on: `u32` or `u64`.
 pub trait AtomicWord: sealed::Word {}
