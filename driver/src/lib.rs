@@ -1,5 +1,9 @@
 //! A safe userspace driver for NVIDIA ConnectX RDMA cards. It has not yet run on a physical card.
 //!
+//! If RDMA is new to you, start with the repository's `docs/tutorial.md`. In short, a program posts
+//! requests to a queue pair, the card moves bytes between registered regions, and the program polls a
+//! completion queue for the results.
+//!
 //! | Start with | For |
 //! |---|---|
 //! | [`Device`], [`Pd`] | A card, through the kernel or VFIO, or the software ConnectX (feature `sim`) |
