@@ -96,9 +96,18 @@ impl Wqe {
             | Operation::Atomic { remote, .. } => {
                 self.fields.extend([("raddr", remote.raddr()), ("rkey", remote.rkey().into())]);
             }
-            Operation::Umr { control, .. } => {
+            Operation::Umr { control, translations, .. } => {
                 self.fields.push(("klm_octowords", control.klm_octowords().into()));
+                let rounds = translations.strided().map(|(header, _)| header.repeat_count());
+                self.fields.extend(rounds.map(|rounds| ("repeat_count", rounds.into())));
             }
+            Operation::Copy { source, destination, .. } => self.fields.extend([
+                ("byte_count", source.byte_count().get().into()),
+                ("lkey", source.lkey().into()),
+                ("addr", source.addr()),
+                ("dest_lkey", destination.lkey().into()),
+                ("dest_addr", destination.addr()),
+            ]),
             _ => {}
         }
         self.fields.extend(first_buffer(wqe).into_iter().flatten());

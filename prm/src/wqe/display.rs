@@ -4,7 +4,10 @@ use core::fmt::{Display, Formatter, Result};
 use core::net::Ipv6Addr;
 
 use super::{Address, Atomic, Data, Operation, ReceiveWqe, SendWqe, Translations, Wrapped};
-use crate::{CompletionMode, FenceMode, Layout, UmrMkeyMask, WqeCtrlSeg, WqeDataSeg, WqeRaddrSeg};
+use crate::{
+    CompletionMode, FenceMode, Layout, UmrMkeyMask, WqeCtrlSeg, WqeDataSeg, WqeRaddrSeg,
+    WqeUmrRepeatEntSeg,
+};
 
 /// Inline data beyond this many bytes is only counted.
 const INLINE_SHOWN: usize = 32;
@@ -41,6 +44,13 @@ impl Display for WqeRaddrSeg {
 impl Display for WqeDataSeg {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
         write!(f, "{} bytes at {:#x} lkey {:#x}", self.length(), self.addr(), self.lkey())
+    }
+}
+
+impl Display for WqeUmrRepeatEntSeg {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        let (len, stride) = (self.byte_count().get(), self.stride().get());
+        write!(f, "{len} bytes of every {stride} from {:#x} lkey {:#x}", self.va(), self.memkey())
     }
 }
 
@@ -123,6 +133,9 @@ impl Display for SendWqe<'_> {
                 write!(f, ", {remote}")?
             }
             Operation::Atomic { remote, atomic } => write!(f, ", {remote}, {atomic}")?,
+            Operation::Copy { source, destination, .. } => {
+                write!(f, ", copy {source} to {destination}")?
+            }
             Operation::Umr { mkey, control, context, translations } => {
                 write!(f, ", mkey {mkey:#x}, sets")?;
                 let mask = control.mkey_mask().to_array();
@@ -134,7 +147,13 @@ impl Display for SendWqe<'_> {
                 write!(f, " from {context:?}")?;
                 match translations {
                     Translations::None => {}
-                    Translations::Inline(bytes) => write!(f, ", translations {bytes}")?,
+                    Translations::Inline(bytes) => match translations.strided() {
+                        Some((header, mut entries)) => {
+                            write!(f, ", {} rounds", header.repeat_count())?;
+                            entries.try_for_each(|entry| write!(f, ", {entry}"))?;
+                        }
+                        None => write!(f, ", translations {bytes}")?,
+                    },
                     Translations::Pointer(segment) => {
                         write!(
                             f,

@@ -2,9 +2,10 @@
 
 use super::{BLOCK_BYTES, Data, DataSegments, Error, SEGMENT_BYTES, Wrapped};
 use crate::{
-    MaskedAtomicSize, Mkc, WqeAtomicSeg, WqeAv, WqeBaseAv, WqeCtrlSeg, WqeDataSeg, WqeEthSeg,
-    WqeMaskedCs32Seg, WqeMaskedCs64Seg, WqeMaskedFa32Seg, WqeMaskedFa64Seg, WqeOpcode, WqeRaddrSeg,
-    WqeUmrCtrlSeg, WqeXrcSeg,
+    KlmOperation, MaskedAtomicSize, Mkc, MmoEngine, MmoMetadataSeg, WqeAtomicSeg, WqeAv, WqeBaseAv,
+    WqeCtrlSeg, WqeDataSeg, WqeEthSeg, WqeMaskedCs32Seg, WqeMaskedCs64Seg, WqeMaskedFa32Seg,
+    WqeMaskedFa64Seg, WqeOpcode, WqeRaddrSeg, WqeUmrCtrlSeg, WqeUmrRepeatBlockSeg,
+    WqeUmrRepeatEntSeg, WqeXrcSeg,
 };
 
 /// The kind of send queue. A WQE does not say, but its segments depend on it.
@@ -89,6 +90,15 @@ pub enum Operation<'a> {
         /// The new translations.
         translations: Translations<'a>,
     },
+    /// A copy from one local buffer to another, by the card's DMA engine.
+    Copy {
+        /// Names the memory that the engine keeps its notes in.
+        metadata: &'a MmoMetadataSeg,
+        /// Where from.
+        source: &'a WqeDataSeg,
+        /// Where to.
+        destination: &'a WqeDataSeg,
+    },
 }
 
 /// The operands of an atomic operation. Those of a 4-byte operation are widened with zeros.
@@ -125,6 +135,19 @@ pub enum Translations<'a> {
     Inline(Wrapped<'a>),
     /// In local memory.
     Pointer(&'a WqeDataSeg),
+}
+
+impl<'a> Translations<'a> {
+    /// The header of inline translations that make a strided key, and those of its entries that
+    /// the WQE holds. Only a key of mode KLM reads its translations this way.
+    pub fn strided(
+        self,
+    ) -> Option<(&'a WqeUmrRepeatBlockSeg, impl Iterator<Item = &'a WqeUmrRepeatEntSeg>)> {
+        let Self::Inline(mut rest) = self else { return None };
+        let header: &WqeUmrRepeatBlockSeg = rest.take().ok()?;
+        let entries = core::iter::from_fn(move || rest.take().ok()).take(header.num_ent().into());
+        (header.op() == KlmOperation::REPEAT).then_some((header, entries))
+    }
 }
 
 /// A well-formed send WQE, borrowed from its bytes.
@@ -182,6 +205,10 @@ impl<'a> SendWqe<'a> {
             // These never reach the wire, so they have no address.
             WqeOpcode::NOP => (None, Operation::Nop),
             WqeOpcode::UMR => (None, umr(control, &mut rest)?),
+            WqeOpcode::MMO if MmoEngine::from_raw(control.opmod()) == MmoEngine::DMA => {
+                let (metadata, source, destination) = (rest.take()?, rest.take()?, rest.take()?);
+                (None, Operation::Copy { metadata, source, destination })
+            }
             _ => return Self::transfer(control, rest, transport),
         };
         Ok(Self { control, address, operation, data: DataSegments::default() })

@@ -9,6 +9,7 @@ use mlx5_prm::{
     u4, u24,
 };
 
+use super::counters::{CounterSets, PortCounts};
 use super::cq::Cq;
 use super::dct::Dct;
 use super::eq::{Eq, Handler};
@@ -17,6 +18,7 @@ use super::receive::Rmp;
 use super::uar::Uar;
 use super::{Conditions, Engine, Port, Ring, Settings, TooSmall, Translation};
 use crate::log::Log;
+use crate::memory::DeviceMemory;
 use crate::memory::dma::Dma;
 use crate::memory::keys::Key;
 use crate::memory::pages::Pages;
@@ -64,6 +66,7 @@ impl Engine {
         (core.memory.keys, core.cqs, core.rmps, core.events.queues, core.port.gids) =
             Default::default();
         (core.open_blocks, core.doomed, core.flushing, core.lingering) = Default::default();
+        (core.memory.device, core.held_events, core.counters) = Default::default();
         (self.qps, self.dcts, self.schedule, self.management_qp) = Default::default();
         self.groups.members.clear();
         self.uars.reset();
@@ -77,6 +80,7 @@ impl Engine {
     /// Changes the port's state, with its event.
     pub(crate) fn set_port_up(&mut self, up: bool) {
         if std::mem::replace(&mut self.core.port.up, up) != up {
+            self.core.port_counts.times_down += u64::from(!up);
             self.announce(if up { PortChange::ACTIVE } else { PortChange::DOWN });
         }
     }
@@ -87,8 +91,27 @@ impl Engine {
         self.raise(event.with_event_data(data));
     }
 
-    pub(crate) fn out_of_buffer(&mut self, counter_set: u8) -> &mut u32 {
-        self.core.out_of_buffer.entry(counter_set).or_default()
+    pub(crate) fn counter_sets(&mut self) -> &mut CounterSets {
+        &mut self.core.counters
+    }
+
+    pub(crate) fn port_counts(&self) -> &PortCounts {
+        &self.core.port_counts
+    }
+
+    pub(crate) fn device_memory(&mut self) -> &mut DeviceMemory {
+        &mut self.core.memory.device
+    }
+
+    /// Sets a QP's `mmo`, which lasts until it is reset.
+    pub(crate) fn allow_copies(&mut self, qpn: u32, allowed: bool) {
+        if let Some(requester) = self.qps.get_mut(qpn).and_then(|qp| qp.requester.as_mut()) {
+            requester.copies = allowed;
+        }
+    }
+
+    pub(crate) fn allows_copies(&self, qpn: u32) -> bool {
+        self.qps.get(qpn).and_then(|qp| qp.requester.as_ref()).is_some_and(|sender| sender.copies)
     }
 
     /// The `lag_tx_port_affinity` of each QP.
@@ -169,6 +192,7 @@ impl Engine {
                 .with_cq_period(context.cq_period())
                 .with_cq_max_count(context.cq_max_count());
         }
+        self.core.review(cqn);
     }
 
     /// Moves a CQ to `pages`, unless its unread entries forbid that.
@@ -181,6 +205,7 @@ impl Engine {
             return;
         };
         self.take_doorbells(index);
+        self.core.release_event(cqn);
         self.core.cqs.remove(cqn);
         if let Some(uar) = self.uars.allocated.get_mut(index) {
             uar.cqs.remove(cqn);

@@ -6,6 +6,7 @@ use std::time::Duration;
 use mlx5_prm::{DctState, Dctc, Eqe, EqeDct, EventData, EventType, u24};
 
 use super::Core;
+use super::counters::Counter;
 use super::failure::Failure;
 use super::responder::{Peer, Progress, Responder, Target};
 use super::ticket::{Scheduled, Ticket};
@@ -72,6 +73,10 @@ impl Dct {
             let peer = Peer { route: back, service: packet.service, qpn: packet.source_qp };
             Responder::new(peer, session.first_psn)
         };
+        let known = self.connections.get(&initiator);
+        if known.is_none_or(|known| known.number.wrapping_sub(session.number) >= STALE) {
+            self.target.count(core, Counter::RX_DCT_CONNECT);
+        }
         let connection = self.connections.entry(initiator).or_insert_with(|| Connection {
             number: session.number,
             responder: fresh(),

@@ -32,6 +32,10 @@ impl Failure {
     pub(super) const RECEIVE_LENGTH: Self = Self(CqeSyndrome::LOCAL_LENGTH_ERR, 0, 0);
     pub(super) const REFUSED_ACCESS: Self = Self(CqeSyndrome::LOCAL_ACCESS_ERR, 0, 0);
 
+    pub(super) fn syndrome(self) -> CqeSyndrome {
+        self.0
+    }
+
     /// For a buffer of a send WQE.
     pub(super) fn sending(denied: Denied) -> Self {
         match denied {

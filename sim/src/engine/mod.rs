@@ -4,6 +4,8 @@
 //! `schedule`. Each QP has a `requester` and a `responder`, which share the function's [`Core`].
 
 mod control;
+mod copy;
+mod counters;
 mod cq;
 mod dct;
 mod eq;
@@ -24,7 +26,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use fastrand::Rng;
-use mlx5_prm::{BitSet, DpOrdering, Mtu, ServiceLevel, u4};
+use mlx5_prm::{BitSet, CmdHcaCap, DpOrdering, Mtu, ServiceLevel, u4};
 
 pub(crate) use port::Port;
 
@@ -52,6 +54,20 @@ pub(crate) struct Settings {
     pub(crate) host_order_atomics: bool,
     /// `device_frequency_khz`, the rate of CQE timestamps.
     pub(crate) clock_khz: u32,
+    /// The most bytes that the DMA engine copies for one WQE.
+    pub(crate) longest_copy: u32,
+    /// `dma_mmo_sq`: a QP need not be allowed to use that engine first.
+    pub(crate) every_qp_copies: bool,
+}
+
+impl Settings {
+    /// As libmlx5 reads `log_dma_mmo_max_size`, where 0 stands for the most that a WQE can say.
+    pub(crate) fn longest_copy(caps: &CmdHcaCap) -> u32 {
+        match caps.log_dma_mmo_max_size().count() {
+            1 => 1 << 31,
+            bytes => bytes as u32,
+        }
+    }
 }
 
 /// What is true of the function whatever its driver does, and so outlasts a reset.
@@ -134,8 +150,10 @@ struct Core {
     flushing: BTreeSet<u32>,
     /// QPs in error that have yet to give their SRQ a buffer back, with the steps until they do.
     lingering: BTreeMap<u32, u8>,
-    /// How often a message found no receive WQE, by counter set.
-    out_of_buffer: BTreeMap<u8, u32>,
+    /// The CQs whose event is held back, by when it is due.
+    held_events: BTreeSet<(Duration, u32)>,
+    counters: counters::CounterSets,
+    port_counts: counters::PortCounts,
 }
 
 impl Core {
@@ -222,7 +240,9 @@ impl Engine {
             doomed: Vec::new(),
             flushing: BTreeSet::new(),
             lingering: BTreeMap::new(),
-            out_of_buffer: BTreeMap::new(),
+            held_events: BTreeSet::new(),
+            counters: Default::default(),
+            port_counts: Default::default(),
         };
         let (qps, dcts, groups, uars, schedule) = Default::default();
         Self { core, qps, dcts, groups, uars, schedule, management_qp: None, halted: false }

@@ -25,7 +25,7 @@ pub(super) struct Qp {
     extension: QpcExt,
     ring: Ring,
     /// A QP may have no send queue.
-    requester: Option<Requester>,
+    pub(super) requester: Option<Requester>,
     target: Target,
     /// A connected QP has one from RTR on.
     responder: Option<Responder>,
@@ -369,6 +369,6 @@ impl Scheduled for Qp {
     }
 
     fn expire(&mut self, core: &mut Core) {
-        self.requester.iter_mut().for_each(|requester| requester.expire(core.now));
+        self.requester.iter_mut().for_each(|requester| requester.expire(core));
     }
 }

@@ -8,7 +8,7 @@ use mlx5_prm::EventType;
 use super::dct::Dct;
 use super::qp::Qp;
 use super::ticket::Scheduled;
-use super::{Engine, MANAGEMENT_QP};
+use super::{Core, Engine, MANAGEMENT_QP};
 use crate::table::Table;
 use crate::wire::packet::{Packet, Service};
 
@@ -110,6 +110,7 @@ impl Engine {
                 | self.age_flushes()
                 | self.poll_flushes(all)
                 | self.poll_timers()
+                | self.core.raise_held_events()
     }
 
     /// A receive queue has no doorbell, so one in error has to be watched for WQEs to flush.
@@ -159,6 +160,11 @@ impl Engine {
 
     /// When the first timer expires.
     pub(crate) fn next_timer(&mut self) -> Option<Duration> {
+        let event = self.core.held_events.first().filter(|_| !self.halted).map(|&(at, _)| at);
+        self.next_alarm().into_iter().chain(event).min()
+    }
+
+    fn next_alarm(&mut self) -> Option<Duration> {
         loop {
             let &(at, number) = self.schedule.timers.first().filter(|_| !self.halted)?;
             let queue = either(&mut self.qps, &mut self.dcts, number)?;
@@ -216,8 +222,12 @@ impl Engine {
             || !core.port.accepts(&packet.route)
             || !core.port.shares_partition(pkey_index, &packet.route)
         {
+            if core.port.up {
+                core.port_counts.refused.add(&packet);
+            }
             return;
         }
+        core.port_counts.received.add(&packet);
         if packet.body.is_response() {
             if let Some(qp) = self.qps.get_mut(number) {
                 qp.receive_response(core, &packet);
@@ -249,6 +259,13 @@ impl Engine {
             }
         }
         self.core.close_blocks();
+    }
+
+    /// Counts the packets that the fabric is about to take.
+    pub(crate) fn count_departures(&mut self) {
+        let Core { port, port_counts, outbox, .. } = &mut self.core;
+        let volume = if port.up { &mut port_counts.sent } else { &mut port_counts.unsent };
+        outbox.iter().for_each(|packet| volume.add(packet));
     }
 
     /// The packets to be sent, for the fabric to take.

@@ -26,7 +26,9 @@ impl From<&CmdHcaCap> for UmrLimits {
 
 impl UmrLimits {
     fn forbid(self, mask: &UmrMkeyMask, new: &Mkc) -> bool {
-        self.atomic_is_fixed && mask.a()
+        // The model has no signatures.
+        mask.bsf_en() && new.bsf_en()
+            || self.atomic_is_fixed && mask.a()
             || self.relaxed_only && mask.relaxed_ordering_write() && !new.relaxed_ordering_write()
     }
 }

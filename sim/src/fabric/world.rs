@@ -247,6 +247,7 @@ impl World {
         if engine.outbox().is_empty() {
             return;
         }
+        engine.count_departures();
         let (up, mut packets) =
             (engine.port().up, std::mem::replace(engine.outbox(), std::mem::take(&mut self.spare)));
         packets.drain(..).filter(|_| up).for_each(|packet| self.carry(Some(slot), packet));

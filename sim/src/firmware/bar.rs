@@ -53,6 +53,9 @@ impl Firmware {
         if self.faults.removed {
             return bytes.fill(u8::MAX);
         }
+        if self.read_device_memory(engine, offset, bytes) {
+            return;
+        }
         self.segment.set_internal_timer(engine.ticks());
         // Counting its reads, it moves in virtual time too.
         if !self.faults.dead && offset == InitialSeg::HEALTH_COUNTER.dword_offset() as u64 {
@@ -66,7 +69,7 @@ impl Firmware {
     }
 
     pub(crate) fn bar_write(&mut self, engine: &mut Engine, offset: u64, bytes: &[u8]) {
-        if self.faults.removed {
+        if self.faults.removed || self.write_device_memory(engine, offset, bytes) {
             return;
         }
         if let Ok(uar @ FIRST_UAR..) = u32::try_from(offset / PAGE) {

@@ -190,6 +190,8 @@ impl Firmware {
         *engine.settings_mut() = Settings {
             host_order_atomics: atomic.atomic_req_8b_endianness_mode().value() != 0,
             clock_khz: self.caps.general().device_frequency_khz(),
+            longest_copy: Settings::longest_copy(self.caps.general()),
+            every_qp_copies: self.caps.general().dma_mmo_sq(),
         };
     }
 
@@ -228,6 +230,7 @@ impl Firmware {
             _ => return Err(Refusal::bad("the teardown `profile` is unknown")),
         }
         engine.reset();
+        self.allocations = Default::default();
         (
             self.objects,
             self.umems,

@@ -3,8 +3,8 @@
 use mlx5_prm::{
     CommandStatus, CqDoorbellRecord, CqStatus, Cqc, Cqe64, CqeCompressionLayout, CqeSize,
     CreateCqIn, CreateCqOut, CreateEqIn, CreateEqOut, DestroyCqIn, DestroyCqOut, DestroyEqIn,
-    DestroyEqOut, Eqe, EventType, ModifyCqIn, ModifyCqOp, ModifyCqOut, QueryCqIn, QueryCqOut,
-    QueryEqIn, QueryEqOut, u24,
+    DestroyEqOut, Eqe, EventType, ModerationStart, ModifyCqIn, ModifyCqOp, ModifyCqOut, QueryCqIn,
+    QueryCqOut, QueryEqIn, QueryEqOut, u24,
 };
 
 use super::Firmware;
@@ -112,8 +112,19 @@ impl Firmware {
         let (entry_size, compresses) = match cqc.cqe_sz() {
             CqeSize::BYTES_64 => (Cqe64::BYTES, caps.cqe_compression()),
             CqeSize::BYTES_128 => (2 * Cqe64::BYTES, caps.cqe_compression_128()),
+            CqeSize::BYTES_128_PADDED => {
+                require(caps.cqe_128_always(), "padded entries need `cqe_128_always`")?;
+                (2 * Cqe64::BYTES, caps.cqe_compression_128())
+            }
             _ => return Err(Refusal::bad("`cqe_sz` is neither 64 nor 128 bytes")),
         };
+        let moderates = cqc.cq_period().value() != 0 || cqc.cq_max_count() != 0;
+        require(!moderates || caps.cq_moderation(), "moderation needs `cq_moderation`")?;
+        require(
+            cqc.period_start() == ModerationStart::FROM_EQE,
+            "a `cq_period_mode` other than 0 is not supported",
+        )?;
+        require(cqc.cq_timestamp_format().value() == 0, "`cq_timestamp_format` is not supported")?;
         if cqc.cqe_comp_en() {
             require(compresses, "`cqe_comp_en` needs `cqe_compression` or `cqe_compression_128`")?;
             let supported = match cqc.cqe_compression_layout() {
@@ -228,5 +239,5 @@ impl Firmware {
 
 /// Whether a CQ's entries have room for 64 bytes of data.
 pub(super) fn is_wide(engine: &Engine, cqn: u24) -> bool {
-    engine.query_cq(cqn.value()).is_some_and(|cqc| cqc.cqe_sz() == CqeSize::BYTES_128)
+    engine.query_cq(cqn.value()).is_some_and(|cqc| cqc.cqe_sz() != CqeSize::BYTES_64)
 }

@@ -1,7 +1,7 @@
 //! From an opcode to its handler.
 
 use mlx5_prm::{
-    CommandIn, CommandOpcode as Op, CommandOut, CommandStatus, Init2initQpIn, Init2rtrQpIn, NopIn,
+    CommandIn, CommandOpcode as Op, CommandOut, CommandStatus, Init2rtrQpIn, NopIn,
     NopOut, Rst2initQpIn, Rtr2rtsQpIn, Sqd2rtsQpIn, Sqerr2rtsQpIn,
 };
 use zerocopy::IntoBytes;
@@ -35,6 +35,9 @@ const PRIVILEGED: &[Op] = &[
     Op::SET_L2_TABLE_ENTRY,
     Op::DELETE_L2_TABLE_ENTRY,
     Op::ACCESS_REG,
+    Op::ALLOC_MEMIC,
+    Op::DEALLOC_MEMIC,
+    Op::MODIFY_MEMIC,
 ];
 
 /// The commands whose `op_mod` means something. In all others it must be 0.
@@ -46,6 +49,7 @@ const MODIFIED: &[Op] = &[
     Op::ACCESS_REG,
     Op::MODIFY_CQ,
     Op::ARM_XRC_SRQ,
+    Op::MODIFY_MEMIC,
     Op::QUERY_VPORT_STATE,
     Op::MODIFY_VPORT_STATE,
     Op::MAD_IFC,
@@ -157,6 +161,14 @@ impl Firmware {
             Op::CREATE_MKEY => request.run(|call| self.create_mkey(engine, call)),
             Op::QUERY_MKEY => request.run(|call| self.query_mkey(engine, call)),
             Op::DESTROY_MKEY => request.run(|call| self.destroy_mkey(engine, call)),
+            Op::ALLOC_MEMIC => request.run(|call| self.alloc_memic(engine, call)),
+            Op::DEALLOC_MEMIC => request.run(|call| self.dealloc_memic(engine, call)),
+            Op::MODIFY_MEMIC => request.run(|call| self.modify_memic(call)),
+
+            Op::ALLOC_Q_COUNTER => request.run(|call| self.alloc_q_counter(engine, call)),
+            Op::DEALLOC_Q_COUNTER => request.run(|call| self.dealloc_q_counter(call)),
+            Op::QUERY_Q_COUNTER => request.run(|call| self.query_q_counter(engine, call)),
+            Op::QUERY_VPORT_COUNTER => request.run(|call| self.query_vport_counter(engine, call)),
 
             Op::CREATE_EQ => request.run(|call| self.create_eq(engine, call)),
             Op::QUERY_EQ => request.run(|call| self.query_eq(engine, call)),
@@ -170,7 +182,7 @@ impl Firmware {
             Op::QUERY_QP => request.run(|call| self.query_qp(engine, call)),
             Op::DESTROY_QP => request.run(|call| self.destroy_qp(engine, call)),
             Op::RST2INIT_QP => transition!(Rst2initQpIn, RstToInit),
-            Op::INIT2INIT_QP => transition!(Init2initQpIn, InitToInit),
+            Op::INIT2INIT_QP => request.run(|call| self.init_to_init(engine, call)),
             Op::INIT2RTR_QP => transition!(Init2rtrQpIn, InitToRtr),
             Op::RTR2RTS_QP => transition!(Rtr2rtsQpIn, RtrToRts),
             Op::RTS2RTS_QP => request.run(|call| self.rts_to_rts(engine, call)),

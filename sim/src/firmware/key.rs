@@ -12,6 +12,7 @@ use super::ring::Shape;
 use super::{Firmware, PAGE};
 use crate::engine::{Engine, Translation};
 use crate::memory::pages::LOG_PAGE;
+use crate::memory::strided::Strided;
 use crate::profile::Quirk;
 use crate::refusal::{Refusal, Result, require};
 
@@ -52,6 +53,10 @@ impl Firmware {
             self.over_umem(&mut uses, &call)?
         } else if physical {
             require(!call.uid.is_user(), "physical keys are for the driver alone")?;
+            Translation::Entries(Vec::new())
+        } else if mkc.access_mode() == AccessMode::MEMIC {
+            require(!call.uid.is_user(), "keys to device memory are for the driver alone")?;
+            self.over_device_memory(&mut uses, mkc)?;
             Translation::Entries(Vec::new())
         } else {
             Translation::Entries(self.entries(&call)?.to_vec())
@@ -140,6 +145,10 @@ impl Firmware {
             }
             _ => return Err(Refusal::bad("the `access_mode` is not supported")),
         };
+        require(
+            mkc.access_mode() != AccessMode::KLM || Strided::read(entries).is_ok(),
+            "the header of a strided key does not agree with its entries",
+        )?;
         // What a UMR may yet fill in is checked when it is used.
         if mkc.free() || mkc.access_mode() == AccessMode::KLM {
             return Ok(entries);

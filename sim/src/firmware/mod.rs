@@ -7,8 +7,10 @@ mod bar;
 mod boot;
 mod call;
 pub(crate) mod config;
+mod counters;
 mod cq;
 mod dct;
+mod device_memory;
 mod dispatch;
 mod fault;
 mod key;
@@ -55,6 +57,7 @@ pub(crate) struct Firmware {
     admin: site::Admin,
     claims: site::Claims,
     objects: Objects,
+    allocations: device_memory::Allocations,
     umems: HashMap<u32, ring::Umem>,
     /// The umem of each CQ whose ring is in one.
     cq_umems: HashMap<u32, u32>,
@@ -100,6 +103,7 @@ impl Firmware {
             admin: site::Admin::UP,
             claims: Default::default(),
             objects: Default::default(),
+            allocations: Default::default(),
             umems: Default::default(),
             cq_umems: Default::default(),
             qp_extensions: Default::default(),

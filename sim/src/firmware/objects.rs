@@ -5,7 +5,7 @@ use std::ops::Range;
 use mlx5_prm::{CmdHcaCap, CommandStatus};
 
 use super::bar::FIRST_UAR;
-use super::config::BAR_SIZE;
+use crate::profile::DEVICE_MEMORY_START;
 use crate::refusal::{Refusal, Result, require_or};
 
 /// The user context that a command runs in.
@@ -62,6 +62,7 @@ kinds! {
     Pd "PD",
     Uar "UAR",
     Umem "umem",
+    DeviceMemory "device memory",
     Eq "EQ",
     Cq "CQ",
     Mkey "memory key",
@@ -110,9 +111,10 @@ impl Kind {
         let (first, count, end) = match self {
             Self::Uctx => (1, caps.log_max_uctx().count(), Uid::SHARED.0.into()),
             Self::Pd => (0x11, caps.log_max_pd().count(), ALL_24_BITS),
-            Self::Uar => (FIRST_UAR, u64::MAX, BAR_SIZE / super::PAGE),
+            Self::Uar => (FIRST_UAR, u64::MAX, DEVICE_MEMORY_START / super::PAGE),
             // No driver reads `log_max_umem`, so a card may well leave it clear.
             Self::Umem => (0x300, u64::MAX, ALL_24_BITS),
+            Self::DeviceMemory => (1, u64::MAX, ALL_24_BITS),
             Self::Eq => (4, caps.log_max_eq().count(), 1 << u8::BITS),
             Self::Cq => (0x400, caps.log_max_cq().count(), ALL_24_BITS),
             // Key 0x100 ends a scatter list.

@@ -2,14 +2,15 @@
 
 use mlx5_prm::zerocopy::big_endian::U64;
 use mlx5_prm::{
-    CommandStatus, CqeGranularity, CreateQpIn, CreateQpOut, DestroyQpIn, DestroyQpOut, Qp2errIn,
-    Qp2errOut, Qp2rstIn, Qp2rstOut, QpDoorbellRecord, QpOptParams, QpState, Qpc, QpcExt, QueryQpIn,
-    QueryQpOut, RequesterScatter, ResponderScatter, RqType, ServiceType, TimestampFormat, Wq, u24,
+    CommandStatus, CqeGranularity, CreateQpIn, CreateQpOut, DestroyQpIn, DestroyQpOut,
+    Init2initQpIn, Init2initQpOut, Qp2errIn, Qp2errOut, Qp2rstIn, Qp2rstOut, QpDoorbellRecord,
+    QpExtOptParams, QpOptParams, QpState, Qpc, QpcExt, QueryQpIn, QueryQpOut, RequesterScatter,
+    ResponderScatter, RqType, ServiceType, TimestampFormat, Wq, u24,
 };
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::Firmware;
-use super::call::Call;
+use super::call::{Call, LIST_TOO_SHORT};
 use super::cq::is_wide;
 use super::objects::{Kind, Uid, Uses};
 use super::ring::{BASIC_BLOCK, Place, SIZED, Shape};
@@ -203,6 +204,7 @@ impl Firmware {
         if call.qpc_ext() {
             require(self.caps.general().qpc_extension(), "`qpc_ext` needs `qpc_extension`")?;
             let extension = self.qp_extensions.get(&qpn).copied().unwrap_or_default();
+            let extension = extension.with_mmo(engine.allows_copies(qpn));
             call.output_tail
                 .iter_mut()
                 .zip(extension.as_bytes())
@@ -250,6 +252,30 @@ impl Firmware {
         let qpc = change.apply(transition, optional)?;
         engine.modify_qp(qpn.value(), &qpc);
         Ok(())
+    }
+
+    /// The one transition that can change the extension, as libmlx5's `qp_enable_mmo` does.
+    pub(super) fn init_to_init(
+        &mut self,
+        engine: &mut Engine,
+        call: Call<'_, Init2initQpIn>,
+    ) -> Result<Init2initQpOut> {
+        let (qpn, chosen) = (call.qpn(), *call.optional_ext());
+        require(
+            chosen == QpExtOptParams::new().with_mmo(chosen.mmo() && call.qpc_ext()),
+            "`opt_param_mask_95_32` names a field that is not supported, or lacks `qpc_ext`",
+        )?;
+        let mut copies = None;
+        if chosen.mmo() {
+            require(self.caps.general().dma_mmo_qp(), "`mmo` needs `dma_mmo_qp`")?;
+            let transport = Transport::accepted(self.own_qp(engine, call.uid, qpn)?.st());
+            require(transport.reliable().is_some(), "only a reliable QP can have `mmo`")?;
+            copies = Some(QpcExt::ref_from_prefix(call.tail).map_err(|_| LIST_TOO_SHORT)?.0.mmo());
+        }
+        let optional = *call.optional();
+        self.transition(engine, call.uid, qpn, Transition::InitToInit, optional, call.qpc())?;
+        copies.inspect(|&copies| engine.allow_copies(qpn.value(), copies));
+        Ok(Init2initQpOut::new())
     }
 
     pub(super) fn qp_to_error(

@@ -6,6 +6,7 @@ use zerocopy::{FromBytes, transmute};
 
 use super::Denied;
 use super::pages::Pages;
+use super::strided::Strided;
 use crate::table::Table;
 
 /// The `max_indirection` of real cards, which also ends a cycle of keys.
@@ -63,8 +64,9 @@ impl From<&WqeDataSeg> for Buffer {
     }
 }
 
-/// Bytes that are adjacent on the bus.
+/// Bytes that are adjacent on the bus, or in the device's own memory.
 pub(super) struct Span {
+    pub(super) on_device: bool,
     pub(super) iova: u64,
     pub(super) len: usize,
 }
@@ -74,24 +76,31 @@ pub(crate) struct Key {
     translation: Translation,
     /// For a KLM key, the offset at which each entry ends.
     ends: Vec<u64>,
+    /// Stands in for the entries of a KLM key that is strided.
+    strided: Option<Strided>,
 }
 
 impl Key {
     pub(crate) fn new(context: Mkc, translation: Translation) -> Self {
-        let mut key = Self { context, translation, ends: Vec::new() };
+        let mut key = Self { context, translation, ends: Vec::new(), strided: None };
         key.index_entries();
         key
     }
 
-    /// Replaces entries from a byte offset on, if the key has room for them.
+    /// Replaces entries from a byte offset on, if the key has room for them and they make sense.
     pub(crate) fn set_entries(&mut self, offset: u64, new: &[u8]) -> Option<()> {
         // Linux asks for just the room that a list needs, and then writes it in whole blocks.
         let room = self.context.translations_size().get().get();
         let room = room.next_multiple_of(BLOCK_BYTES as u64);
         let end = Some(offset + new.len() as u64).filter(|&end| end <= room)? as usize;
         let Translation::Entries(entries) = &mut self.translation else { return None };
+        let before = (self.context.access_mode() == AccessMode::KLM).then(|| entries.clone());
         entries.resize(entries.len().max(end), 0);
         entries[offset as usize..end].copy_from_slice(new);
+        if let Some(before) = before.filter(|_| Strided::read(entries).is_err()) {
+            *entries = before;
+            return None;
+        }
         self.index_entries();
         Some(())
     }
@@ -110,6 +119,7 @@ impl Key {
                 Some(*end)
             });
             self.ends = ends.collect();
+            self.strided = Strided::read(entries).ok().flatten();
         }
     }
 
@@ -128,9 +138,11 @@ impl Key {
             Access::RemoteWrite => context.rw(),
             Access::Atomic => context.a(),
         };
+        // The `start_addr` of a key to device memory says where that is. Its addresses start at 0.
+        let on_device = context.access_mode() == AccessMode::MEMIC;
         let end = buffer
             .address
-            .checked_sub(context.start_addr())
+            .checked_sub(if on_device { 0 } else { context.start_addr() })
             .and_then(|at| at.checked_add(buffer.len.into()));
         right && end.is_some_and(|end| context.length64() || end <= context.len())
     }
@@ -145,6 +157,10 @@ impl Key {
             }
             Translation::Entries(entries) => entries,
         };
+        if let Some(strided) = &self.strided {
+            let (key, address, run) = strided.locate(offset)?;
+            return Some((Place::Key(key, address), run));
+        }
         let size = self.context.log_page_size().count();
         let child = |index, within: u64, len: u64| {
             let klm: Klm = entry(entries, index)?;
@@ -152,6 +168,9 @@ impl Key {
         };
         match self.context.access_mode() {
             AccessMode::PA => Some((Place::Bus(address), u64::MAX)),
+            AccessMode::MEMIC => {
+                Some((Place::Device(self.context.start_addr().checked_add(address)?), u64::MAX))
+            }
             AccessMode::MTT => {
                 let at = offset.checked_add(self.context.start_addr() % size)?;
                 let page = entry::<Mtt>(entries, at / size)?.with_rd_en(false).with_wr_en(false);
@@ -170,6 +189,7 @@ impl Key {
 
 enum Place {
     Bus(u64),
+    Device(u64),
     /// At an address of another key.
     Key(u32, u64),
 }
@@ -225,11 +245,17 @@ impl Keys {
                 // Pages that follow each other are one span, so that a seeded run does not depend
                 // on where the host happened to put them.
                 Place::Bus(iova) => match spans[earlier..].last_mut() {
-                    Some(last) if last.iova.checked_add(last.len as u64) == Some(iova) => {
+                    Some(last)
+                        if !last.on_device
+                            && last.iova.checked_add(last.len as u64) == Some(iova) =>
+                    {
                         last.len += len as usize
                     }
-                    _ => spans.push(Span { iova, len: len as usize }),
+                    _ => spans.push(Span { on_device: false, iova, len: len as usize }),
                 },
+                Place::Device(iova) => {
+                    spans.push(Span { on_device: true, iova, len: len as usize })
+                }
                 Place::Key(key, address) => {
                     // A window grants remote rights of its own over what is locally accessible.
                     let reads = matches!(access, Access::LocalRead | Access::RemoteRead);

@@ -1,12 +1,15 @@
 //! Host memory as the function sees it: through keys, and then the DMA mapping table.
 
+mod device;
 pub(crate) mod dma;
 mod held;
 pub(crate) mod keys;
 pub(crate) mod pages;
 pub(crate) mod registers;
 mod relay;
+pub(crate) mod strided;
 
+pub(crate) use device::DeviceMemory;
 use dma::{Dma, DmaFault};
 use held::Held;
 pub(crate) use held::Stream;
@@ -40,6 +43,7 @@ pub(crate) enum Order {
 pub(crate) struct Memory {
     pub(crate) dma: Dma,
     pub(crate) keys: Keys,
+    pub(crate) device: DeviceMemory,
     held: Held,
     /// The result of the last translation.
     spans: Vec<Span>,
@@ -50,6 +54,7 @@ impl Memory {
         Self {
             dma: Dma::default(),
             keys: Keys::default(),
+            device: DeviceMemory::default(),
             held: Held::new(seed),
             spans: Vec::new(),
         }
@@ -65,7 +70,11 @@ impl Memory {
     ) -> Result<(), Denied> {
         self.keys.translate(user, access, buffer, &mut self.spans)?;
         for span in &self.spans {
-            self.dma.append(span.iova, span.len, out)?;
+            if span.on_device {
+                out.extend_from_slice(self.device.bytes(span.iova, span.len)?);
+            } else {
+                self.dma.append(span.iova, span.len, out)?;
+            }
         }
         Ok(())
     }
@@ -87,7 +96,10 @@ impl Memory {
         for span in &self.spans {
             let part;
             (part, bytes) = bytes.split_at(span.len);
-            if hold {
+            if span.on_device {
+                // It crosses no bus that could put it off.
+                self.device.bytes(span.iova, span.len)?.copy_from_slice(part);
+            } else if hold {
                 self.dma.check_write(span.iova, span.len)?;
                 self.held.push(stream, span.iova, part);
             } else {

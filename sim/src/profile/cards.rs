@@ -5,9 +5,9 @@
 //! that the model does not have stays clear, even where the real card has it.
 
 use mlx5_prm::{
-    AdvRdmaCap, AtomicCaps, AtomicSize, Bytes, CapType, CmdHcaCap, CmdHcaCap2, FlowTableNicCap,
-    Log2, PerProtocolNetworkingOffloadCaps, PortSelectionCap, PortType, RoceCap, RoceVersion,
-    Strides, u2, u4, u5, u6, u7, u10,
+    AdvRdmaCap, AtomicCaps, AtomicSize, Bytes, CapType, CmdHcaCap, CmdHcaCap2, DeviceMemCap,
+    FlowTableNicCap, Log2, MemicOperation, PerProtocolNetworkingOffloadCaps, PortSelectionCap,
+    PortType, RoceCap, RoceVersion, Strides, u2, u4, u5, u6, u7, u10,
 };
 use zerocopy::IntoBytes;
 
@@ -32,6 +32,9 @@ pub(super) const CX8: Card =
     Card { name: "cx8", generation: 8, device_id: 0x1023, firmware: [40, 45, 1000] };
 pub(super) const ALL: [Card; 4] = [CX5, CX6, CX7, CX8];
 
+/// Where in BAR0 the UARs end, and the addresses of device memory begin. Assumed.
+pub(crate) const DEVICE_MEMORY_START: u64 = 30 << 20;
+
 const fn log(exponent: u8) -> Log2<u5> {
     Log2::new(u5::new(exponent))
 }
@@ -47,6 +50,7 @@ impl Card {
         let general_2 = CmdHcaCap2::new().with_dp_ordering_force(self.generation >= 7);
         maximum.set(CapType::GENERAL_2, general_2.as_bytes());
         maximum.set(CapType::ATOMIC, atomic().as_bytes());
+        maximum.set(CapType::DEV_MEM, device_memory().as_bytes());
         if self.generation >= 8 {
             maximum.set(CapType::ADV_RDMA, advanced_rdma().as_bytes());
         }
@@ -119,6 +123,7 @@ impl Card {
             .with_cq_oi(true)
             .with_cq_moderation(true)
             .with_cq_resize(true)
+            .with_device_memory(true)
             .with_sctr_data_cqe(true)
             .with_num_ports(1)
             .with_hca_cap_2(true)
@@ -139,6 +144,13 @@ impl Card {
             .with_log_max_umem(log(24))
             // Counter sets. With none, Linux gives a port no `hw_counters`.
             .with_max_qp_cnt(u10::new(255))
+            .with_out_of_seq_cnt(true)
+            .with_retransmission_q_counters(true)
+            .with_enhanced_error_q_counters(true)
+            .with_vport_counters(true)
+            .with_cqe_128_always(true)
+            .with_dma_mmo_qp(since(7))
+            .with_log_dma_mmo_max_size(log(if since(7) { 21 } else { 0 }))
             .with_device_frequency_mhz(1000)
             .with_device_frequency_khz(1_000_000)
             .with_log_max_wq_sz(log(15))
@@ -179,6 +191,20 @@ fn atomic() -> AtomicCaps {
         .with_masked_fetch_add(true)
         .with_qp_sizes(sizes)
         .with_dc_sizes(sizes)
+}
+
+/// Its size is reported, and the rest is assumed.
+fn device_memory() -> DeviceMemCap {
+    DeviceMemCap::new()
+        .with_memic(true)
+        .with_max_memic_size(128 << 10)
+        .with_memic_bar_start_addr(DEVICE_MEMORY_START)
+        .with_memic_bar_size(512 << 10)
+        .with_log_min_memic_alloc_size(log(6))
+        .with_log_max_memic_addr_alignment(Log2::new(6))
+        .with_operations([MemicOperation::INCREMENT, MemicOperation::TEST_AND_SET].into())
+        .with_memic_increment_sizes(1)
+        .with_memic_test_and_set_sizes(1)
 }
 
 /// Assumed. The byte ceiling is the longest message that a CQE can report.

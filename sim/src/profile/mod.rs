@@ -11,6 +11,7 @@ use std::str::FromStr;
 use mlx5_prm::{CapType, CmdHcaCap, HcaCapUnion, Layout, PortType, u15};
 use zerocopy::IntoBytes;
 
+pub(crate) use cards::DEVICE_MEMORY_START;
 pub use quirk::Quirk;
 pub(crate) use quirk::Quirks;
 

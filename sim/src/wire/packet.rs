@@ -342,6 +342,13 @@ pub(crate) struct Packet {
     pub(crate) payload: Vec<u8>,
 }
 
+impl Packet {
+    /// What a port's counters take for its length: the payload and the header that all packets have.
+    pub(crate) fn counted_bytes(&self) -> u64 {
+        (super::headers::Bth::BYTES + self.payload.len()) as u64
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

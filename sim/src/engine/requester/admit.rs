@@ -83,6 +83,9 @@ impl Requester {
                     core.conditions.umr_limits,
                 )
             }
+            Operation::Copy { metadata, source, destination } => {
+                core.copy((self.config.user, self.stream()), metadata, source, destination)
+            }
             Operation::Atomic { atomic, .. } if len != atomic.bytes() as u64 => {
                 Err(Failure::SEND_LENGTH)
             }
@@ -143,6 +146,10 @@ impl Requester {
                 Ok(Kind::Message)
             }
             Operation::Nop | Operation::Umr { .. } => Ok(Kind::Local),
+            Operation::Copy { .. } if self.copies || reliable && core.settings.every_qp_copies => {
+                Ok(Kind::Local)
+            }
+            Operation::Copy { .. } => Err("the QP has not been given `mmo`"),
             Operation::Send { .. } if reliable || transport.sends_unacknowledged() => {
                 Ok(Kind::Message)
             }
@@ -165,7 +172,9 @@ impl Requester {
                 self.requests.len() > self.replies
             }
             FenceMode::STRONG_ORDERING => !self.requests.is_empty(),
-            FenceMode::FENCE | FenceMode::SMALL_AND_FENCE => self.replies > 0,
+            FenceMode::FENCE | FenceMode::SMALL_AND_FENCE => {
+                self.replies > 0 || core.memory.holds(self.stream())
+            }
             _ => {
                 matches!(kind, Kind::Read | Kind::Atomic) && self.replies >= self.config.max_replies
             }
@@ -178,8 +187,13 @@ impl Requester {
         let (index, name) = (self.ring.fetched, |key| Mkey::new().with_key(key).index());
         let fenced = !matches!(wqe.control().fm(), FenceMode::NONE | FenceMode::FENCE);
         self.unfenced.retain(|&(_, later)| !fenced && index.wrapping_sub(later).cast_signed() < 0);
-        let races = |&(key, _): &(u24, u16)| {
-            wqe.data().any(|piece| matches!(piece, Data::Pointer(to) if name(to.lkey()) == key))
+        let races = |&(key, _): &(u24, u16)| match wqe.operation() {
+            Operation::Copy { source, destination, .. } => {
+                [source, destination].iter().any(|buffer| name(buffer.lkey()) == key)
+            }
+            _ => {
+                wqe.data().any(|piece| matches!(piece, Data::Pointer(to) if name(to.lkey()) == key))
+            }
         };
         if self.unfenced.iter().any(races) {
             core.log.violation(format_args!(

@@ -15,7 +15,8 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use mlx5_prm::{
-    Bytes, CompletionMode, Cqe64, CqeFormat, CqeOpcode, Qpc, RequesterScatter, WqeCtrlSeg, u24,
+    Bytes, CompletionMode, Cqe64, CqeFormat, CqeOpcode, Qpc, RequesterScatter, WqeCtrlSeg,
+    WqeOpcode, u24,
 };
 use zerocopy::IntoBytes;
 
@@ -35,6 +36,7 @@ struct Config {
     user: User,
     user_index: u24,
     cqn: u32,
+    counter_set: u8,
     transport: Transport,
     mtu: u32,
     max_message: u32,
@@ -58,6 +60,7 @@ impl Config {
             user: User { pd: context.pd(), qpn },
             user_index: context.user_index(),
             cqn: context.cqn_snd().value(),
+            counter_set: context.counter_set_id(),
             transport,
             mtu: mtu_bytes(context.mtu()),
             max_message: context.log_msg_max().count().min(MAX_MESSAGE.into()) as u32,
@@ -126,6 +129,10 @@ impl Request {
         matches!(self.kind, Kind::Read | Kind::Atomic)
     }
 
+    fn is_copy(&self) -> bool {
+        self.control.opcode() == WqeOpcode::MMO
+    }
+
     /// Whether a responder may hold a part of it, given the first packet that was never `sent`.
     fn is_divisible(&self, sent: u64) -> bool {
         self.kind == Kind::Message && self.first < sent && self.end > self.first + 1
@@ -146,6 +153,8 @@ pub(super) struct Failed {
 
 pub(super) struct Requester {
     pub(super) ring: SendRing,
+    /// The extension's `mmo`: the QP may use the DMA engine.
+    pub(super) copies: bool,
     config: Config,
     destination: Destination,
     streams: Option<streams::Streams>,
@@ -187,6 +196,7 @@ impl Requester {
         let nowhere = Route::local(Address::NOWHERE, Address::NOWHERE);
         Self {
             ring,
+            copies: false,
             config: Config::new(qpn, context),
             destination: Destination { route: nowhere, service: Service::Connected, qpn: 0 },
             streams: streams::Streams::of(context),
@@ -307,7 +317,8 @@ impl Requester {
         let landed = !core.memory.holds(self.stream());
         let finished = |request: &mut Request| {
             request.failure.is_some()
-                || request.end <= self.acknowledged && (landed || !request.has_reply())
+                || request.end <= self.acknowledged
+                    && (landed || !request.has_reply() && !request.is_copy())
         };
         while let Some(request) = self.requests.pop_front_if(finished) {
             self.cursor = self.cursor.saturating_sub(1);
@@ -363,6 +374,7 @@ impl Requester {
         {
             return;
         }
+        core.counters.request_failed(self.config.counter_set, failure);
         core.complete(self.config.cqn, failure.mark(self.cqe(control, index)).into());
     }
 

@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use mlx5_prm::CqeFormat;
 use mlx5_prm::wqe::Data;
+use mlx5_prm::{CqeFormat, Field};
 
 use super::transmit::pieces;
 use super::{Failed, Kind, Requester, psn};
 use crate::engine::Core;
+use crate::engine::counters::Counter;
 use crate::engine::failure::Failure;
 use crate::memory::Order;
 use crate::memory::keys::{Access, Buffer};
@@ -57,7 +58,11 @@ impl Requester {
             // A reply or a request was lost.
             body if !reached || body == Body::Acknowledge(Verdict::OutOfSequence) => {
                 if !std::mem::replace(&mut self.recovering, true) {
-                    self.retry();
+                    let cause = match body {
+                        Body::Acknowledge(Verdict::OutOfSequence) => Counter::PACKET_SEQ_ERR,
+                        _ => Counter::IMPLIED_NAK_SEQ_ERR,
+                    };
+                    self.retry(core, cause);
                 }
             }
             Body::Acknowledge(Verdict::Ack) => {}
@@ -160,25 +165,30 @@ impl Requester {
         (self.sending, self.cursor) = (self.acknowledged, 0);
     }
 
-    fn retry(&mut self) {
+    /// Only a retry that is made counts towards its `cause`.
+    fn retry(&mut self, core: &mut Core, cause: Field) {
         if self.paused {
             return;
         }
         (self.deadline, self.probe) = (None, None);
         match self.retries.checked_sub(1) {
-            Some(left) => self.retries = left,
+            Some(left) => {
+                self.retries = left;
+                core.counters.count(self.config.counter_set, cause);
+            }
             None => self.blame(self.acknowledged, Failure::RETRIES),
         }
         self.rewind();
     }
 
-    fn pause(&mut self, core: &Core, timer: u8) {
+    fn pause(&mut self, core: &mut Core, timer: u8) {
         match self.rnr_retries {
             _ if self.paused => return,
             0 => return self.blame(self.acknowledged, Failure::RNR_RETRIES),
             FOREVER => {}
             _ => self.rnr_retries -= 1,
         }
+        core.counters.count(self.config.counter_set, Counter::RNR_NAK_RETRY_ERR);
         // The responder is alive, so earlier silence no longer counts.
         (self.retries, self.recovering) = (self.config.retries, false);
         let (span, naks) = self.naks;
@@ -205,9 +215,10 @@ impl Requester {
         self.deadline.into_iter().chain(self.probe.map(|probe| probe.0)).min()
     }
 
-    pub(in crate::engine) fn expire(&mut self, now: Duration) {
+    pub(in crate::engine) fn expire(&mut self, core: &mut Core) {
+        let now = core.now;
         if self.deadline.take_if(|deadline| *deadline <= now).is_some() {
-            self.retry();
+            self.retry(core, Counter::LOCAL_ACK_TIMEOUT_ERR);
             self.paused = false;
         } else if let Some((_, wait)) = self.probe.filter(|probe| probe.0 <= now) {
             let wait = wait.saturating_mul(2);

@@ -14,6 +14,7 @@ use mlx5_prm::EventType;
 
 pub(super) use target::{Source, Target};
 
+use super::counters::Counter;
 use super::failure::Failure;
 use super::receive::Slot;
 use super::{BURST, Core};
@@ -129,25 +130,40 @@ impl Responder {
                 Ok(packets) => {
                     self.expected = self.expected + packets;
                     self.waiting = false;
+                    match packet.body {
+                        Body::Write { part, .. } if part.last => {
+                            target.count(core, Counter::RX_WRITE_REQUESTS)
+                        }
+                        Body::Read(_) => target.count(core, Counter::RX_READ_REQUESTS),
+                        Body::Atomic { .. } => target.count(core, Counter::RX_ATOMIC_REQUESTS),
+                        _ => {}
+                    }
                     let replied = matches!(packet.body, Body::Read(_) | Body::Atomic { .. });
                     self.due = (!replied).then_some((Verdict::Ack, packet.psn));
                 }
-                Err(refusal) => self.refuse(target, refusal, self.expected),
+                Err(refusal) => self.refuse(target, core, refusal, self.expected),
             }
         } else if packet.psn.precedes(self.expected) {
+            target.count(core, Counter::DUPLICATE_REQUEST);
             self.repeat(target, core, packet);
         } else if !std::mem::replace(&mut self.waiting, true) {
+            target.count(core, Counter::OUT_OF_SEQUENCE);
             self.due = Some((Verdict::OutOfSequence, self.expected));
         }
     }
 
-    fn refuse(&mut self, target: &Target, refusal: Rejection, psn: Psn) {
+    fn refuse(&mut self, target: &Target, core: &mut Core, refusal: Rejection, psn: Psn) {
         let verdict = match refusal {
             Rejection::NotReady => Verdict::NotReady { timer: target.rnr_timer },
             Rejection::Invalid => Verdict::InvalidRequest,
             Rejection::Access => Verdict::AccessError,
             Rejection::Reported(verdict) => verdict,
         };
+        match verdict {
+            Verdict::InvalidRequest => target.count(core, Counter::RESP_REMOTE_INVALID_REQUEST),
+            Verdict::AccessError => target.count(core, Counter::RESP_REMOTE_ACCESS_ERRORS),
+            _ => {}
+        }
         self.due = Some((verdict, psn));
         self.waiting = true;
         self.fatal = Some(refusal).filter(|&refusal| refusal != Rejection::NotReady);
@@ -213,7 +229,7 @@ impl Responder {
             // The key may rightly be gone by the time that a stray copy of the request comes.
             if !reply.repeated {
                 self.replies.clear();
-                self.refuse(target, Rejection::Access, reply.psn);
+                self.refuse(target, core, Rejection::Access, reply.psn);
             }
             return;
         }

@@ -2,11 +2,12 @@
 
 use mlx5_prm::{
     AtomicMode, Bytes, Cqe64, CqeFormat, CqeGranularity, CqeOpcode, CqeStridingCount, Dctc,
-    EventQueueType, EventType, Qpc, QpcExt, ResponderScatter, RmpState, Strides, XrcSrqc, u4, u13,
+    EventQueueType, EventType, Field, Qpc, QpcExt, ResponderScatter, RmpState, Strides, XrcSrqc, u4, u13,
     u24,
 };
 
 use super::Rejection;
+use crate::engine::counters::Counter;
 use crate::engine::cq::Completion;
 use crate::engine::failure::Failure;
 use crate::engine::receive::{Broken, Claim, Receives, Rmp, Slot};
@@ -153,6 +154,10 @@ impl Target {
         Stream::Requests(self.user.qpn.value())
     }
 
+    pub(in crate::engine) fn count(&self, core: &mut Core, counter: Field) {
+        core.counters.count(self.counter_set, counter);
+    }
+
     /// The packets in a message of `len` bytes.
     pub(super) fn packets(&self, len: u32) -> u32 {
         len.div_ceil(self.mtu).max(1)
@@ -202,8 +207,7 @@ impl Target {
         }
         self.check_limit(core);
         slot.ok_or_else(|| {
-            let count = core.out_of_buffer.entry(self.counter_set).or_default();
-            *count = count.wrapping_add(1);
+            self.count(core, Counter::OUT_OF_BUFFER);
             Rejection::NotReady
         })
     }
@@ -336,6 +340,7 @@ impl Target {
     pub(in crate::engine) fn fail(&self, core: &mut Core, slot: Slot, failure: Failure) {
         core.memory.settle(self.stream());
         let cqe = self.cqe(core, slot, 0, CqeStridingCount::new());
+        core.counters.receive_failed(self.counter_set, failure);
         core.complete(self.cqn, failure.mark(cqe).into());
     }
 

@@ -1,28 +1,32 @@
-//! Management datagrams and counters. All counters but `out_of_buffer` stay at zero.
+//! Management datagrams, and the registers that describe a port.
 
 use mlx5_prm::{
-    AllocQCounterIn, AllocQCounterOut, DeallocQCounterIn, DeallocQCounterOut, MadAttribute,
-    MadClass, MadIfcIn, MadIfcOut, MadMethod, MadStatus, NodeDescReg, PpcntReg, PvlcReg,
-    QueryQCounterIn, QueryQCounterOut, QueryVportCounterIn, QueryVportCounterOut, u4,
+    CounterGroup, IbPortCntrsGrpDataLayout, MadAttribute, MadClass, MadIfcIn, MadIfcOut, MadMethod,
+    MadStatus, NodeDescReg, PpcntReg, PvlcReg, u4,
 };
+use zerocopy::IntoBytes;
 
 use crate::engine::Engine;
 use crate::firmware::Firmware;
 use crate::firmware::call::Call;
-use crate::firmware::objects::{Kind, Uses};
 use crate::firmware::port::check_port_number;
 use crate::refusal::{Result, require};
 
-pub(super) fn query_vport_counter(
-    call: Call<'_, QueryVportCounterIn>,
-) -> Result<QueryVportCounterOut> {
-    require(!call.other_vport(), "the function manages no `other_vport`")?;
-    Ok(QueryVportCounterOut::new())
-}
-
-pub(super) fn port_counters(given: PpcntReg) -> Result<PpcntReg> {
+/// The other groups count Ethernet frames and faults of the cable, of which the model has none.
+pub(super) fn port_counters(engine: &Engine, given: PpcntReg) -> Result<PpcntReg> {
     check_port_number(given.local_port())?;
-    Ok(PpcntReg::new().with_local_port(given.local_port()).with_grp(given.grp()))
+    require(!given.clr(), "the port's counters cannot be cleared")?;
+    let mut answer = PpcntReg::new().with_local_port(given.local_port()).with_grp(given.grp());
+    if given.group() == CounterGroup::INFINIBAND_PORT {
+        let counts = engine.port_counts();
+        let group = IbPortCntrsGrpDataLayout::new()
+            .with_link_downed_counter(counts.times_down.try_into().unwrap_or(u8::MAX))
+            .with_port_xmit_discards(counts.unsent.packets.try_into().unwrap_or(u16::MAX))
+            .with_port_rcv_errors(counts.refused.packets.try_into().unwrap_or(u16::MAX));
+        let place = &mut answer.as_mut_bytes()[PpcntReg::COUNTER_SET.byte_offset()..];
+        group.write_to_prefix(place).expect("a group fits the register");
+    }
+    Ok(answer)
 }
 
 pub(super) fn virtual_lanes(write: bool, given: PvlcReg) -> Result<PvlcReg> {
@@ -62,34 +66,5 @@ impl Firmware {
             .with_status(if known { MadStatus::OK } else { MadStatus::UNSUPPORTED_ATTRIBUTE });
         answer.response_mad_packet_mut().data_mut().fill(0);
         Ok(answer)
-    }
-
-    pub(super) fn alloc_q_counter(
-        &mut self,
-        engine: &mut Engine,
-        call: Call<'_, AllocQCounterIn>,
-    ) -> Result<AllocQCounterOut> {
-        let number = self.create(Kind::QCounter, Uses::new(call.uid))?;
-        *engine.out_of_buffer(number as u8) = 0;
-        Ok(AllocQCounterOut::new().with_counter_set_id(number as u8))
-    }
-
-    pub(super) fn dealloc_q_counter(
-        &mut self,
-        call: Call<'_, DeallocQCounterIn>,
-    ) -> Result<DeallocQCounterOut> {
-        self.objects.destroy(call.uid, Kind::QCounter, call.counter_set_id())?;
-        Ok(DeallocQCounterOut::new())
-    }
-
-    pub(super) fn query_q_counter(
-        &self,
-        engine: &mut Engine,
-        call: Call<'_, QueryQCounterIn>,
-    ) -> Result<QueryQCounterOut> {
-        self.objects.visible(call.uid, Kind::QCounter, call.counter_set_id())?;
-        let count = engine.out_of_buffer(call.counter_set_id());
-        let count = if call.clear() { std::mem::take(count) } else { *count };
-        Ok(QueryQCounterOut::new().with_out_of_buffer(count))
     }
 }

@@ -37,7 +37,7 @@ impl Firmware {
         let write = access.write;
         match id {
             RegisterId::NODE_DESC => access.run(|given| Ok(self.node_description(write, given))),
-            RegisterId::PPCNT => access.run(management::port_counters),
+            RegisterId::PPCNT => access.run(|given| management::port_counters(engine, given)),
             RegisterId::PVLC if !engine.port().ethernet => {
                 access.run(|given| management::virtual_lanes(write, given))
             }
@@ -53,10 +53,6 @@ impl Firmware {
     ) -> Result {
         match opcode {
             Op::MAD_IFC => request.run(|call| self.mad_ifc(call)),
-            Op::ALLOC_Q_COUNTER => request.run(|call| self.alloc_q_counter(engine, call)),
-            Op::DEALLOC_Q_COUNTER => request.run(|call| self.dealloc_q_counter(call)),
-            Op::QUERY_Q_COUNTER => request.run(|call| self.query_q_counter(engine, call)),
-            Op::QUERY_VPORT_COUNTER => request.run(management::query_vport_counter),
 
             Op::ALLOC_TRANSPORT_DOMAIN => request.run(|call| self.alloc_transport_domain(call)),
             Op::DEALLOC_TRANSPORT_DOMAIN => request.run(|call| self.dealloc_transport_domain(call)),

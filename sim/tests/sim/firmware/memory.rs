@@ -121,7 +121,7 @@ fn a_key_needs_translations_for_its_length_unless_a_umr_will_bring_them() {
     );
     bad(create(good.with_log_page_size(log(2048)), 1), "log_page_size");
     bad(create(good.with_access_mode(AccessMode::KSM), 1), "do not cover");
-    bad(create(good.with_access_mode(AccessMode::MEMIC), 1), "access_mode");
+    bad(create(good.with_access_mode(AccessMode::SW_ICM), 1), "access_mode");
     let indirect = good.with_access_mode(AccessMode::KLM);
     create(indirect.with_translations_octword_size(1 << 16), 1).unwrap();
     bad(create(indirect.with_translations_octword_size((1 << 16) + 1), 1), "log_max_klm_list_size");

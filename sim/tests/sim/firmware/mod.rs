@@ -2,6 +2,7 @@
 //! one that is taken.
 
 mod boot;
+mod device_memory;
 mod doors;
 mod faults;
 mod memory;

@@ -157,10 +157,10 @@ fn a_context_lacks_the_powers_of_the_driver() {
 }
 
 #[test]
-fn uars_run_out_at_the_end_of_the_bar() {
+fn uars_run_out_where_device_memory_starts() {
     let scene = Scene::new(Profile::cx8());
     let last = std::iter::from_fn(|| scene.run(&AllocUarIn::new()).ok()).last().unwrap();
-    assert_eq!((u64::from(last.uar()) + 1) * PAGE, 32 << 20);
+    assert_eq!((u64::from(last.uar()) + 1) * PAGE, 30 << 20);
     let refusal = scene.function.last_refusal().unwrap();
     assert_eq!((refusal.status().raw(), refusal.syndrome()), (0x8, 0x5a_7939));
 }

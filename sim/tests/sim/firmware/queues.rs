@@ -41,7 +41,9 @@ fn a_cq_stays_within_the_capabilities() {
     let scene = &Scene::new(Profile::cx5());
     bad(create(scene, enhanced), "enhanced_cqe_compression");
     bad(create(scene, |cqc| cqc.set_log_cq_size(log(1 << 23))), "log_max_cq_sz");
-    bad(create(scene, |cqc| cqc.set_cqe_sz(CqeSize::BYTES_128_PADDED)), "cqe_sz");
+    bad(create(scene, |cqc| cqc.set_cqe_sz(CqeSize::from_raw(u3::new(3)))), "cqe_sz");
+    let unpadded = &Scene::new(card(|caps| caps.set_cqe_128_always(false)));
+    bad(create(unpadded, |cqc| cqc.set_cqe_sz(CqeSize::BYTES_128_PADDED)), "cqe_128_always");
     bad(create(scene, |cqc| cqc.set_cc(true)), "`cc`");
     refused(create(scene, |cqc| cqc.set_c_eqn(0)), MISSING, "no EQ");
     create(scene, |cqc| cqc.set_oi(true)).unwrap();

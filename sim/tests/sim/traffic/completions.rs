@@ -105,6 +105,39 @@ fn arming_gives_one_event_and_needs_the_next_sequence_number() {
 }
 
 #[test]
+fn a_moderated_event_waits_for_its_count_or_its_period() {
+    let cq = |cqc: Cqc| cqc.with_cq_period(u12::new(100)).with_cq_max_count(3);
+    let (fabric, mut a, _b) = Setup { cq, ..RC }.pair();
+    arm(&a, 0, false);
+    nops(&mut a, 2);
+    assert_eq!(a.event_types().len(), 0);
+    nops(&mut a, 1);
+    assert_eq!((a.event_types().len(), fabric.skip_to_timer()), (1, false));
+    a.poll();
+    arm(&a, 1, false);
+    nops(&mut a, 1);
+    let start = fabric.now();
+    assert_eq!(a.event_types().len(), 1);
+    while fabric.skip_to_timer() {}
+    assert_eq!((a.event_types().len(), (fabric.now() - start).as_micros()), (2, 100));
+}
+
+#[test]
+fn only_a_padded_entry_is_written_whole() {
+    let sizes: [(Edit<Cqc>, u8); 2] = [
+        (|cqc| cqc.with_cqe_sz(CqeSize::BYTES_128), 0xff),
+        (|cqc| cqc.with_cqe_sz(CqeSize::BYTES_128_PADDED), 0),
+    ];
+    for (cq, first_half) in sizes {
+        let (_, mut a, _b) = Setup { cq, ..RC }.pair();
+        a.write(a.memory + CQ_RING, &[0xff; Cqe128::BYTES]);
+        nops(&mut a, 1);
+        let entry: Cqe128 = a.read(a.memory + CQ_RING);
+        assert_eq!((entry.scatter_64(), entry.cqe().opcode()), ([first_half; 64], CqeOpcode::REQ));
+    }
+}
+
+#[test]
 fn solicited_arming_waits_for_a_solicited_message_or_an_error() {
     let (_, mut a, mut b) = RC.pair();
     (0..3).for_each(|_| b.receive(b.local(0, 8)));

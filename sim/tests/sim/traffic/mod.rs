@@ -3,6 +3,7 @@
 mod capture;
 mod clock;
 mod completions;
+mod copies;
 mod datagrams;
 mod doorbells;
 mod dynamic;
@@ -12,6 +13,7 @@ mod ordering;
 mod receives;
 mod requests;
 mod retries;
+mod strided;
 mod udp;
 
 use mlx5_prm::CqeSyndrome;

@@ -1,5 +1,9 @@
 //! Completion queues: writing entries, compressing them, and arming.
 
+mod moderation;
+
+use std::time::Duration;
+
 use mlx5_prm::{
     ArmState, CompressedCqe, CqArm, CqConsumerIndex, CqDoorbellRecord, CqErrorSyndrome, CqStatus,
     Cqc, Cqe64, Cqe128, CqeCompressionLayout, CqeFormat, CqeOpcode, CqeSize, Eqe, EqeCompletion,
@@ -52,6 +56,8 @@ pub(super) struct Cq {
     arm: CqArm,
     /// The sequence number of the request that last led to an event. A repeat of it is ignored.
     spent: Option<u2>,
+    /// When the event that is being held back is raised at the latest.
+    held_until: Option<Duration>,
     compresses: bool,
     /// The last completion, if the next may be compressed against it.
     title: Option<Cqe64>,
@@ -86,6 +92,7 @@ impl Cq {
             arm: core.memory.dma.load(&mut arm_word).map_or(CqArm::new(), |word| transmute!(word)),
             arm_word,
             spent: None,
+            held_until: None,
             compresses: context.cqe_comp_en()
                 && context.cqe_compression_layout() == CqeCompressionLayout::ENHANCED
                 && !context.cc(),
@@ -201,8 +208,12 @@ impl Cq {
         let slot = if self.context.cc() { 0 } else { index - (lap << log_size) };
         let bytes = &entry.as_bytes()[Cqe128::BYTES - self.entry_bytes..];
         log.trace(Record::Cqe { cqn: self.number.value(), bytes });
-        (dma.publish(self.pages.address(slot * self.entry_bytes as u64), bytes))
-            .map_err(|_| CqErrorSyndrome::ACCESS_VIOLATION)
+        // Unless entries are padded, a first half that holds no data is not written.
+        let halved = self.context.cqe_sz() == CqeSize::BYTES_128
+            && entry.cqe().format() != CqeFormat::SCATTER_64;
+        let skipped = if halved { Cqe128::BYTES - Cqe64::BYTES } else { 0 };
+        let address = self.pages.address(slot * self.entry_bytes as u64 + skipped as u64);
+        dma.publish(address, &bytes[skipped..]).map_err(|_| CqErrorSyndrome::ACCESS_VIOLATION)
     }
 
     /// Whether the CQ is armed and has something that its consumer has not seen.
@@ -266,10 +277,13 @@ impl Core {
             self.doomed.push(completion.cqe.qpn().value());
             return self.break_cq(cqn, syndrome);
         }
-        if completion.urgent || cq.is_due() {
-            self.notify(cqn);
-        } else if cq.minis.len() == 1 {
+        if cq.minis.len() == 1 {
             self.open_blocks.push(cqn);
+        }
+        if completion.urgent {
+            self.notify(cqn);
+        } else if cq.is_due() {
+            self.review(cqn);
         }
     }
 
@@ -294,8 +308,7 @@ impl Core {
         cq.produced += 1;
         match written {
             Err(syndrome) => self.break_cq(cqn, syndrome),
-            Ok(()) if cq.is_due() => self.notify(cqn),
-            Ok(()) => {}
+            Ok(()) => self.review(cqn),
         }
         true
     }
@@ -326,6 +339,7 @@ impl Core {
     }
 
     fn notify(&mut self, cqn: u32) {
+        self.release_event(cqn);
         self.close_block(cqn);
         let Some(cq) = self.cqs.get_mut(cqn) else { return };
         if cq.context.st() != ArmState::FIRED {
@@ -348,9 +362,7 @@ impl Core {
         }
         let narrow = arm.solicited_only() && cq.context.st() != ArmState::ARMED;
         cq.context.set_st(if narrow { ArmState::ARMED_SOLICITED } else { ArmState::ARMED });
-        if cq.is_due() {
-            self.notify(cqn);
-        }
+        self.review(cqn);
     }
 
     /// Arms the CQ if its doorbell record shows a request whose doorbell was overwritten.
