@@ -7,6 +7,7 @@ use crate::{CommandOpcode, CommandStatus, Enum};
 /// Causes that public reports from real cards found behind particular syndromes. They are not
 /// definitions.
 const REPORTED: &[(u32, &str)] = &[
+    (0x5a_7939, "this syndrome has been seen when the card's BAR had no room for another UAR"),
     (0x65_b500, "this syndrome has been seen when the device had no QPs left"),
     (0xa2_2b82, "this syndrome has been seen for a DC target on a virtual function in LAG mode"),
     (
@@ -79,6 +80,9 @@ impl CommandFailure {
             }
             (CommandStatus::BAD_PARAM, Op::INIT2RTR_QP) => {
                 "the path may not suit the port: check the MTU, the GID index and, on RoCE, the MAC and UDP source port"
+            }
+            (CommandStatus::EXCEED_LIMIT, Op::ALLOC_UAR) => {
+                "the BAR may be too small for so many doorbell pages; raise `PF_LOG_BAR_SIZE` with `mlxconfig`"
             }
             (
                 CommandStatus::BAD_RESOURCE_STATE,

@@ -88,6 +88,8 @@ const REPORTED: &[(Syndrome, u8, Option<u8>, &str)] = &[
     ),
 ];
 
+const MTUS_DIFFER: &str = "the two ends' MTUs may differ, which several reports confirm";
+
 /// The codes of an error completion, as far as they are known.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -165,6 +167,7 @@ impl CompletionFailure {
             Syndrome::LOCAL_LENGTH_ERR => &[
                 "on a receive, the message may be longer than the buffers posted",
                 "on a send, it may exceed the port's longest message or, on UD, the MTU",
+                MTUS_DIFFER,
             ],
             Syndrome::LOCAL_QP_OP_ERR => &[
                 "the opcode may not suit the transport, or the WQE's index, QP number or `ds` may be wrong",
@@ -188,6 +191,7 @@ impl CompletionFailure {
             Syndrome::REMOTE_INVAL_REQ_ERR => &[
                 "the peer's receive buffer may be too short, or its QP may not allow this operation",
                 "an atomic may be misaligned, or more reads may be outstanding than the peer allows",
+                MTUS_DIFFER,
             ],
             Syndrome::REMOTE_ACCESS_ERR => &[
                 "the `rkey` may be stale, the range may lie outside its region, or the region may lack the right",
