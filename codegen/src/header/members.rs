@@ -4,6 +4,9 @@ use super::Reader;
 use super::file::Syntax;
 use crate::{Count, Diagnostic, Error, Field, Finding, Kind, Layout, Role, limits};
 
+/// The size and the alignment of a pointer, in C's bytes.
+const POINTER: u32 = 8;
+
 /// Why a layout was not read.
 enum Failure {
     /// Something about this layout; the others are still of use.
@@ -101,6 +104,13 @@ impl Reader<'_> {
     fn layout(&mut self, name: &str, item: Syntax<'_>, depth: usize) -> Result<u32, Failure> {
         let tag = item.child("name");
         let Members { bits, fields } = self.members(name, item, depth)?;
+        let is_padded = |field: &&Field| {
+            self.header.is_pointer(name, field) && !(field.offset | bits).is_multiple_of(POINTER)
+        };
+        if let Some(field) = fields.iter().find(is_padded) {
+            let problem = "is a pointer, around which C adds padding".to_owned();
+            return Err(unreadable(name, Some(&field.name), item, problem));
+        }
         if let Some(first) = self.header.schema.layout(name) {
             return Err(unreadable(
                 name,
@@ -234,8 +244,10 @@ impl Reader<'_> {
         declarator: Syntax<'_>,
         depth: usize,
     ) -> Result<Field, Failure> {
+        let pointee = declarator.child("declarator").filter(|it| it.kind() == "field_identifier");
+        let pointee = pointee.filter(|_| declarator.kind() == "pointer_declarator");
         // The outermost declarator has the last size, which for `u8` is the width.
-        let (mut name, mut sizes) = (declarator, Vec::new());
+        let (mut name, mut sizes) = (pointee.unwrap_or(declarator), Vec::new());
         while let (Some(inner), "array_declarator") = (name.child("declarator"), name.kind()) {
             sizes.push(name.child("size"));
             name = inner;
@@ -245,7 +257,7 @@ impl Reader<'_> {
                 layout,
                 None,
                 declarator,
-                "has a pointer or a C bit field".to_owned(),
+                "has a C bit field, a function or an array of pointers".to_owned(),
             ));
         }
         let name = name.text();
@@ -264,7 +276,13 @@ impl Reader<'_> {
             lengths.push(length);
         }
 
-        let (mut width, kind) = self.element(layout, name, element, depth)?;
+        let (mut width, kind) = match pointee {
+            Some(_) => {
+                self.header.pointers.insert((layout.to_owned(), name.to_owned()));
+                (POINTER, Kind::Uint)
+            }
+            None => self.element(layout, name, element, depth)?,
+        };
         if kind == Kind::Uint && width == 1 && lengths.first().is_some_and(|&length| length > 0) {
             width = bounded(Some(lengths.remove(0)), declarator)?;
         }

@@ -10,7 +10,7 @@ mod members;
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use crate::{Error, Finding, Schema, Source, check};
+use crate::{Error, Field, Finding, Schema, Source, check};
 
 /// The layouts of a C header in the style of Linux's `mlx5_ifc.h`.
 ///
@@ -31,6 +31,8 @@ pub struct Header {
     unread: Vec<Finding>,
     /// The layouts that are defined in place, as the type of one member.
     pub(crate) inline: HashSet<String>,
+    /// The members that are pointers, each after its layout.
+    pointers: HashSet<(String, String)>,
 }
 
 impl Header {
@@ -79,6 +81,10 @@ impl Header {
     /// The layouts and union arms that could not be read, such as for a missing type, with the reasons.
     pub fn unread(&self) -> &[Finding] {
         &self.unread
+    }
+
+    pub(crate) fn is_pointer(&self, layout: &str, field: &Field) -> bool {
+        !self.pointers.is_empty() && self.pointers.contains(&(layout.into(), field.name.clone()))
     }
 }
 

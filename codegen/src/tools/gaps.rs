@@ -82,7 +82,7 @@ pub(super) fn anchors(layout: &Layout, origin: u32, allows_decimal: bool) -> Vec
         true => [decimal(gap), gap.hexadecimal],
         false => [gap.hexadecimal, decimal(gap)],
     };
-    let mut previous = 0;
+    let (mut previous, mut correction) = (0, 0);
     let anchors = gaps.iter().enumerate().map(|(index, gap)| {
         // A slip can make a name right in the other base by chance; its neighbours then give it away.
         let [usual, other] = readings(gap);
@@ -90,8 +90,13 @@ pub(super) fn anchors(layout: &Layout, origin: u32, allows_decimal: bool) -> Vec
         let is_shared =
             |drift| drift == previous || next.is_some_and(|next| readings(next)[0] == drift);
         let is_other = usual != 0 && !is_shared(usual) && (other == 0 || is_shared(other));
-        previous = if is_other { other } else { usual };
-        Anchor { field: gap.field, drift: previous }
+        let drift = if is_other { other } else { usual };
+        // Names may count on in hexadecimal from a decimal one. They are off by as much as it is.
+        if drift != previous {
+            correction = if is_decimal && is_other && drift != 0 { usual - other } else { 0 };
+        }
+        previous = drift;
+        Anchor { field: gap.field, drift: drift + correction }
     });
     anchors.collect()
 }

@@ -1,5 +1,6 @@
 //! Writes a header's layouts as `.prm`.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
 
 use super::{Finding, is_filler};
@@ -56,7 +57,7 @@ impl Header {
             .iter()
             .filter(|layout| names.is_empty() || wanted.contains(&*layout.name))
         {
-            writer.layout(layout);
+            writer.layout(layout, self);
         }
         for command in schema.commands() {
             let crate::Command { name, opcode, input, output, .. } = command;
@@ -75,6 +76,8 @@ struct Writer<'a> {
     type_names: HashSet<String>,
     /// The layouts written with their own size, which others can therefore contain.
     intact: HashSet<&'a str>,
+    /// Those written with padding at their ends, which fit only where there is room for it.
+    padded: HashSet<&'a str>,
     /// The fields that were not written, each after its layout.
     reserved: HashSet<(&'a str, &'a str)>,
 }
@@ -94,7 +97,7 @@ impl<'a> Writer<'a> {
         ));
     }
 
-    fn layout(&mut self, layout: &'a Layout) {
+    fn layout(&mut self, layout: &'a Layout, header: &Header) {
         let name = &layout.name;
         if !is_name(name)
             || crate::syntax::width_digits(name).is_some()
@@ -115,13 +118,21 @@ impl<'a> Writer<'a> {
                 None,
                 format_args!("is {:#x} bits long, so it is padded to a whole dword", layout.bits),
             );
+            self.padded.insert(name);
             layout.bits.next_multiple_of(DWORD)
         };
 
         let mut rust_names = HashSet::new();
         let mut fields = Vec::new();
         for field in layout.named_fields().filter(|field| field.width > 0 || !is_filler(field)) {
-            match self.obstacle(field, &mut rust_names) {
+            let grown = self.grown(layout, size, field);
+            let obstacle = match header.is_pointer(name, field) {
+                true => Some("is a pointer".to_owned()),
+                false => {
+                    self.obstacle(grown.as_ref().unwrap_or(field), grown.is_some(), &mut rust_names)
+                }
+            };
+            match obstacle {
                 Some(problem) => {
                     self.reserved.insert((name, &field.name));
                     self.omit(
@@ -130,7 +141,12 @@ impl<'a> Writer<'a> {
                         format_args!("{problem}, so its bits are reserved"),
                     );
                 }
-                None => fields.push(field),
+                None => {
+                    if grown.is_some() {
+                        self.omit(layout, Some(field), "grows by the padding of its type");
+                    }
+                    fields.push(grown.map_or(Cow::Borrowed(field), Cow::Owned));
+                }
             }
         }
         let (keyword, body) = match layout.is_union && fields.iter().all(|arm| arm.offset == 0) {
@@ -146,12 +162,27 @@ impl<'a> Writer<'a> {
         self.import.text += &format!("{keyword} {name}: {size:#x} {{\n{body}}}\n\n");
     }
 
-    fn obstacle(&self, field: &Field, rust_names: &mut HashSet<String>) -> Option<String> {
+    /// `field` with the padding that its type was given, if that takes no other field's bits.
+    fn grown(&self, layout: &Layout, size: u32, field: &Field) -> Option<Field> {
+        let Kind::Layout(inner) = &field.kind else { return None };
+        (self.padded.contains(&**inner) && field.count == Count::One).then_some(())?;
+        let grown = Field { width: field.width.next_multiple_of(DWORD), ..field.clone() };
+        let is_taken = |other: &Field| (field.end()..grown.end()).contains(&other.offset);
+        (grown.end() <= size && !layout.named_fields().any(is_taken)).then_some(grown)
+    }
+
+    fn obstacle(
+        &self,
+        field: &Field,
+        is_grown: bool,
+        rust_names: &mut HashSet<String>,
+    ) -> Option<String> {
         if is_filler(field) {
             return Some("is misspelt padding".to_owned());
         }
         if let Kind::Layout(inner) = &field.kind
             && !self.intact.contains(&**inner)
+            && !is_grown
         {
             return Some(format!("is a `{inner}`, which cannot be written as it is"));
         }
@@ -167,7 +198,7 @@ impl<'a> Writer<'a> {
 }
 
 /// Fields that may share bits become aliases of a reserved range, and so does a tail that is not last.
-fn body(layout: &Layout, size: u32, fields: &[&Field]) -> String {
+fn body(layout: &Layout, size: u32, fields: &[Cow<'_, Field>]) -> String {
     let digits = format!("{:x}", size.saturating_sub(1)).len();
     let line = |prefix, offset: u32, name: &str, ty: String| {
         format!("    {prefix}0x{offset:0digits$x} {name}: {ty};\n")

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::gaps::{self, Anchor};
 use super::{Finding, is_filler};
 use crate::check::bits::{DWORD, bits, is_proper_size, misplacement};
-use crate::{Diagnostic, Error, Header, Kind, Layout, Role, Schema, Source};
+use crate::{Diagnostic, Error, Field, Header, Kind, Layout, Role, Schema, Source};
 
 impl Header {
     /// Misnamed `reserved_at_` fields, odd sizes, misplaced fields and whatever could not be read,
@@ -32,6 +32,7 @@ impl Header {
         let allows_decimal = gaps::allows_decimal(own.clone());
         let nested = layouts.iter().flat_map(|layout| &layout.fields).map(|field| &field.kind);
         let mut lint = Lint {
+            header: self,
             findings: self.unread().to_vec(),
             odd: HashMap::new(),
             nested: nested.collect(),
@@ -49,6 +50,7 @@ impl Header {
 }
 
 struct Lint<'a> {
+    header: &'a Header,
     findings: Vec<Finding>,
     /// For each layout of an odd size, the line of the finding that explains that.
     odd: HashMap<&'a str, usize>,
@@ -66,7 +68,7 @@ struct Slip {
 
 impl<'a> Lint<'a> {
     fn layout(&mut self, layout: &'a Layout, anchors: &[Anchor<'_>]) {
-        let inherited = self.inherited(layout);
+        let inherited = self.pointers(layout).or_else(|| self.inherited(layout));
         let mut slips = self.slips(layout, anchors, inherited.as_ref());
         slips.extend(inherited);
         let cause =
@@ -94,6 +96,18 @@ impl<'a> Lint<'a> {
             && layout.fields.iter().all(|field| field.role == Role::Named)
             && !["_in", "_out"].iter().any(|end| layout.name.ends_with(end))
             && !self.nested.contains(&Kind::Layout(layout.name.clone()))
+    }
+
+    /// Reports the members that are pointers, and returns what the first one moves.
+    fn pointers(&mut self, layout: &Layout) -> Option<Slip> {
+        let mut first = None;
+        for field in layout.fields.iter().filter(|it| self.header.is_pointer(&layout.name, it)) {
+            let problem = "is a pointer, so it takes 8 bits whatever it points to";
+            let Field { name, location, offset, .. } = field;
+            self.findings.push(Finding::new(&layout.name, Some(name), location, problem));
+            first.get_or_insert(Slip { cause: location.line(), offsets: offset + 1..u32::MAX });
+        }
+        first
     }
 
     /// What the first nested layout of an odd size moves.
@@ -140,10 +154,17 @@ impl<'a> Lint<'a> {
             } else {
                 ("; the name is stale or an earlier width is wrong".to_owned(), None)
             };
-            let side = if drift < 0 { "before" } else { "after" };
-            let distance = bits(drift.unsigned_abs() as u32);
-            let problem =
-                format!("is at {:#x}, {distance} {side} its name says{verdict}", field.offset);
+            // A stale name within a slip is measured without what the slip adds to it.
+            let slip = slips.last().filter(|_| settled != 0 && drift != settled && !is_slip);
+            let (own, apart) = slip.map_or((drift, String::new()), |slip| {
+                (drift - settled, format!(" even without the slip on line {}", slip.cause))
+            });
+            let side = if own < 0 { "before" } else { "after" };
+            let distance = bits(own.unsigned_abs() as u32);
+            let problem = format!(
+                "is at {:#x}, {distance} {side} its name says{apart}{verdict}",
+                field.offset
+            );
             let finding = Finding::new(&layout.name, Some(&field.name), &field.location, problem);
             self.findings.push(Finding { follows, ..finding });
             if is_slip || drift == settled {

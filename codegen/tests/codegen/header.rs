@@ -134,7 +134,7 @@ fn what_is_not_understood_is_reported_and_never_guessed() {
         "u8 x[0x10] u8 y[0x10]; };",
         "u8 x[UNKNOWN]; };",
         "u8 x[-1]; };",
-        "u8 *x; };",
+        "u8 *x[4]; };",
         "u8 x : 3; };",
         "u32 x; };",
         "MACRO(x); };",

@@ -120,3 +120,14 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_padded_layout_stays_a_member_wherever_its_padding_has_room() {
+    let text = "struct mlx5_ifc_odd_bits { u8 x[0x18]; };
+        struct mlx5_ifc_last_bits { u8 y[0x20]; struct mlx5_ifc_odd_bits odd; };
+        struct mlx5_ifc_tight_bits { struct mlx5_ifc_odd_bits odd; u8 z[8]; };";
+    let import = header(text).import(&[]).unwrap();
+    let schema = schema(&import.text);
+    assert_eq!(schema.layout("last").unwrap().field("odd").unwrap().offset, 0x20);
+    assert!(schema.layout("tight").unwrap().field("odd").is_none());
+}

@@ -164,3 +164,40 @@ fn names_that_go_on_in_the_other_base_are_one_finding() {
     ];
     assert_eq!(causes(&members).len(), 1);
 }
+
+#[test]
+fn names_that_go_on_in_the_other_base_are_measured_from_the_decimal_one() {
+    let members = [
+        "a[64]",
+        "reserved_at_64[32]",
+        "reserved_at_96[22]",
+        "inserted[6]",
+        "reserved_at_118[2]",
+        "reserved_at_11a[2]",
+        "reserved_at_128[32]",
+    ];
+    let findings = lint(&members);
+    assert_eq!(causes(&members), [6]);
+    assert!(findings.iter().all(|it| it.2.contains(" 6 bits after its name")), "{findings:?}");
+}
+
+#[test]
+fn a_stale_name_within_a_slip_is_measured_without_the_slip() {
+    let findings =
+        lint(&["a[31]", "reserved_at_20[32]", "reserved_at_42[32]", "reserved_at_60[32]"]);
+    let stale = &findings.iter().find(|finding| finding.0 == 4).unwrap().2;
+    assert!(
+        stale.contains("2 bits before its name says even without the slip on line 3"),
+        "{stale}"
+    );
+}
+
+#[test]
+fn a_pointer_has_the_size_that_c_gives_it_and_is_one_finding() {
+    let members = ["a[32]", "*tail"];
+    let findings = lint(&members);
+    assert!(findings[0].2.starts_with("`a.tail` is a pointer"), "{findings:?}");
+    assert!(findings[1].2.starts_with("`a` is 0x28 bits long"), "{findings:?}");
+    assert_eq!(causes(&members), [3]);
+    assert!(lint(&["a[31]", "*tail"])[0].2.ends_with("adds padding, so `a` is left out"));
+}
