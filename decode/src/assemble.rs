@@ -8,9 +8,11 @@ use mlx5_prm::wqe::Transport;
 
 use crate::completion::Completion;
 use crate::dump::{Content, Dump};
+use crate::echo;
 use crate::error::Result;
 use crate::fields::Notes;
 use crate::found::{Body, Found};
+use crate::health::Health;
 use crate::messages::{Message, ucx};
 use crate::origin::Origin;
 use crate::rows::Row;
@@ -40,6 +42,10 @@ enum Awaits {
     Nothing,
     /// A program's report of the same completion.
     Echo,
+    /// Only remarks on the same completion.
+    Remarks,
+    /// The dump that this record is a remark on.
+    Dump,
     /// UCX's second line.
     Request,
 }
@@ -91,11 +97,23 @@ impl Assembler {
             Message::Header(content) => return self.header(content, place, origin),
             Message::EndOfCommand(slot) => return self.close_command(slot),
             Message::Ucx(codes, request) => return self.ucx(codes, request, place, origin),
+            Message::Echo(completion) if echo::is_remark(&completion, &origin) => {
+                let dumps = self.waiting.iter_mut().rev();
+                let dumps = dumps.filter(|it| matches!(it.awaits, Awaits::Echo | Awaits::Remarks));
+                let mut dumps = dumps.filter_map(|waiting| waiting.record.as_deref_mut());
+                if dumps.any(|dump| echo::add_remark(dump, &completion, &origin, place.line)) {
+                    return;
+                }
+                (Body::Cqe(completion), Awaits::Dump)
+            }
             Message::Echo(completion) => {
                 if let Some(record) =
                     self.claim(Awaits::Echo, &origin, |dumped| dumped.agrees_with(&completion))
                 {
                     record.origin.absorb(origin);
+                    if let Body::Cqe(dumped) = &mut record.body {
+                        dumped.wc_status = dumped.wc_status.or(completion.wc_status);
+                    }
                     return record
                         .notes
                         .push(format!("line {} reports it again", place.line).into());
@@ -103,11 +121,35 @@ impl Assembler {
                 (Body::Cqe(completion), Awaits::Nothing)
             }
             Message::Summary(completion) => (Body::Cqe(completion), Awaits::Nothing),
+            Message::Event(event) => (Body::Event(event), Awaits::Nothing),
+            Message::Health(line) => match self.add_to_report(line, &origin) {
+                Some(line) if !line.is_vague => (Body::Health(line), Awaits::Nothing),
+                _ => return,
+            },
             Message::Timeout(opcode) => (Body::Timeout(opcode), Awaits::Nothing),
             Message::Refusal(refusal) => (Body::Refusal(refusal), Awaits::Nothing),
         };
         let record = Some(Box::new(Found { line: Some(place.line), origin, body, notes }));
         self.waiting.push_back(Waiting { position: place.position, record, awaits });
+    }
+
+    /// Adds `line` to the latest health report of its card, or gives it back.
+    fn add_to_report(&mut self, line: Health, origin: &Origin) -> Option<Health> {
+        let records = self.waiting.iter_mut().rev().filter_map(|it| it.record.as_deref_mut());
+        for Found { body, origin: theirs, .. } in records {
+            let is_same_card = match (&theirs.device, &origin.device) {
+                (Some(theirs), Some(ours)) => theirs == ours,
+                (theirs, _) => theirs.is_none() || !line.is_vague,
+            };
+            if let (Body::Health(report), true) = (body, is_same_card && theirs.may_be(origin)) {
+                let rest = report.add(line);
+                if rest.is_none() {
+                    theirs.absorb(origin.clone());
+                }
+                return rest;
+            }
+        }
+        Some(line)
     }
 
     fn header(&mut self, content: Content, place: Place<'_>, origin: Origin) {
@@ -236,7 +278,7 @@ impl Assembler {
         suits: impl Fn(&Completion) -> bool,
     ) -> Option<&mut Found> {
         let index = self.find(awaits, origin, suits)?;
-        self.waiting[index].awaits = Awaits::Nothing;
+        self.waiting[index].awaits = Awaits::Remarks;
         self.waiting[index].record.as_deref_mut()
     }
 
@@ -254,15 +296,30 @@ impl Assembler {
 
     fn close(&mut self, index: usize) {
         let Open { position, dump, .. } = self.open.remove(index);
-        let (line, at) =
-            (dump.line, self.waiting.partition_point(|other| other.position < position));
-        match dump.finish(self.transport) {
+        let line = dump.line;
+        let mut record = dump.finish(self.transport);
+        if let Some(record) = &mut record {
+            self.take_remarks(record);
+        }
+        let at = self.waiting.partition_point(|other| other.position < position);
+        match record {
             Some(record) => self.waiting[at].record = Some(Box::new(record)),
             None => {
                 self.waiting.remove(at);
                 self.fragment(line);
             }
         }
+    }
+
+    /// Moves into `dump` the remarks on it that came before its last row.
+    fn take_remarks(&mut self, dump: &mut Found) {
+        self.waiting.retain(|waiting| match (waiting.awaits, waiting.record.as_deref()) {
+            (
+                Awaits::Dump,
+                Some(Found { body: Body::Cqe(report), origin, line: Some(line), .. }),
+            ) => !echo::add_remark(dump, report, origin, *line),
+            _ => true,
+        });
     }
 
     /// Hands on the records to which nothing at or after `position` can add.

@@ -9,6 +9,8 @@ use mlx5_prm::{
     DeliveryStatus, Enum,
 };
 
+use crate::errno;
+use crate::failure::{Explanation, Failure, NO_ANSWER};
 use crate::fields::{Fields, Notes, known};
 use crate::rows::ROW_BYTES;
 
@@ -84,9 +86,9 @@ impl Mailbox {
         let output = CommandOut::from_array(self.head);
         (self.heading.is_output && output.status() != CommandStatus::OK).then(|| Refusal {
             opcode: self.heading.opcode,
-            op_mod: None,
             status: Some(output.status()),
             syndrome: Some(output.syndrome()),
+            ..Refusal::default()
         })
     }
 
@@ -155,13 +157,27 @@ pub(crate) struct Refusal {
     pub(crate) op_mod: Option<u16>,
     pub(crate) status: Option<CommandStatus>,
     pub(crate) syndrome: Option<u32>,
+    pub(crate) uid: Option<u64>,
+    pub(crate) errno: Option<u64>,
 }
 
 impl Refusal {
     /// For its meaning and hints only: what the message lacks is 0.
-    pub(crate) fn failure(&self) -> Option<CommandFailure> {
+    pub(crate) fn failure(&self) -> Option<Failure> {
         let opcode = self.opcode.unwrap_or(CommandOpcode::from_raw(0));
-        Some(CommandFailure::new(opcode, 0, self.status?, self.syndrome.unwrap_or(0)))
+        let with = |status| CommandFailure::new(opcode, 0, status, self.syndrome.unwrap_or(0));
+        Some(match (self.status, self.syndrome, self.errno) {
+            (Some(status), ..) => Failure::Command(with(status)),
+            (_, Some(1..), _) | (.., Some(errno::REMOTE_IO)) => {
+                Failure::Refused(with(CommandStatus::BAD_PARAM))
+            }
+            (.., Some(errno::TIMED_OUT)) => Failure::Other(NO_ANSWER),
+            (.., Some(_)) => Failure::Other(Explanation::local(
+                "The kernel failed the command, and gave the program no answer from the firmware.",
+                &["the kernel's log may have the status and the syndrome"],
+            )),
+            _ => return None,
+        })
     }
 
     pub(crate) fn fields(&self) -> Fields {
@@ -170,6 +186,8 @@ impl Refusal {
             ("op_mod", self.op_mod.map(u64::from)),
             ("status", self.status.map(Enum::to_u64)),
             ("syndrome", self.syndrome.map(u64::from)),
+            ("uid", self.uid),
+            ("errno", self.errno),
         ])
     }
 }
@@ -187,6 +205,14 @@ impl Display for Refusal {
         if let Some(status) = self.status {
             write!(f, " with status {status}")?;
         }
-        self.syndrome.map_or(Ok(()), |syndrome| write!(f, ", syndrome {syndrome:#x}"))
+        if let Some(syndrome) = self.syndrome {
+            write!(f, ", syndrome {syndrome:#x}")?;
+        }
+        // The kernel derives its errno from the status, so beside that it says nothing new.
+        match self.errno.filter(|_| self.status.is_none()).map(|it| (it, errno::constant(it))) {
+            Some((_, Some(constant))) => write!(f, ", {constant}"),
+            Some((number, None)) => write!(f, ", errno {number}"),
+            None => Ok(()),
+        }
     }
 }

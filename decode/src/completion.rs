@@ -8,6 +8,7 @@ use mlx5_prm::{Cqe64, CqeFormat, CqeOpcode, CqeSyndrome, Enum, ErrCqe, WqeOpcode
 
 use crate::fields::{Fields, Notes, known};
 use crate::rows::ROW_BYTES;
+use crate::status;
 
 pub(crate) type CqeBytes = [u8; Cqe64::BYTES];
 
@@ -69,16 +70,23 @@ impl Completion {
 
     /// An error as verbs reports it.
     pub(crate) fn from_verbs(status: u64, vendor: Option<u64>) -> Self {
-        let failure = syndrome_of(status).map(|syndrome| failure(syndrome, vendor));
+        let failure = status::find(status).and_then(|status| status.syndrome);
+        let failure = failure.map(|syndrome| self::failure(syndrome, vendor));
         let more = known([("vendor_err_synd", vendor.filter(|_| failure.is_none()))]);
         Self { failure, wc_status: Some(status), more, ..Self::default() }
     }
 
     pub(crate) fn set_hardware_syndrome(&mut self, kind: u64, code: u64) {
-        if let (Some(failure), Ok(code)) = (&mut self.failure, code.try_into()) {
-            *failure = failure.with_hardware_syndrome(code);
+        if self.set_hardware_code(code) {
             self.more.push(("hw_synd_type", kind));
         }
+    }
+
+    /// False if this is no error, or the code is too large to be a CQE's.
+    pub(crate) fn set_hardware_code(&mut self, code: u64) -> bool {
+        let (Some(failure), Ok(code)) = (&mut self.failure, code.try_into()) else { return false };
+        *failure = failure.with_hardware_syndrome(code);
+        true
     }
 
     pub(crate) fn is_flush(&self) -> bool {
@@ -115,26 +123,6 @@ fn failure(syndrome: CqeSyndrome, vendor: Option<u64>) -> CompletionFailure {
     vendor
         .and_then(|code| code.try_into().ok())
         .map_or(failure, |code| failure.with_vendor_syndrome(code))
-}
-
-/// Undoes `mlx5_handle_error_cqe`, which is the same in libmlx5 and the kernel.
-fn syndrome_of(wc_status: u64) -> Option<CqeSyndrome> {
-    Some(match wc_status {
-        1 => CqeSyndrome::LOCAL_LENGTH_ERR,
-        2 => CqeSyndrome::LOCAL_QP_OP_ERR,
-        4 => CqeSyndrome::LOCAL_PROT_ERR,
-        5 => CqeSyndrome::WR_FLUSH_ERR,
-        6 => CqeSyndrome::MW_BIND_ERR,
-        7 => CqeSyndrome::BAD_RESP_ERR,
-        8 => CqeSyndrome::LOCAL_ACCESS_ERR,
-        9 => CqeSyndrome::REMOTE_INVAL_REQ_ERR,
-        10 => CqeSyndrome::REMOTE_ACCESS_ERR,
-        11 => CqeSyndrome::REMOTE_OP_ERR,
-        12 => CqeSyndrome::TRANSPORT_RETRY_EXC_ERR,
-        13 => CqeSyndrome::RNR_RETRY_EXC_ERR,
-        16 => CqeSyndrome::REMOTE_ABORTED_ERR,
-        _ => return None,
-    })
 }
 
 /// A CQE that ends in `row`, which holds all of an error's codes.

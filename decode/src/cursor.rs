@@ -43,10 +43,64 @@ impl<'a> Cursor<'a> {
         ascii(&self.text[start..self.at])
     }
 
+    /// Moves past `words`, if they stand here whole. Between them may be spaces, `_`, `-`, `.`, `>`
+    /// or nothing, so that one spelling serves for `vendor err`, `vendor_err` and `vendorErr`.
+    #[inline]
+    pub(crate) fn eat_words(&mut self, words: &str) -> bool {
+        let first = words.as_bytes()[0];
+        self.peek().is_some_and(|byte| byte.eq_ignore_ascii_case(&first))
+            && self.end_of_name(words).map(|end| self.at = end).is_some()
+    }
+
+    fn end_of_name(mut self, words: &str) -> Option<usize> {
+        for expected in words.bytes() {
+            if matches!(expected, b' ' | b'~') {
+                self.skip(b" \n_-.>");
+                continue;
+            }
+            self.at += usize::from(self.peek() == Some(b'\n'));
+            self.peek().filter(|byte| byte.eq_ignore_ascii_case(&expected))?;
+            self.at += 1;
+        }
+        self.peek().is_none_or(|byte| !byte.is_ascii_alphabetic()).then_some(self.at)
+    }
+
+    /// Whether the last words before here end in `words`.
+    pub(crate) fn follows(&self, words: &str) -> bool {
+        let before = self.before();
+        let gap = before.iter().rev().take_while(|byte| b" \n_-.".contains(byte)).count();
+        let before = &before[..before.len() - gap];
+        let start = before.len().saturating_sub(words.len());
+        before[start..].eq_ignore_ascii_case(words.as_bytes())
+    }
+
+    /// What stands between here and the next blank.
+    pub(crate) fn token(&self) -> &'a [u8] {
+        let is_part = |byte: &&u8| !matches!(byte, b' ' | b'\n');
+        &self.rest()[..self.rest().iter().take(SKIP).take_while(is_part).count()]
+    }
+
+    /// The same place, in a text that ends with this line.
+    pub(crate) fn in_line(self) -> Self {
+        let near = &self.rest()[..self.rest().len().min(8 * SKIP)];
+        let length = memchr::memchr(b'\n', near).map_or(near.len(), |end| end + 1);
+        Self { text: &self.text[..self.at + length], ..self }
+    }
+
+    /// Moves past any of `bytes`.
+    pub(crate) fn skip(&mut self, bytes: &[u8]) {
+        self.at += self.rest().iter().take(SKIP).take_while(|byte| bytes.contains(byte)).count();
+    }
+
     pub(crate) fn skip_blanks(&mut self) {
         while matches!(self.peek(), Some(b' ' | b'\n')) {
             self.at += 1;
         }
+    }
+
+    pub(crate) fn past_blanks(mut self) -> Self {
+        self.skip_blanks();
+        self
     }
 
     pub(crate) fn peek(&self) -> Option<u8> {
@@ -133,7 +187,7 @@ impl<'a> Cursor<'a> {
             [b' ', next, ..] => next.is_ascii_alphabetic() || *next == b'(',
             // `/dev/kmsg` starts a line with numbers and commas.
             [b',', next, ..] => !next.is_ascii_digit(),
-            [next, ..] => b",)\n".contains(next),
+            [next, ..] => b",)]\n".contains(next),
             [] => false,
         };
         digits < 8 && is_followed
@@ -157,7 +211,8 @@ impl<'a> Cursor<'a> {
         value.filter(|_| join == is_broken).map(|value| (value, self))
     }
 
-    fn skip_filler(&mut self) {
+    /// Moves past what a template ignores.
+    pub(crate) fn skip_filler(&mut self) {
         loop {
             self.at += match self.rest() {
                 // Quoted-printable's `=`, unless the two digits start a whole dword.

@@ -3,13 +3,15 @@
 use std::fmt::{self, Display, Formatter};
 
 use mlx5_codegen::{Schema, Value};
-use mlx5_prm::explain::{CommandFailure, CompletionFailure, Machine};
 use mlx5_prm::{CommandOpcode, Enum};
 
 use crate::command::{Mailbox, Refusal};
 use crate::completion::Completion;
 use crate::error::{Error, Result};
+use crate::event::Event;
+use crate::failure::{Failure, NO_ANSWER};
 use crate::fields::{Fields, Notes};
+use crate::health::Health;
 use crate::origin::Origin;
 use crate::wqe::Wqe;
 
@@ -30,40 +32,12 @@ pub(crate) enum Body {
     Refusal(Refusal),
     /// A command that the firmware did not answer.
     Timeout(CommandOpcode),
+    Event(Event),
+    Health(Health),
     /// Bytes to be read through the layout of this name.
     Layout(String, Vec<u8>),
     /// The header of this kind of dump, with too few rows to read.
     Incomplete(&'static str),
-}
-
-/// An error that the library can explain.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Failure {
-    Completion(CompletionFailure),
-    Command(CommandFailure),
-}
-
-impl Failure {
-    pub(crate) fn meaning(&self) -> &'static str {
-        match self {
-            Self::Completion(failure) => failure.meaning(),
-            Self::Command(failure) => failure.meaning(),
-        }
-    }
-
-    pub(crate) fn machine(&self) -> Machine {
-        match self {
-            Self::Completion(failure) => failure.machine(),
-            Self::Command(_) => Machine::Local,
-        }
-    }
-
-    pub(crate) fn hints(&self) -> Vec<&'static str> {
-        match self {
-            Self::Completion(failure) => failure.hints().collect(),
-            Self::Command(failure) => failure.hints().collect(),
-        }
-    }
 }
 
 impl Body {
@@ -74,6 +48,8 @@ impl Body {
             Self::Mailbox(_) => "command",
             Self::Refusal(_) => "command_failure",
             Self::Timeout(_) => "command_timeout",
+            Self::Event(_) => "event",
+            Self::Health(_) => "health",
             Self::Layout(..) => "layout",
             Self::Incomplete(_) => "incomplete",
         }
@@ -86,6 +62,8 @@ impl Body {
             Self::Mailbox(mailbox) => mailbox.fields(),
             Self::Refusal(refusal) => refusal.fields(),
             Self::Timeout(opcode) => vec![("opcode", opcode.to_u64())],
+            Self::Event(event) => event.fields(),
+            Self::Health(health) => health.fields.clone(),
             Self::Layout(..) | Self::Incomplete(_) => Fields::new(),
         }
     }
@@ -163,8 +141,11 @@ impl Body {
     pub(crate) fn failure(&self) -> Option<Failure> {
         match self {
             Self::Cqe(completion) => completion.failure.map(Failure::Completion),
-            Self::Mailbox(mailbox) => mailbox.refusal()?.failure().map(Failure::Command),
-            Self::Refusal(refusal) => refusal.failure().map(Failure::Command),
+            Self::Mailbox(mailbox) => mailbox.refusal()?.failure(),
+            Self::Refusal(refusal) => refusal.failure(),
+            Self::Timeout(_) => Some(Failure::Other(NO_ANSWER)),
+            Self::Event(event) => event.failure(),
+            Self::Health(health) => Some(health.failure()),
             _ => None,
         }
     }
@@ -179,6 +160,8 @@ impl Display for Body {
             Self::Mailbox(mailbox) => mailbox.fmt(f),
             Self::Refusal(refusal) => refusal.fmt(f),
             Self::Timeout(opcode) => write!(f, "command {opcode} got no answer in time"),
+            Self::Event(event) => event.fmt(f),
+            Self::Health(health) => health.fmt(f),
             Self::Layout(name, bytes) => write!(f, "{name}, {} bytes", bytes.len()),
             Self::Incomplete(what) => write!(f, "{what} whose rows are missing or damaged"),
         }

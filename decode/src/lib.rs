@@ -1,4 +1,4 @@
-//! Finds and explains the CQEs, WQEs and firmware commands in a log of ConnectX cards.
+//! Finds and explains the completions, WQEs, events and firmware commands in a log of ConnectX cards.
 //!
 //! A log may be as people paste it: wrapped, quoted, coloured, or mixed with other output. One of
 //! any length streams in bounded memory.
@@ -22,7 +22,8 @@
 #![forbid(unsafe_code)]
 
 // `text` cleans lines, `scan` finds `rows` and `messages` in them, and `assemble` joins these into
-// what is `found`. The caller gets that as a `record`, or `report` prints it.
+// what is `found`. Most messages of programs are read as a `sentence`. The caller gets what is found
+// as a `record`, or `report` prints it.
 mod assemble;
 mod bare;
 mod command;
@@ -30,15 +31,22 @@ mod completion;
 mod cursor;
 mod decoder;
 mod dump;
+mod echo;
+mod errno;
 mod error;
+mod event;
+mod failure;
 mod fields;
 mod found;
+mod health;
 mod messages;
 mod origin;
 mod record;
 mod report;
 mod rows;
 mod scan;
+mod sentence;
+mod status;
 mod text;
 mod wqe;
 

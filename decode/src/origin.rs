@@ -45,10 +45,15 @@ impl Origin {
 
     /// Whether nothing shows the two to be different processes.
     pub(crate) fn may_be(&self, other: &Self) -> bool {
+        self.may_share_host(other)
+            && self.pid.zip(other.pid).is_none_or(|(ours, theirs)| ours == theirs)
+    }
+
+    /// Whether nothing shows the two to be on different machines.
+    pub(crate) fn may_share_host(&self, other: &Self) -> bool {
         // One message may give the domain and another not.
         let names = [self, other].map(|origin| origin.host.as_ref()?.split('.').next());
         names[0].zip(names[1]).is_none_or(|(ours, theirs)| ours.eq_ignore_ascii_case(theirs))
-            && self.pid.zip(other.pid).is_none_or(|(ours, theirs)| ours == theirs)
     }
 
     /// Takes from `other` what `self` lacks.
@@ -61,10 +66,10 @@ impl Origin {
 }
 
 /// UCX prints `[host:pid:thread]` and NCCL `host:pid:thread`, perhaps glued to a launcher's tag.
-fn process(word: &str) -> Option<(&str, u32)> {
+pub(crate) fn process(word: &str) -> Option<(&str, u32)> {
     let word = word.trim_end_matches(']');
     let word =
-        &word[word.bytes().rposition(|byte| b"[]>".contains(&byte)).map_or(0, |at| at + 1)..];
+        &word[word.bytes().rposition(|byte| b"[]>`\"".contains(&byte)).map_or(0, |at| at + 1)..];
     let (host, numbers) = word.trim_start_matches(':').split_once(':')?;
     let (pid, thread) = numbers.split_once(':')?;
     // A time of day also has this shape, and in ISO form a letter before it.
@@ -79,7 +84,7 @@ fn is_port(text: &str) -> bool {
     text.split('/').next().is_some_and(|number| number.parse::<u8>().is_ok())
 }
 
-fn is_host(name: &str) -> bool {
+pub(crate) fn is_host(name: &str) -> bool {
     name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte))
         && name.bytes().any(|byte| byte.is_ascii_alphabetic())
 }

@@ -10,7 +10,7 @@ use crate::assemble::Place;
 use crate::cursor::{Cursor, LOOK_BEHIND};
 use crate::error::Result;
 use crate::fields::Notes;
-use crate::messages::{self, MESSAGES, Memory, Message, Reading};
+use crate::messages::{self, Memory, Message, Reader, Reading};
 use crate::origin::Origin;
 use crate::rows::{Grouping, Row};
 use crate::text::Lines;
@@ -33,13 +33,14 @@ pub(crate) enum Event {
 /// Finds the events of logs.
 #[derive(Debug)]
 pub(crate) struct Scanner {
-    /// A pattern for each of `GROUPINGS`, then for each of `MESSAGES`.
+    /// A pattern for each of `GROUPINGS`, then for each of `readers`.
     starts: Regex,
+    readers: Vec<Reader>,
 }
 
 impl Scanner {
     pub(crate) fn new() -> Self {
-        let phrases = MESSAGES.iter().map(|(phrase, _)| messages::pattern(phrase));
+        let (phrases, readers): (Vec<_>, Vec<_>) = messages::all().unzip();
         let patterns: Vec<_> =
             GROUPINGS.map(Grouping::pattern).into_iter().chain(phrases).collect();
         let starts = Regex::builder()
@@ -52,7 +53,7 @@ impl Scanner {
             )
             .build_many(&patterns)
             .expect("the patterns are fixed, and valid");
-        Self { starts }
+        Self { starts, readers }
     }
 
     /// Gives each event to `take`, in order. Those before a fault in the input are all given.
@@ -66,6 +67,8 @@ impl Scanner {
         let mut text = Vec::new();
         // `text` is searched from `at`. It starts at `dropped`, and `text[counted]` is in `line`.
         let (mut at, mut dropped, mut counted, mut line) = (0, 0, 0, 1);
+        // Where the latest event ended.
+        let mut floor = 0;
         loop {
             let mut has_more = Ok(true);
             while text.len() < at + WINDOW && matches!(has_more, Ok(true)) {
@@ -76,9 +79,11 @@ impl Scanner {
                 && found.start() < limit
             {
                 let (start, end) = (Cursor { text: &text, at: found.start() }, found.end());
-                let (event, next) = read(found.pattern().as_usize(), start, end, &mut memory);
+                let (event, next) =
+                    self.read(found.pattern().as_usize(), start, end, floor, &mut memory);
                 at = next;
                 let Some(event) = event else { continue };
+                floor = next;
                 line += line_breaks(&text[counted..start.at]);
                 counted = start.at;
                 take(
@@ -94,34 +99,36 @@ impl Scanner {
             let done = at.saturating_sub(LOOK_BEHIND);
             text.drain(..done);
             (at, dropped) = (at - done, dropped + done as u64);
-            counted = at;
+            (counted, floor) = (at, floor.saturating_sub(done));
         }
+    }
+
+    /// Reads what `pattern` matched from `start` to `end`. Also gives the place to search on from.
+    fn read(
+        &self,
+        pattern: usize,
+        start: Cursor<'_>,
+        end: usize,
+        floor: usize,
+        memory: &mut Memory,
+    ) -> (Option<Event>, usize) {
+        if let Some(&grouping) = GROUPINGS.get(pattern) {
+            let mut cursor = start;
+            let event = Row::read(&mut cursor, grouping).map_or(Event::Fragment, Event::Row);
+            return (Some(event), cursor.at.max(start.at + 1));
+        }
+        let (text, origin, notes) = (Cursor { at: end, ..start }, Origin::default(), Notes::new());
+        let mut reading = Reading { start, text, floor, memory, origin, notes };
+        let message = self.readers[pattern - GROUPINGS.len()].read(&mut reading);
+        let Reading { text, mut origin, notes, .. } = reading;
+        let event = message.map(|message| {
+            origin.absorb(Origin::of(start.prefix()));
+            Event::Message(message, origin, notes)
+        });
+        (event, text.at.max(start.at + 1))
     }
 }
 
 fn line_breaks(text: &[u8]) -> u64 {
     memchr::memchr_iter(b'\n', text).count() as u64
-}
-
-/// Reads what `pattern` matched from `start` to `end`. Also gives the place to search on from.
-fn read(
-    pattern: usize,
-    start: Cursor<'_>,
-    end: usize,
-    memory: &mut Memory,
-) -> (Option<Event>, usize) {
-    if let Some(&grouping) = GROUPINGS.get(pattern) {
-        let mut cursor = start;
-        let event = Row::read(&mut cursor, grouping).map_or(Event::Fragment, Event::Row);
-        return (Some(event), cursor.at.max(start.at + 1));
-    }
-    let (text, origin, notes) = (Cursor { at: end, ..start }, Origin::default(), Notes::new());
-    let mut reading = Reading { start, text, memory, origin, notes };
-    let message = MESSAGES[pattern - GROUPINGS.len()].1(&mut reading);
-    let Reading { text, mut origin, notes, .. } = reading;
-    let event = message.map(|message| {
-        origin.absorb(Origin::of(start.prefix()));
-        Event::Message(message, origin, notes)
-    });
-    (event, text.at.max(start.at + 1))
 }

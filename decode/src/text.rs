@@ -89,6 +89,9 @@ impl<R: Read> Lines<R> {
             true => text.extend_from_slice(line),
             false => append_cleaned(line, text),
         }
+        if has_link(&text[start..]) {
+            unlink(text, start);
+        }
         let margin = margin(&text[start..]);
         if margin > 0 {
             text.drain(start..start + margin);
@@ -116,6 +119,10 @@ fn append_cleaned(mut line: &[u8], text: &mut Vec<u8>) {
             [b'\\', b'n' | b'r' | b't', rest @ ..] | [b'#', b'0', b'1', b'2', rest @ ..] => {
                 (Some(b' '), rest)
             }
+            // Markdown's escapes, and a quote within JSON.
+            [b'\\', byte @ (b'_' | b'[' | b']' | b'<' | b'>' | b'*' | b'"'), rest @ ..] => {
+                (Some(*byte), rest)
+            }
             [b'&', rest @ ..] => ENTITIES
                 .iter()
                 .find_map(|(name, byte)| Some((Some(*byte), rest.strip_prefix(name.as_bytes())?)))
@@ -128,6 +135,26 @@ fn append_cleaned(mut line: &[u8], text: &mut Vec<u8>) {
         text.extend(replacement);
         line = rest;
     }
+}
+
+fn has_link(line: &[u8]) -> bool {
+    memchr::memchr_iter(b'(', line).any(|at| line[..at].ends_with(b"]"))
+}
+
+/// Mail and chat programs turn whatever looks like a host into `[host](http://host/)`. This undoes
+/// that in the line that starts at `start`.
+fn unlink(text: &mut Vec<u8>, start: usize) {
+    let line = text.split_off(start);
+    let mut rest = &line[..];
+    while let Some(middle) = memchr::memmem::find(rest, b"](http")
+        && let Some(open) = memchr::memrchr(b'[', &rest[..middle])
+        && let Some(close) = memchr::memchr(b')', &rest[middle..])
+    {
+        text.extend_from_slice(&rest[..open]);
+        text.extend_from_slice(&rest[open + 1..middle]);
+        rest = &rest[middle + close + 1..];
+    }
+    text.extend_from_slice(rest);
 }
 
 /// The length of the mail quoting or comment marks that start a line, up to the last mark and one

@@ -1,6 +1,9 @@
 //! The messages that drivers and programs print, each known by a phrase.
 
+mod devx;
+mod kernel;
 pub(crate) mod ucx;
+mod verbs;
 
 use mlx5_prm::wqe::Transport;
 use mlx5_prm::{CommandOpcode, CommandStatus, Cqe64, Cqe128, CqeOpcode, Enum, WqeOpcode, u4, u24};
@@ -9,9 +12,12 @@ use crate::command::{Heading, Refusal};
 use crate::completion::Completion;
 use crate::cursor::{Cursor, ascii};
 use crate::dump::{Content, CqeHeader};
+use crate::event::Event;
 use crate::fields::Notes;
+use crate::health::Health;
 use crate::origin::{Origin, ends_with, starts_with};
 use crate::rows::slot;
+use crate::sentence::{GOT_COMPLETION, LEADS, Lead, Sentence, Topic};
 use crate::wqe::Queue;
 
 pub(crate) enum Message {
@@ -27,6 +33,9 @@ pub(crate) enum Message {
     Ucx(Option<Completion>, Option<ucx::Request>),
     Refusal(Refusal),
     Timeout(CommandOpcode),
+    Event(Event),
+    /// One line of a health report.
+    Health(Health),
 }
 
 /// What one message says about a later one.
@@ -42,19 +51,54 @@ pub(crate) struct Reading<'a> {
     pub(crate) start: Cursor<'a>,
     /// What follows it.
     pub(crate) text: Cursor<'a>,
+    /// Where the message before this one ended.
+    pub(crate) floor: usize,
     pub(crate) memory: &'a mut Memory,
     /// What the message itself says of its source.
     pub(crate) origin: Origin,
     pub(crate) notes: Notes,
 }
 
-type Reader = fn(&mut Reading<'_>) -> Option<Message>;
+type ReadFn = fn(&mut Reading<'_>) -> Option<Message>;
 
-/// Each phrase, with the reader of what follows it. In a phrase, `%x` is a number with `0x`.
-pub(crate) const MESSAGES: &[(&str, Reader)] = &[
+/// How what follows a phrase is read.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Reader {
+    Own(ReadFn),
+    /// As a sentence with this lead.
+    Led(&'static Lead),
+}
+
+impl Reader {
+    pub(crate) fn read(self, r: &mut Reading<'_>) -> Option<Message> {
+        match self {
+            Self::Own(read) => read(r),
+            Self::Led(Lead { topic: Topic::Command, .. }) => devx::failure(r),
+            Self::Led(lead) => verbs::led(r, lead),
+        }
+    }
+}
+
+/// A regular expression for each phrase, and its reader. Of two that start alike, the first counts.
+pub(crate) fn all() -> impl Iterator<Item = (String, Reader)> {
+    let any = |phrases: &[&str]| Vec::from_iter(phrases.iter().map(|it| pattern(it))).join("|");
+    let own = MESSAGES.iter().map(|&(phrase, read)| (pattern(phrase), Reader::Own(read)));
+    let led = LEADS.iter().map(|lead| (pattern(lead.phrase), Reader::Led(lead)));
+    own.chain(led).chain([
+        (any(&verbs::telling_words()), Reader::Own(verbs::named)),
+        (any(&["vendor~err", "vendor~code", "vend~err"]), Reader::Own(verbs::with_vendor_syndrome)),
+        (any(&kernel::HEALTH_PHRASES), Reader::Own(kernel::health)),
+    ])
+}
+
+/// The messages of a fixed form. In a phrase, `%x` is a number with `0x` and `%d` a decimal one.
+const MESSAGES: &[(&str, ReadFn)] = &[
     ("got completion", got_completion),
     ("dump error cqe", |_| error_header(None)),
-    ("wc error:", |r| error_header(Some(Completion::from_verbs(r.text.number("%d")?, None)))),
+    ("wc error:", kernel_status),
+    ("ibdevx completion with error", nvshmem),
+    ("cq error on cqn", kernel::cq_error),
+    ("qp %d error:", kernel::qp_error),
     ("error cqe on cqn", ethernet_header),
     ("requestor error cqe on cqn", |r| kernel_side(r, CqeOpcode::REQ_ERR)),
     ("responder error cqe on cqn", |r| kernel_side(r, CqeOpcode::RESP_ERR)),
@@ -71,25 +115,50 @@ pub(crate) const MESSAGES: &[(&str, Reader)] = &[
     ("failed, status", failed_status),
     ("(%x) timeout", command_timeout),
     ("(%x) async, timeout", command_timeout),
-    ("mlx5dv_devx_", ucx::devx_failure),
+    ("(%x) canceled on", command_timeout),
     ("(synd %x", ucx::codes),
     ("qp %x wqe[", ucx::request),
     ("code: ", machine_code),
 ];
 
 /// A regular expression for `phrase`, with a line break allowed anywhere in it.
-pub(crate) fn pattern(phrase: &str) -> String {
+fn pattern(phrase: &str) -> String {
     let piece = |c: char| match c {
         '%' => r"0\n?x[0-9a-f\n]{1,9}".into(),
+        '#' => r"[0-9][0-9\n]{0,10}".into(),
+        '~' => r"[ _.>\n-]{0,2}".into(),
         ',' => ",?".into(),
         ' ' => r"[ \n]{0,24}".into(),
         _ => format!(r"\x{:02x}", u32::from(c)),
     };
-    phrase.replace("%x", "%").chars().map(piece).collect::<Vec<String>>().join(r"\n?")
+    phrase
+        .replace("%d", "#")
+        .replace("%x", "%")
+        .chars()
+        .map(piece)
+        .collect::<Vec<String>>()
+        .join(r"\n?")
 }
 
 fn error_header(stated: Option<Completion>) -> Option<Message> {
     Some(Message::Header(Content::Cqe(CqeHeader::error(stated))))
+}
+
+/// The line that the kernel prints ahead of a CQE, with the status as a number and in words.
+fn kernel_status(r: &mut Reading<'_>) -> Option<Message> {
+    let status = r.text.number("%d")?;
+    if r.text.eat("message:") {
+        r.text.skip_blanks();
+        r.text.at = Sentence::first(r.text, Topic::Completion).map_or(r.text.at, |it| it.end);
+    }
+    error_header(Some(Completion::from_verbs(status, None)))
+}
+
+fn nvshmem(r: &mut Reading<'_>) -> Option<Message> {
+    let [hardware, vendor, syndrome] = r.text.scan(". hws: %x ves: %x, syn: %x")?;
+    let mut completion = Completion::failed(syndrome, Some(vendor))?;
+    completion.set_hardware_code(hardware);
+    Some(Message::Summary(completion))
 }
 
 fn send_header(r: &mut Reading<'_>) -> Option<Message> {
@@ -104,6 +173,11 @@ fn send_header(r: &mut Reading<'_>) -> Option<Message> {
 /// libmlx5, NCCL and GPUNetIO begin alike.
 fn got_completion(r: &mut Reading<'_>) -> Option<Message> {
     if r.text.eat("with error:") {
+        // Other programs go on to give the status.
+        let sentence = Sentence::read(r.text.in_line(), Topic::Completion);
+        if sentence.named_status.is_some() && !r.start.prefix().contains("mlx5:") {
+            return verbs::led(r, &GOT_COMPLETION);
+        }
         let mut words = ascii(r.start.before()).split_ascii_whitespace().rev();
         let host = words.next().and_then(|word| word.strip_suffix(':'));
         if words.next().is_some_and(|word| ends_with(word, "mlx5:")) {
@@ -111,25 +185,7 @@ fn got_completion(r: &mut Reading<'_>) -> Option<Message> {
         }
         return error_header(None);
     }
-    if r.text.eat("with err:") { gpunetio(r) } else { nccl(r) }
-}
-
-/// NCCL also prints an opcode and a length, which verbs leaves undefined after an error.
-fn nccl(r: &mut Reading<'_>) -> Option<Message> {
-    if r.text.eat("from peer") && !{ r.text }.eat("with") {
-        r.origin.peer = Some(r.text.word(b".:%-_").into());
-    }
-    r.text.eat("*with").then_some(())?;
-    let status = ["error %d", "status=%d", "status=*(%d)"];
-    let status = status.iter().find_map(|template| r.text.number(template))?;
-    let vendor =
-        r.text.eat("*vendor").then(|| r.text.number("err %d").or_else(|| r.text.number("_err=%d")));
-    let line = r.text.rest().iter().take(256).take_while(|&&byte| byte != b'\n').count();
-    let mut words = ascii(&r.text.rest()[..line]).split_ascii_whitespace();
-    if words.any(|word| word.eq_ignore_ascii_case("hca")) {
-        r.origin.device = words.next().map(Into::into);
-    }
-    Some(Message::Echo(Completion::from_verbs(status, vendor.flatten())))
+    if r.text.eat("with err:") { gpunetio(r) } else { verbs::led(r, &GOT_COMPLETION) }
 }
 
 fn gpunetio(r: &mut Reading<'_>) -> Option<Message> {
@@ -241,8 +297,11 @@ fn command_header(r: &mut Reading<'_>) -> Option<Message> {
 
 fn command_failure(r: &mut Reading<'_>) -> Option<Message> {
     r.text = r.start;
-    let [opcode, op_mod] = r.text.scan("(%x) op_mod(%x) failed")?;
+    let [opcode, op_mod] = r.text.scan("(%x) op_mod(%x)")?;
+    let uid = r.text.number("uid(%d)");
+    r.text.eat("*failed").then_some(())?;
     let mut refusal = r.text.eat("status").then(|| refusal(r)).flatten().unwrap_or_default();
+    refusal.uid = uid;
     refusal.opcode = Some(CommandOpcode::from_raw(opcode.try_into().ok()?));
     refusal.op_mod = Some(op_mod.try_into().ok()?);
     Some(Message::Refusal(refusal))
@@ -250,7 +309,8 @@ fn command_failure(r: &mut Reading<'_>) -> Option<Message> {
 
 fn command_timeout(r: &mut Reading<'_>) -> Option<Message> {
     let opcode = CommandOpcode::from_raw({ r.start }.number("(%x)")?.try_into().ok()?);
-    r.text.eat(". will cause a leak").then_some(Message::Timeout(opcode))
+    let endings = [". will cause a leak", "while waiting for command", "out of queue timeout"];
+    endings.iter().any(|ending| r.text.eat(ending)).then_some(Message::Timeout(opcode))
 }
 
 /// What follows "failed, status".
@@ -258,25 +318,21 @@ fn refusal(r: &mut Reading<'_>) -> Option<Refusal> {
     let status = CommandStatus::from_raw(r.text.number("*(%x)")?.try_into().ok()?);
     let syndrome = r.text.number("syndrome (%x)").or_else(|| r.text.number("syndrome 0x%x"));
     let syndrome = syndrome.and_then(|syndrome| syndrome.try_into().ok());
-    Some(Refusal { status: Some(status), syndrome, ..Refusal::default() })
+    let errno = r.text.number("err(-%d)");
+    Some(Refusal { status: Some(status), syndrome, errno, ..Refusal::default() })
 }
 
-/// perftest, or a command's failure without its opcode.
+/// A command's failure without its opcode, or a completion's as perftest and others report it.
 fn failed_status(r: &mut Reading<'_>) -> Option<Message> {
-    let status = ["%d: wr_id", "-*(%d): wr_id"].iter().find_map(|template| r.text.number(template));
-    if let Some(status) = status {
-        let vendor = r.text.scan("%d syndrom %x").map(|[_, vendor]| vendor);
-        // `wr_id` is printed as a signed number.
-        let vendor = vendor.or_else(|| r.text.scan("-%d syndrom %x").map(|[_, vendor]| vendor));
-        return Some(Message::Echo(Completion::from_verbs(status, vendor)));
-    }
     // Many programs print these two words; only the syndrome shows that mlx5 did.
     let text = r.text;
-    let refusal = refusal(r).filter(|refusal| refusal.syndrome.is_some());
-    if refusal.is_none() {
-        r.text = text;
+    if let Some(refusal) = refusal(r).filter(|refusal| refusal.syndrome.is_some())
+        && Sentence::read(r.start, Topic::Completion).named_status.is_none_or(|(_, vague)| vague)
+    {
+        return Some(Message::Refusal(refusal));
     }
-    refusal.map(Message::Refusal)
+    r.text = text;
+    verbs::led(r, &Lead { phrase: "failed, status", topic: Topic::Completion, is_sure: false })
 }
 
 /// The instructions in a kernel backtrace look like rows, and may fall in the middle of a dump.

@@ -1,9 +1,8 @@
 //! UCX's reports. An error completion has a line with the codes, then one with the WQE.
 
-use mlx5_prm::{CommandOpcode, CqeOpcode, Enum, WqeOpcode};
+use mlx5_prm::{CqeOpcode, Enum, WqeOpcode};
 
 use super::{Message, Reading};
-use crate::command::Refusal;
 use crate::completion::Completion;
 use crate::cursor::{Cursor, ascii};
 use crate::fields::Fields;
@@ -132,6 +131,10 @@ fn scan_codes(text: &mut Cursor<'_>) -> Option<Completion> {
     if let Some([kind, code]) = text.scan("hw_synd %d/%d)") {
         completion.set_hardware_syndrome(kind, code);
     }
+    // SPDK's copy of this message gives the hardware syndrome without its type.
+    if let Some(code) = text.number("hw 0x%x)") {
+        completion.set_hardware_code(code);
+    }
     text.eat(")");
     Some(completion)
 }
@@ -152,29 +155,4 @@ pub(crate) fn request(r: &mut Reading<'_>) -> Option<Message> {
         codes = scan_codes(&mut r.text);
     }
     Some(Message::Ucx(codes, Some(Request::read(qpn, index, &mut r.text))))
-}
-
-/// A DEVX call gives a syndrome but no status, and names its command in several ways.
-pub(crate) fn devx_failure(r: &mut Reading<'_>) -> Option<Message> {
-    let mut text = r.text;
-    let verb = if text.eat("obj_create(") { "create_" } else { text.eat("*(").then_some("")? };
-    let mut argument = text;
-    text.eat("*) failed").then_some(())?;
-    if text.eat("on") {
-        r.origin.device = Some(text.word(b"_").into());
-    }
-    let syndrome = text.number("syndrome %x")?.try_into().ok()?;
-    r.text = text;
-    argument.eat("opcode");
-    let opcode = argument.number("%x)").or_else(|| {
-        let name = verb.to_owned() + argument.word(b"_");
-        let mut known = CommandOpcode::INFO.variants().iter();
-        known.find(|variant| variant.name().eq_ignore_ascii_case(&name)).map(|it| it.value())
-    });
-    if syndrome == 0 {
-        r.notes
-            .push("a syndrome of 0 suggests that the kernel refused it, not the firmware".into());
-    }
-    let opcode = opcode.and_then(|opcode| opcode.try_into().ok()).map(CommandOpcode::from_raw);
-    Some(Message::Refusal(Refusal { opcode, syndrome: Some(syndrome), ..Refusal::default() }))
 }

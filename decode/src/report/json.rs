@@ -7,8 +7,9 @@ use mlx5_prm::explain::Machine;
 use serde::{Serialize, Serializer};
 
 use super::Tally;
+use crate::failure::Failure;
 use crate::fields::Fields;
-use crate::found::{Body, Failure, Found};
+use crate::found::{Body, Found};
 
 #[derive(Serialize)]
 struct Json<'a> {

@@ -9,8 +9,9 @@ use mlx5_codegen::Schema;
 use mlx5_prm::explain::Machine;
 
 use crate::error::{Error, Result};
+use crate::failure::Failure;
 use crate::fields::Notes;
-use crate::found::{Body, Failure, Found};
+use crate::found::{Body, Found};
 use crate::origin::Origin;
 
 pub(crate) struct Report<'a> {
@@ -56,8 +57,10 @@ impl Tally {
         self.records += 1;
         self.incomplete += u64::from(matches!(record.body, Body::Incomplete(_)));
         let machine = match (record.body.failure(), &record.body) {
-            (Some(Failure::Completion(failure)), _) => Some(failure.machine()),
-            (Some(Failure::Command(_)), _) | (None, Body::Refusal(_) | Body::Timeout(_)) => None,
+            (Some(failure @ (Failure::Completion(_) | Failure::Other(_))), _) => {
+                Some(failure.machine())
+            }
+            (Some(_), _) | (None, Body::Refusal(_)) => None,
             (None, Body::Cqe(completion)) if completion.wc_status.is_some() => None,
             (None, _) => return,
         };

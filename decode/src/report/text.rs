@@ -8,7 +8,8 @@ use mlx5_codegen::Value;
 
 use super::{Tally, Unread, look_at};
 use crate::completion::Completion;
-use crate::found::{Body, Failure, Found};
+use crate::failure::Failure;
+use crate::found::{Body, Found};
 
 /// The most QPs in error that are remembered.
 const REMEMBERED: usize = 4096;
@@ -99,7 +100,7 @@ impl Printer {
     /// The hints are given once for each kind of failure.
     fn explain(&mut self, out: &mut dyn Write, record: &Found, failure: Failure) -> Result<()> {
         write!(out, "  {}", failure.meaning())?;
-        if let Failure::Completion(failure) = failure {
+        if let Failure::Completion(_) | Failure::Other(_) = failure {
             write!(out, " Look at {}.", look_at(failure.machine(), &record.origin))?;
         }
         writeln!(out)?;
@@ -165,7 +166,7 @@ impl Printer {
 }
 
 pub(crate) fn nothing(out: &mut dyn Write, unread: Option<Unread>) -> Result<()> {
-    writeln!(out, "Nothing to decode: found no CQE, WQE or firmware command.")?;
+    writeln!(out, "Nothing to decode: found no completion, WQE, event or firmware command.")?;
     match unread {
         None => return Ok(()),
         Some(Unread::Binary) => write!(out, "The input is not text; decompress it, or")?,

@@ -4,6 +4,7 @@ mod bare;
 mod damage;
 mod formats;
 mod report;
+mod sentences;
 
 use serde_json::Value;
 
