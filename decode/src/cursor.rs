@@ -122,6 +122,12 @@ impl<'a> Cursor<'a> {
         ascii(&before[memchr::memrchr(b'\n', before).map_or(0, |end| end + 1)..])
     }
 
+    /// The same without what lies before `floor`, which is another message's if lines were joined.
+    pub(crate) fn prefix_from(&self, floor: usize) -> &'a str {
+        let prefix = self.prefix();
+        &prefix[prefix.len().saturating_sub(self.at.saturating_sub(floor))..]
+    }
+
     /// What was read since `start`, on one line.
     pub(crate) fn since(&self, start: Self) -> String {
         ascii(&self.text[start.at..self.at]).split_ascii_whitespace().collect::<Vec<_>>().join(" ")

@@ -122,7 +122,7 @@ impl Scanner {
         let message = self.readers[pattern - GROUPINGS.len()].read(&mut reading);
         let Reading { text, mut origin, notes, .. } = reading;
         let event = message.map(|message| {
-            origin.absorb(Origin::of(start.prefix()));
+            origin.absorb(Origin::of(start.prefix_from(floor)));
             Event::Message(message, origin, notes)
         });
         (event, text.at.max(start.at + 1))

@@ -29,7 +29,7 @@ pub(super) fn failure(r: &mut Reading<'_>) -> Option<Message> {
     if sentence.syndrome.is_none() && !(is_call && errno.is_some()) {
         return None;
     }
-    let start = (r.start.at - r.start.prefix().len()).max(r.floor).min(r.start.at);
+    let start = r.start.at - r.start.prefix_from(r.floor).len();
     let end = if sentence.end > r.text.at { sentence.end } else { r.text.in_line().text.len() };
     let words = ascii(&r.start.text[start..end]).to_ascii_lowercase();
     let joined = words.replace('\n', "");

@@ -23,6 +23,11 @@ pub(super) fn telling_words() -> Vec<&'static str> {
 
 /// A sentence that starts with `lead`.
 pub(super) fn led(r: &mut Reading<'_>, lead: &Lead) -> Option<Message> {
+    // Source code compares a status, and calls `ibv_get_async_event`.
+    let is_compared = [b"==", b"!="].iter().any(|it| r.text.past_blanks().rest().starts_with(*it));
+    if is_compared || r.start.follows("get") {
+        return None;
+    }
     let mut sentence = Sentence::read(r.start, lead.topic);
     if lead.topic == Topic::Event {
         let number = event_number(r, lead.is_sure).filter(|_| sentence.kind.is_none());
@@ -164,7 +169,7 @@ fn event(r: &mut Reading<'_>, sentence: Sentence, number: Option<u64>) -> Messag
     let words: Vec<_> = ascii(r.start.before()).split_ascii_whitespace().collect();
     for three in words.windows(3).rev().take(12) {
         if let ["NET/IB", ":", place] = three
-            && r.start.prefix().contains(place)
+            && r.start.prefix_from(r.floor).contains(place)
             && let Some((device, number)) = place.split_once(':')
             && let Ok(number) = number.parse()
         {

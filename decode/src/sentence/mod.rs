@@ -109,8 +109,7 @@ impl Sentence {
                 text.at += 1;
                 continue;
             }
-            if (is_later || this.has_subject()) && starts_sentence(text, topic, this.has_subject())
-            {
+            if (is_later || this.has_subject()) && starts_sentence(text) {
                 break;
             }
             let at = text.at;
@@ -144,7 +143,7 @@ impl Sentence {
 
     /// Reads the part of the line before `start`, as far back as `floor` or the log's own prefix.
     pub(crate) fn before(start: Cursor<'_>, floor: usize, topic: Topic) -> Self {
-        let at = (start.at - start.prefix().len()).max(floor).min(start.at);
+        let at = start.at - start.prefix_from(floor).len();
         let mut text = Cursor { text: &start.text[..start.at], at };
         let mut this = Self::default();
         while text.peek().is_some() {
@@ -241,13 +240,13 @@ fn starts_word(text: Cursor<'_>) -> bool {
     text.before().last().is_none_or(u8::is_ascii_whitespace)
 }
 
-/// Whether the words here start a message of their own. Until a sentence has its subject, more
-/// words of its own topic are only its way to get there.
-fn starts_sentence(text: Cursor<'_>, topic: Topic, has_subject: bool) -> bool {
-    let leads = LEADS.iter().filter(|lead| has_subject || lead.topic != topic || lead.is_sure);
+/// Whether the words here start a message of their own.
+fn starts_sentence(text: Cursor<'_>) -> bool {
     let dumps = ["dump", "op mod", "error cqe", "cqe error"];
-    leads.map(|lead| lead.phrase).chain(dumps).any(|phrase| { text }.eat_words(phrase)) || { text }
-        .eat("synd 0x")
+    LEADS.iter().map(|lead| lead.phrase).chain(dumps).any(|phrase| { text }.eat_words(phrase)) || {
+        text
+    }
+    .eat("synd 0x")
 }
 
 /// Whether the word here is a time, a process, a rank or a place in the source, as loggers put first.

@@ -138,7 +138,6 @@ fn a_broken_or_joined_line_has_the_same_codes_and_gains_no_name() {
     let (fields, names) = expected();
     let mut chunks = all["records"].as_array().unwrap().chunks(LINES.len());
     for log in &logs {
-        println!("{log}");
         let found = chunks.next().unwrap();
         // A port is part of a name, and a name may be lost with the start of its line.
         let fields = Vec::from_iter(fields.iter().map(|it| it.replace(" port=1", "")));
@@ -146,7 +145,7 @@ fn a_broken_or_joined_line_has_the_same_codes_and_gains_no_name() {
         for (record, names) in found.iter().zip(&names) {
             let [_, device, peer] = places(record);
             let is_given = |name| name == "-" || names.split(' ').any(|it| it == name);
-            assert!(is_given(device) && is_given(peer), "{record:#}");
+            assert!(is_given(device) && is_given(peer), "{record:#} from {log}");
         }
     }
 }
