@@ -135,7 +135,8 @@ impl<T> Incoming<T> {
     ///
     /// # Errors
     ///
-    /// If `private_data` has more than 148 bytes, or for a UD queue 136.
+    /// [`LimitExceeded`](crate::ErrorKind::LimitExceeded) if `private_data` has more than 148
+    /// bytes, or for a UD queue 136.
     pub fn reject(mut self, private_data: &[u8]) -> Result<()> {
         let is_connection = self.arrival.terms.is_some();
         let room = if is_connection { CmRej::PRIVATE_DATA } else { CmSidrRep::PRIVATE_DATA };
@@ -160,8 +161,9 @@ impl Incoming<Rc> {
     ///
     /// # Errors
     ///
-    /// If `private_data` has more than 196 bytes, if `qp` is on another device, and as for
-    /// [`Unconnected::connect_with`]. The queue pair comes back in the error.
+    /// [`LimitExceeded`](crate::ErrorKind::LimitExceeded) if `private_data` has more than 196
+    /// bytes, [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `qp` is on another device,
+    /// and as for [`Unconnected::connect_with`]. The queue pair comes back in the error.
     #[allow(clippy::type_complexity, reason = "it is the pair, or the QP back")]
     pub fn accept<R: Tracking>(
         self,
@@ -190,8 +192,9 @@ impl Incoming<Ud> {
     ///
     /// # Errors
     ///
-    /// If `private_data` has more than 136 bytes, or if `qp` is on another device or has another
-    /// Q_Key than [`QKEY`](super::QKEY).
+    /// [`LimitExceeded`](crate::ErrorKind::LimitExceeded) if `private_data` has more than 136
+    /// bytes, and [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `qp` is on another
+    /// device or has another Q_Key than [`QKEY`](super::QKEY).
     pub fn accept(mut self, qp: &Qp<Ud>, private_data: &[u8]) -> Result<()> {
         check_fits(private_data, CmSidrRep::PRIVATE_DATA)?;
         self.check_on(qp.device())?;
