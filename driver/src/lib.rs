@@ -11,6 +11,8 @@
 //! | [`QpBuilder`], [`Qp`], [`Request`] | RC, UC, UD, XRC and DC queues, and what is posted to them |
 //! | [`RecvQueue`], [`Srq`], [`Inbox`] | Receiving |
 //! | [`Cq`] | Completions |
+//! | [`BufferPool`], [`Buffer`] | Bytes that are written in place, and lent to a request |
+//! | `AsyncCq`, `AsyncQp` | Requests as futures (feature `tokio`) |
 //! | [`cm`] | Connecting by socket address |
 //! | [`replay`] | Failover |
 //! | [`raw`], [`prm`] | The `unsafe` rings beneath, and the hardware's layouts |
@@ -60,16 +62,19 @@ pub use mlx5_prm::{Bytes, Strides};
 pub use mlx5_sim as sim;
 pub use queue::cq::{Cq, CqBuilder, CqHandle, EntrySize, Poll, Wake};
 pub use queue::memory::{
-    ExternalRegion, HugePage, IndirectRegion, Region, RegionBuilder, Window, Word, WordValue,
+    BufferPool, ExternalRegion, HugePage, IndirectRegion, Region, RegionBuilder, Window, Word,
+    WordValue,
 };
 pub use queue::qp::{
-    ConnectOptions, DcTarget, Destination, KeepAlive, Qp, QpBuilder, QpState, QpStatus, SendBatch,
+    ConnectOptions, DcTarget, Destination, KeepAlive, NotLent, Qp, QpBuilder, QpState, QpStatus, SendBatch,
     ThreadQp, Transfer, Unconnected, Unpaired, XrcReceiver, XrcSrqNumber,
 };
 pub use queue::recv::{Inbox, RecvBatch, RecvQueue, Srq, SrqBuilder, SrqHandle, XrcDomain};
 pub use ring::{Buffers, Inline, InlineList, Masked, Payload, Request, op};
+#[cfg(feature = "tokio")]
+pub use service::{AsyncCq, AsyncQp, Completions};
 pub use service::{Lane, QpLane, cm, put_notify, replay};
-pub use tracking::{Completion, CompletionKind, Message, Sender};
+pub use tracking::{Buffer, Completion, CompletionKind, Message, Sender};
 pub use values::{
     Access, Capabilities, CapabilitySet, CompletionError, Dc, Denial, Detail, Endpoint, Error,
     ErrorKind, Event, Fault, Feature, Gid, GidEntry, GidType, Grh, LinkLayer, LocalSlice,
@@ -84,4 +89,6 @@ static_assertions::assert_impl_all!(
 );
 static_assertions::assert_not_impl_any!(ThreadQp: Send, Sync);
 static_assertions::assert_not_impl_any!(Message: Clone);
+static_assertions::assert_impl_all!((Buffer, BufferPool): Send, Sync);
+static_assertions::assert_not_impl_any!(Buffer: Clone, Payload, AsRef<LocalSlice>);
 static_assertions::assert_not_impl_any!(Region: Clone, AsRef<[u8]>);

@@ -81,3 +81,23 @@ fn rping_as_two_processes() {
     );
     assert_eq!(server.finish(), "served 200 pings\n");
 }
+
+#[test]
+fn key_value_serves_a_thousand_connections_while_another_client_dies() {
+    let mut server = Example::start("key_value", &["serve", "--connections", "1010"]);
+    let address = server.line().replace("listening on ", "");
+    let ask = |connections, rounds| {
+        let arguments = ["ask", &address, "--connections", connections, "--rounds", rounds];
+        let mut client = Example::start("key_value", &arguments);
+        assert!(client.line().starts_with("connecting"));
+        client
+    };
+    let mut doomed = ask("10", "1000000000");
+    assert_eq!(doomed.line(), "10 connections");
+    let client = ask("1000", "2");
+    drop(doomed);
+    assert_eq!(client.finish(), "1000 connections\n2000 values stored and fetched, all intact\n");
+    let summary = server.finish();
+    let most = summary.strip_prefix("1000 clients left and 10 were lost; ").expect(&summary);
+    assert!(most.split(' ').next().unwrap().parse::<u32>().unwrap() >= 1000, "{summary}");
+}

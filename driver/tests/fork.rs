@@ -24,10 +24,22 @@ fn moves_data((qp, cq, memory, _): &mut (Qp, Cq, Region, Pd)) -> Result<bool> {
     Ok(cq.poll().next().transpose()?.is_some() && memory.to_vec(0, 6)? == b"device")
 }
 
+async fn wakes_a_task((qp, cq, memory, _): &mut (Qp, Cq, Region, Pd)) -> bool {
+    let post = async { qp.post(Request::write((), memory.remote()).signalled()).unwrap() };
+    let woken = tokio::select! {
+        biased;
+        () = tokio::time::sleep(Duration::from_secs(60)) => false,
+        (ready, ()) = async { tokio::join!(biased; cq.ready(), post) } => ready.is_ok(),
+    };
+    woken && cq.poll().count() == 1
+}
+
 #[test]
 fn a_child_may_drop_what_it_inherited_and_open_a_device_of_its_own() {
     let mut rig = connect().unwrap();
     assert!(moves_data(&mut rig).unwrap());
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    assert!(runtime.block_on(wakes_a_task(&mut rig)));
     // SAFETY: the child takes no lock that the driver's or the model's threads take.
     let child = unsafe { libc::fork() };
     if child == 0 {
@@ -52,4 +64,5 @@ fn a_child_may_drop_what_it_inherited_and_open_a_device_of_its_own() {
     // SAFETY: the call only writes the status.
     assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
     assert!(moves_data(&mut rig).unwrap(), "after the child has dropped everything");
+    assert!(runtime.block_on(wakes_a_task(&mut rig)), "the CQ is still in the runtime's set");
 }

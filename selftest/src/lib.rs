@@ -21,6 +21,7 @@
 
 mod cm;
 mod datagram;
+mod lending;
 mod memory;
 mod ordering;
 pub mod probe;
@@ -76,6 +77,7 @@ const CHECKS: &[Check] = checks![
     memory::indirect_key,
     memory::memory_window,
     memory::virtual_address,
+    lending::lent_buffers,
     receive::cq_event,
     receive::cq_resize,
 ];

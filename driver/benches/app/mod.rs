@@ -1,6 +1,7 @@
 //! The parts of the benchmark, and the table of instruction counts.
 
 mod copy;
+mod lending;
 mod polls;
 mod posts;
 mod receives;
@@ -26,7 +27,8 @@ pub(crate) fn run() -> Result<()> {
             "scale" => scale::run()?,
             "size" => size::run()?,
             "sharing" => sharing::run()?,
-            _ => bail!("`{part}` is not counts, copy, scale, size or sharing"),
+            "sleep" => lending::sleep()?,
+            _ => bail!("`{part}` is not counts, copy, scale, size, sharing or sleep"),
         }
     }
     Ok(())
@@ -38,7 +40,7 @@ fn counts(peer_file: Option<&str>) -> Result<()> {
     let peer = peer.transpose()?.unwrap_or_default();
     println!("workload\tinstructions\tsfence\tlocked\tlibmlx5");
     for Row { name, peer_name, counts, operations } in
-        [posts::rows()?, polls::rows()?, receives::rows()?].concat()
+        [posts::rows()?, polls::rows()?, receives::rows()?, lending::rows()?].concat()
     {
         let each = |total: u64| total as f64 / operations as f64;
         println!(

@@ -23,18 +23,30 @@ impl std::iter::Sum for Counts {
     }
 }
 
-#[cfg(not(target_arch = "x86_64"))]
-pub(crate) fn count(_: &mut dyn FnMut()) -> Counts {
-    panic!("counting instructions needs x86-64")
-}
-
-/// Runs `code` with the trap flag set. The cost of an empty call is left out.
+/// The cost of an empty call is left out.
 ///
 /// # Panics
 ///
-/// If it makes a system call.
-#[cfg(target_arch = "x86_64")]
+/// If `code` makes a system call.
 pub(crate) fn count(code: &mut dyn FnMut()) -> Counts {
+    let (counts, system_calls) = trace(code);
+    assert_eq!(system_calls, 0, "the data path has made a system call");
+    counts
+}
+
+/// Those of this thread.
+pub(crate) fn count_system_calls(code: &mut dyn FnMut()) -> u64 {
+    trace(code).1
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn trace(_: &mut dyn FnMut()) -> (Counts, u64) {
+    panic!("counting instructions needs x86-64")
+}
+
+/// Runs `code` with the trap flag set, and also gives its system calls.
+#[cfg(target_arch = "x86_64")]
+fn trace(code: &mut dyn FnMut()) -> (Counts, u64) {
     use std::arch::asm;
     use std::sync::atomic::AtomicU64;
     use std::sync::atomic::Ordering::Relaxed;
@@ -72,7 +84,6 @@ pub(crate) fn count(code: &mut dyn FnMut()) -> Counts {
         assert_eq!(libc::sigaction(libc::SIGTRAP, &action, std::ptr::null_mut()), 0);
     }
     let [all, sfence, lfence, locked, system_calls] = stepped(code);
-    assert_eq!(system_calls, 0, "the data path has made a system call");
     let [empty, ..] = stepped(std::hint::black_box(&mut || {}));
-    Counts { instructions: all - empty, sfence, lfence, locked }
+    (Counts { instructions: all - empty, sfence, lfence, locked }, system_calls)
 }

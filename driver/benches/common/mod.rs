@@ -6,4 +6,4 @@ mod card;
 mod count;
 
 pub(crate) use card::Card;
-pub(crate) use count::{Counts, count};
+pub(crate) use count::{Counts, count, count_system_calls};

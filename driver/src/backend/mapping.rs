@@ -5,7 +5,9 @@
 use std::any::Any;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, LazyLock};
 use std::{fmt, mem, process};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
@@ -210,14 +212,26 @@ pub(crate) fn for_good(len: usize) -> Result<NonNull<u8>> {
     Ok(NonNull::from(&mut **Box::leak(Box::new(map))).cast())
 }
 
-/// Zeroed pages that are never unmapped, and that a child of `fork` finds zeroed again.
-#[cfg_attr(mlx5_loom, expect(dead_code))]
-pub(crate) fn wiped_at_fork(len: usize) -> Result<NonNull<u8>> {
+/// Zeroed pages that are never unmapped, and whether a child of `fork` finds them zeroed again. Only
+/// emulators refuse that.
+pub(crate) fn wiped_at_fork(len: usize) -> Result<(NonNull<u8>, bool)> {
+    use rustix::mm::{Advice, madvise};
+
     let start = for_good(len)?;
-    // SAFETY: the pages are new, and the advice changes nothing in this process. Emulators may
-    // refuse it, which matters only to a child.
-    _ = unsafe {
-        rustix::mm::madvise(start.as_ptr().cast(), len, rustix::mm::Advice::LinuxWipeOnFork)
-    };
-    Ok(start)
+    // SAFETY: the pages are new, and the advice changes nothing in this process.
+    Ok((start, unsafe { madvise(start.as_ptr().cast(), len, Advice::LinuxWipeOnFork) }.is_ok()))
+}
+
+/// As [`process::id`], but with a system call only once in each process.
+pub(crate) fn process_id() -> u32 {
+    static KNOWN: LazyLock<Option<&AtomicU32>> = LazyLock::new(|| {
+        let (page, is_wiped) = wiped_at_fork(size_of::<AtomicU32>()).ok()?;
+        // SAFETY: the page is aligned, zeroed and never unmapped.
+        is_wiped.then(|| unsafe { page.cast().as_ref() })
+    });
+    let Some(known) = *KNOWN else { return process::id() };
+    if known.load(Relaxed) == 0 {
+        known.store(process::id(), Relaxed);
+    }
+    known.load(Relaxed)
 }

@@ -27,10 +27,10 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 use self::hub::EventHub;
 #[cfg(not(mlx5_loom))]
 pub(crate) use self::mapping::wiped_at_fork;
-pub(crate) use self::mapping::{Span, UarPage, check_len, for_good};
+pub(crate) use self::mapping::{Span, UarPage, check_len, for_good, process_id};
 pub(crate) use self::memory::{Attached, Domain, Keys, Memory};
 #[cfg(feature = "tokio")]
-pub(crate) use self::signal::readable;
+pub(crate) use self::signal::{Registration, readable};
 pub(crate) use self::signal::{Signal, deadline, wait_any, wait_readable};
 pub use self::sysfs::DeviceInfo;
 pub(crate) use self::sysfs::Identity;

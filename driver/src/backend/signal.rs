@@ -8,6 +8,8 @@ use rustix::io::Errno;
 
 use crate::values::{Error, Result};
 
+const WAITING: &str = "wait for an event";
+
 /// An eventfd: readable from when it is raised until it is cleared.
 #[derive(Debug)]
 pub(crate) struct Signal(OwnedFd);
@@ -57,26 +59,51 @@ pub(crate) fn wait_any<const N: usize>(
         let left = left.and_then(|left| Timespec::try_from(left).ok());
         match poll(&mut fds, left.as_ref()) {
             Err(Errno::INTR) => {}
-            ready => return ready.map(|n| n > 0).map_err(Error::io("wait for an event")),
+            ready => return ready.map(|n| n > 0).map_err(Error::io(WAITING)),
         }
     }
 }
 
-/// Waits until `fd` is readable.
-///
-/// The runtime gets a duplicate for just this wait, so any number of tasks may wait at once, on
-/// any runtime, and a future that is forgotten stands in no later one's way.
+/// A descriptor that a tokio runtime watches. The runtime has a duplicate, so any number of
+/// these may stand for one descriptor.
 #[cfg(feature = "tokio")]
-#[allow(unsafe_code)]
-pub(crate) async fn readable(fd: BorrowedFd<'_>) -> Result<()> {
-    use tokio::io::Interest;
-    use tokio::io::unix::AsyncFd;
+#[derive(Debug)]
+pub(crate) struct Registration {
+    runtime: tokio::runtime::Id,
+    fd: tokio::io::unix::AsyncFd<OwnedFd>,
+}
 
-    let wait = async {
-        let duplicate = fd.try_clone_to_owned()?;
+#[cfg(feature = "tokio")]
+impl Registration {
+    /// With the current runtime.
+    #[allow(unsafe_code)]
+    pub(crate) fn new(fd: BorrowedFd<'_>) -> Result<Self> {
+        use tokio::io::Interest;
+        use tokio::io::unix::AsyncFd;
+
+        let duplicate = fd.try_clone_to_owned().map_err(Error::io(WAITING))?;
         // SAFETY: an `OwnedFd` is one open descriptor for as long as it lives.
-        let registered = unsafe { AsyncFd::register_with_interest(duplicate, Interest::READABLE) }?;
-        registered.readable().await.map(drop)
-    };
-    wait.await.map_err(Error::io("wait for an event"))
+        let fd = unsafe { AsyncFd::register_with_interest(duplicate, Interest::READABLE) };
+        let fd = fd.map_err(Error::io(WAITING))?;
+        Ok(Self { runtime: tokio::runtime::Handle::current().id(), fd })
+    }
+
+    /// Whether its runtime is the current one. Another may be idle, or gone.
+    pub(crate) fn is_current(&self) -> bool {
+        self.runtime == tokio::runtime::Handle::current().id()
+    }
+
+    /// Ready once for each time that the descriptor has become readable.
+    pub(crate) fn poll_edge(&self, cx: &mut std::task::Context<'_>) -> std::task::Poll<Result<()>> {
+        let ready = self.fd.poll_read_ready(cx);
+        ready.map(|ready| ready.map(|mut ready| ready.clear_ready()).map_err(Error::io(WAITING)))
+    }
+}
+
+/// Waits until `fd` is readable. It is registered for just this wait, so any number of tasks may wait
+/// at once, on any runtime, and a future that is forgotten stands in no later one's way.
+#[cfg(feature = "tokio")]
+pub(crate) async fn readable(fd: BorrowedFd<'_>) -> Result<()> {
+    let registration = Registration::new(fd)?;
+    std::future::poll_fn(|cx| registration.poll_edge(cx)).await
 }

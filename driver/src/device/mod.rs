@@ -15,7 +15,7 @@ mod uses;
 
 use std::any::Any;
 use std::sync::{Arc, Mutex, Weak};
-use std::{fmt, mem, process};
+use std::{fmt, mem};
 
 pub(crate) use dma::DmaBuffer;
 pub(crate) use doorbell::{Record, Register};
@@ -29,7 +29,7 @@ pub(crate) use uses::{Dependency, Exchangeable, Holding, Numbered, Uses};
 
 use self::dma::Chunks;
 use self::doorbell::Doorbells;
-use crate::backend::{Backend, Identity};
+use crate::backend::{Backend, Identity, process_id};
 use crate::values::{Capabilities, Error, Result};
 
 /// An open ConnectX function.
@@ -70,7 +70,7 @@ struct Inner {
 impl Inner {
     /// A child of `fork` shares its parent's descriptors, so what it closed the parent would lose.
     fn is_inherited(&self) -> bool {
-        self.process != process::id()
+        self.process != process_id()
     }
 }
 
@@ -92,7 +92,7 @@ impl Device {
         options: &OpenOptions,
     ) -> Result<Self> {
         let caps = caps::query(&backend)?;
-        let (backend, process) = (Arc::new(backend), process::id());
+        let (backend, process) = (Arc::new(backend), process_id());
         Ok(Self(Arc::new(Inner {
             name,
             identity,

@@ -50,7 +50,7 @@ fn unused_key() -> Result<u64> {
     let mut free = crate::values::lock(&FREE);
     if free.is_empty() {
         let gates =
-            crate::backend::wiped_at_fork(BYTES)?.cast::<[Gate; BYTES / size_of::<Gate>()]>();
+            crate::backend::wiped_at_fork(BYTES)?.0.cast::<[Gate; BYTES / size_of::<Gate>()]>();
         // SAFETY: the page is aligned, never unmapped, and zeroed, as an unused gate is.
         free.extend(unsafe { gates.as_ref() }.iter().map(first_key));
     }
@@ -142,6 +142,16 @@ impl<T> PartialEq for Pass<T> {
 }
 
 impl<T> Pass<T> {
+    /// A pass that is equal to none that a gate has given out.
+    ///
+    /// # Safety
+    ///
+    /// It has no gate, so it must only be compared.
+    #[inline(always)]
+    pub(crate) const unsafe fn token() -> Self {
+        Self { key: NonZeroU64::MIN, value: PhantomData }
+    }
+
     #[inline(always)]
     fn gate(self) -> &'static Gate {
         // SAFETY: a key holds the address of a gate, and gates are never freed.
@@ -167,6 +177,7 @@ impl<T> Pass<T> {
     }
 
     /// As [`Pass::enter`], but without a system call.
+    #[inline]
     pub(crate) fn try_enter(self) -> Result<Option<Inside<T>>, Busy> {
         for _ in 0..SPINS {
             match self.knock(self.gate()) {

@@ -21,13 +21,13 @@ pub(crate) use cq::{CqView, Cursor, EntryCopy, Extent, Lead, scaled_counter};
 pub(crate) use gate::{Busy, Gated, Pass};
 pub(crate) use recv::{Link, RecvWriter};
 pub use recv::{RecvMemory, RecvRing};
-pub(crate) use request::{ANY_QP, Grant, translation, translation_slots};
+pub(crate) use request::{ANY_QP, Grant, LentSlice, translation, translation_slots};
 pub use request::{Buffers, Inline, InlineList, Masked, Payload, Request, op};
 pub(crate) use send::{Draft, Place, Ring};
 pub use send::{SendMemory, SendRing};
 pub(crate) use sync::{
-    AtomicU32, AtomicU64, LINE, Line, UnsafeCell, acquire, anything, fence, opaque, own, prefetch,
-    settled, yield_now,
+    AtomicU32, AtomicU64, LINE, Line, UnsafeCell, acquire, afar, anything, fence, opaque, own,
+    prefetch, settled, yield_now,
 };
 pub(crate) use table::{Scaled, Table, TableRef};
 pub(crate) use vector::{BLOCK_SEGMENTS, Segment};

@@ -105,6 +105,14 @@ pub(crate) fn settled<T>(pointer: *const T) -> *const T {
     std::ptr::with_exposed_provenance(opaque(pointer.expose_provenance() as u64) as usize)
 }
 
+/// A function of this crate, for a rare call in a loop of another's. The compiler would keep the
+/// address of a direct call in a register all through that loop; this one is loaded where it is used.
+#[inline(always)]
+pub(crate) fn afar<F: Copy>(function: &'static F) -> F {
+    // SAFETY: it is a reference.
+    unsafe { std::ptr::read_volatile(function) }
+}
+
 /// Whatever some register holds, for a field that will not be read. It takes no instruction.
 #[inline(always)]
 pub(crate) fn anything() -> u64 {

@@ -62,9 +62,6 @@ impl Cq {
     #[cfg(feature = "tokio")]
     pub async fn ready(&mut self) -> Result<()> {
         tokio::task::coop::consume_budget().await;
-        while self.arm(Wake::Any)? {
-            crate::backend::readable(self.descriptor()?).await?;
-        }
-        Ok(())
+        std::future::poll_fn(|cx| self.poll_ready(cx)).await
     }
 }

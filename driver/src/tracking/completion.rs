@@ -1,14 +1,18 @@
 //! A request or receive that succeeded.
 
+#![allow(unsafe_code)]
+
 use std::fmt;
+use std::hint::cold_path;
 use std::mem::ManuallyDrop;
 
 use mlx5_prm::{Cqe64, CqeFormat, CqeOpcode, WqeOpcode};
 
+use super::buffer::Buffer;
 use super::loan::Loan;
-use super::message::Message;
+use super::message::{GiveBack, Message};
 use super::shelf::Shelf;
-use crate::ring::{EntryCopy, Lead, Pass, anything, opaque};
+use crate::ring::{EntryCopy, Lead, Pass, afar, anything, opaque};
 
 /// What a [`Completion`] completes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -75,12 +79,15 @@ impl Len {
     }
 
     #[inline(always)]
-    #[allow(unsafe_code)]
     fn get(self) -> u32 {
         // SAFETY: `new` makes it of a `u32`.
         unsafe { u32::try_from(self.0).unwrap_unchecked() }
     }
 }
+
+/// In place of an inbox's pass: the loan is a lent [`Buffer`], and the CQE is a request's.
+// SAFETY: whatever makes a message of a pass first compares it with this, or sees a receive's CQE.
+const BUFFER: Pass<Shelf> = unsafe { Pass::token() };
 
 /// All of a completion but its CQE.
 #[derive(Debug, Clone, Copy)]
@@ -102,6 +109,14 @@ impl Found {
         let len = Len::new(len);
         Self { cookie, context, len, pass: None, loan: Loan(anything()), lead: Lead::anything() }
     }
+
+    /// For a request that held `buffer`. Exactly one completion must be made of this and `cqe`.
+    #[inline(always)]
+    pub(super) fn with_buffer(self, buffer: Buffer, cqe: &mut Cqe64) -> Self {
+        // It says so already, unless a faulty device has changed the entry since.
+        cqe.set_opcode(CqeOpcode::REQ);
+        Self { pass: Some(BUFFER), loan: Loan(buffer.into_word()), ..self }
+    }
 }
 
 /// A request or receive that succeeded.
@@ -109,7 +124,8 @@ impl Found {
 pub struct Completion {
     cookie: u64,
     context: u64,
-    /// For a receive of an inbox. It and the loan are a message, which is dropped with this.
+    /// For a receive of an inbox, it and the loan are a message; or it is [`BUFFER`]. Either is
+    /// dropped with this.
     pass: Option<Pass<Shelf>>,
     loan: Loan,
     /// The byte count, read early: a caller's loop that only adds it up is then short enough for
@@ -121,7 +137,25 @@ pub struct Completion {
 impl Drop for Completion {
     #[inline(always)]
     fn drop(&mut self) {
-        drop(self.pass.map(|pass| Message { pass, loan: self.loan, len: 0 }));
+        if let Some(pass) = self.pass {
+            // SAFETY: the completion was the loan's only holder.
+            unsafe { afar(&(unload as GiveBack))(pass, self.loan) };
+        }
+    }
+}
+
+/// Drops what a completion holds.
+///
+/// # Safety
+///
+/// The two must be a completion's, and must not be used again.
+#[expect(improper_ctypes_definitions, reason = "only Rust calls it")]
+unsafe extern "C" fn unload(pass: Pass<Shelf>, loan: Loan) {
+    if pass == BUFFER {
+        // SAFETY: with this pass, the loan is a buffer's word.
+        drop(unsafe { Buffer::from_word(loan.0) });
+    } else {
+        drop(Message { pass, loan, len: 0 });
     }
 }
 
@@ -167,13 +201,18 @@ impl Completion {
             }
             kinds
         };
-        if self.cqe().op_own() < const { first_byte_of(CqeOpcode::RESP_WR_IMM) } {
+        if self.is_request() {
             (&const { OF_REQUEST })[usize::from(self.cqe().wqe_opcode().raw())]
         } else if self.cqe().op_own() < const { first_byte_of(CqeOpcode::RESP_SEND) } {
             CompletionKind::ReceiveWrite
         } else {
             CompletionKind::Receive
         }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_request(&self) -> bool {
+        self.cqe().op_own() < const { first_byte_of(CqeOpcode::RESP_WR_IMM) }
     }
 
     /// The number of the QP or DC target that it belongs to. A later queue may have the same
@@ -238,12 +277,26 @@ impl Completion {
     #[inline(always)]
     pub fn into_message(self) -> Option<Message> {
         let this = ManuallyDrop::new(self);
-        let is_write = this.cqe().op_own() < const { first_byte_of(CqeOpcode::RESP_SEND) };
-        this.pass.map(|pass| Message {
-            pass,
-            loan: this.loan,
-            len: if is_write { 0 } else { this.byte_len() },
-        })
+        let (pass, mut len) = (this.pass?, this.byte_len());
+        if this.cqe().op_own() < const { first_byte_of(CqeOpcode::RESP_SEND) } {
+            cold_path();
+            if pass == BUFFER {
+                // SAFETY: the completion is used up.
+                unsafe { afar(&(unload as GiveBack))(pass, this.loan) };
+                return None;
+            }
+            len = 0;
+        }
+        Some(Message { pass, loan: this.loan, len })
+    }
+
+    /// The buffer that was [lent](crate::Qp::lend) to the request. If it is not taken, it is dropped
+    /// with the completion. There is none if the queue pair was destroyed before this was polled.
+    #[inline(always)]
+    pub fn take_buffer(&mut self) -> Option<Buffer> {
+        self.pass.take_if(|pass| *pass == BUFFER)?;
+        // SAFETY: with that pass the loan is a buffer's word, and without it the loan means nothing.
+        Some(unsafe { Buffer::from_word(self.loan.0) })
     }
 
     /// The CQE, with any compression undone.

@@ -47,6 +47,8 @@ impl Flags {
     /// The driver's own request, which completes in silence. As the sign bit, it fails the
     /// poller's one comparison and so takes the general path at no cost to the others.
     pub(crate) const HIDDEN: Self = Self(1 << 63);
+    /// The user's request, which holds a buffer. It takes the general path as a hidden one does.
+    pub(crate) const LENT: Self = Self(1 << 62 | Self::HIDDEN.0);
 
     #[inline(always)]
     pub(crate) fn when(self, condition: bool) -> Self {
@@ -91,7 +93,7 @@ impl Mark {
 
     #[inline(always)]
     pub(crate) fn serial(self) -> Serial {
-        Self(self.0 & !Flags::HIDDEN.0).visible_serial()
+        Self(self.0 & !Flags::LENT.0).visible_serial()
     }
 
     /// As [`Mark::serial`], for a mark that is not hidden.

@@ -4,11 +4,12 @@
 
 use std::mem::ManuallyDrop;
 
-use super::loan::Loan;
-use super::shelf::Shelf;
-use crate::ring::{Gated, Pass};
+use super::loan::{Loan, Return};
+use super::shelf::{Geometry, Shelf};
+use crate::ring::{Gated, Pass, afar};
 
 /// The right to read one received message, through [`Inbox::bytes`](crate::Inbox::bytes).
+/// [`Inbox::buffer`](crate::Inbox::buffer) makes it a buffer, to change it or to send it on.
 ///
 /// Dropping it gives its room back to the device, on any thread, and does nothing once the inbox is
 /// gone. [`Inbox::release`](crate::Inbox::release) does the same in a few instructions fewer.
@@ -46,6 +47,15 @@ impl Message {
         (self.loan.offset(), self.len as usize)
     }
 
+    /// The bytes from its offset on that are its own: its whole buffer, or its strides.
+    #[inline]
+    pub(crate) fn room(&self, geometry: &Geometry) -> usize {
+        match self.loan.way_back() {
+            Return::List(_) | Return::Cyclic => geometry.buffer_len as usize,
+            Return::Strides(_, strides) => strides as usize * geometry.stride as usize,
+        }
+    }
+
     /// As dropping it, but inlined.
     ///
     /// # Panics
@@ -62,21 +72,22 @@ impl Message {
     }
 }
 
+/// Gives a loan back. It takes the fields one by one, so that the caller can keep them in registers.
+/// It cannot unwind, so the caller needs no way to clean up after it.
+#[expect(improper_ctypes_definitions, reason = "only Rust calls it")]
+pub(super) type GiveBack = unsafe extern "C" fn(Pass<Shelf>, Loan);
+
 impl Drop for Message {
     #[inline(always)]
     fn drop(&mut self) {
-        /// Takes the fields one by one, so that the caller can keep them in registers. It cannot
-        /// unwind, so the caller needs no way to clean up after it. As it is generic, the caller's
-        /// crate has its own copy, whose address then needs no register.
-        #[inline(never)]
         #[expect(improper_ctypes_definitions, reason = "only Rust calls it")]
-        unsafe extern "C" fn give_back<const LOCAL: bool>(pass: Pass<Shelf>, loan: Loan) {
+        unsafe extern "C" fn give_back(pass: Pass<Shelf>, loan: Loan) {
             if let Some(mut shelf) = pass.enter() {
                 // SAFETY: the pass leads to the shelf whose poller made the loan.
                 unsafe { shelf.get().take_back(loan) };
             }
         }
         // SAFETY: the message was the loan's only holder.
-        unsafe { give_back::<true>(self.pass, self.loan) };
+        unsafe { afar(&(give_back as GiveBack))(self.pass, self.loan) };
     }
 }

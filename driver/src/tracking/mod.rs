@@ -1,8 +1,10 @@
 //! What posters and pollers tell each other, and the completions that come of it.
 
+mod buffer;
 mod completion;
 mod fences;
 mod lending;
+mod lent;
 mod loan;
 mod mark;
 mod message;
@@ -19,6 +21,8 @@ mod shelf;
 mod tags;
 mod tracker;
 
+pub use buffer::Buffer;
+pub(crate) use buffer::{Place, Stock};
 pub use completion::{Completion, CompletionKind, Sender};
 pub(crate) use fences::Fences;
 pub(crate) use lending::Lender;

@@ -186,7 +186,7 @@ impl Poller {
                 // The cursor is still the present one, and within its window.
                 let outcome = outlined(self, |poller| match poller.stage_receive() {
                     Some(()) => Some(Ok(())),
-                    None => poller.next_in_general(),
+                    None => poller.next_lent_or_in_general(),
                 });
                 *cursor = self.ring.cursor();
                 if let Err(error) = outcome? {
@@ -352,6 +352,39 @@ impl Poller {
         Some(())
     }
 
+    /// # Safety
+    ///
+    /// The ring's cursor must be within its window.
+    #[inline(never)]
+    unsafe fn next_lent_or_in_general(&mut self) -> Option<Result<(), CompletionError>> {
+        // SAFETY: the condition is the same.
+        unsafe { self.stage_lent() }.map(Ok).or_else(|| self.next_in_general())
+    }
+
+    /// Takes the plain success of a request that holds a buffer, and leaves it in `staged`.
+    ///
+    /// # Safety
+    ///
+    /// The ring's cursor must be within its window.
+    #[inline(always)]
+    unsafe fn stage_lent(&mut self) -> Option<()> {
+        let mut cursor = self.ring.cursor();
+        // SAFETY: the CQE is read only if it is written, and the target only if the route leads from
+        // this CQ, whose CQE is not yet consumed.
+        unsafe {
+            let is_sent = self.ring.glance(cursor).is_sent(CqeFormat::PLAIN);
+            let cqe = is_sent.then(|| self.ring.cqe(cursor))?;
+            let route = self.directory.send_route(cqe);
+            let target = route.route.is_plain(self.id).then(|| route.route.target())?;
+            let (cookie, buffer) = target.complete_lent(&route.freed, cqe).ok()??;
+            self.staged.1 = *cqe;
+            let found = Found::plain(cookie, target.context, cqe.byte_cnt().get());
+            self.staged.0 = buffer.map_or(found, |it| found.with_buffer(it, &mut self.staged.1));
+            self.ring.step(&mut cursor);
+        }
+        Some(())
+    }
+
     /// Takes any CQE: errors, fillers, the driver's own requests and long data too. A
     /// completion is left in `staged`.
     #[inline(never)]
@@ -416,8 +449,15 @@ impl Poller {
                     lead = start;
                     staged.as_mut_bytes()[..rest.len()].copy_from_slice(rest);
                 }
-                let done = |cookie| Found { lead, ..Found::plain(cookie, target.context, len) };
-                target.succeed(&sends.freed, cqe).map(done)
+                target.succeed(&sends.freed, cqe).map(|(cookie, buffer)| {
+                    let found = Found { lead, ..Found::plain(cookie, target.context, len) };
+                    let Some(mut buffer) = buffer else { return found };
+                    // A reply that came in the CQE belongs in the buffer all the same.
+                    if holds_data && let Some(room) = buffer.get_mut(..len as usize) {
+                        room.copy_from_slice(&data[..len as usize]);
+                    }
+                    found.with_buffer(buffer, staged)
+                })
             }
             (CqeOpcode::REQ_ERR, Some(target), _) => {
                 target.fail(&sends.freed, cqe).in_context(target.context)

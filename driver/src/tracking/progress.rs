@@ -10,6 +10,8 @@ use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 
 use mlx5_prm::Cqe64;
 
+use super::buffer::Buffer;
+use super::lent::Lent;
 use super::mark::{Flags, Mark, Serial};
 use super::outcome::Outcome;
 use crate::ring::{AtomicU32, AtomicU64, Busy, SendView, Table, own, scaled_counter, yield_now};
@@ -57,7 +59,7 @@ pub(crate) enum Wqes {
     Kept(HashMap<usize, Vec<u8>>),
 }
 
-/// What only error completions touch, and the owner once the queue has failed.
+/// What only error completions and lent buffers touch, and the owner once the queue has failed.
 #[derive(Debug)]
 pub(crate) struct Failures {
     transport: TransportKind,
@@ -70,6 +72,7 @@ pub(crate) struct Failures {
     /// The WQEs, and the first error within a scatter list, to be reported with its last WQE.
     /// Nobody sleeps on this lock, so unlocking it is never a system call.
     details: Mutex<(Wqes, Option<CompletionError>)>,
+    lent: Lent,
 }
 
 const NO_INDEX: u32 = u32::MAX;
@@ -77,7 +80,8 @@ const NO_INDEX: u32 = u32::MAX;
 impl Failures {
     pub(crate) fn new(wqes: Wqes, transport: TransportKind, keeps_failed: bool) -> Self {
         let (first, last) = (AtomicU32::new(NO_INDEX), AtomicU64::new(0));
-        Self { transport, keeps_failed, first, last, details: Mutex::new((wqes, None)) }
+        let (details, lent) = (Mutex::new((wqes, None)), Lent::default());
+        Self { transport, keeps_failed, first, last, details, lent }
     }
 
     fn try_details(&self) -> Result<MutexGuard<'_, (Wqes, Option<CompletionError>)>, Busy> {
@@ -126,6 +130,11 @@ impl SendProgress {
         Mark(self.freed.load(Acquire)).visible_serial()
     }
 
+    #[inline(always)]
+    pub(crate) fn lent(&self) -> &Lent {
+        &self.failures.lent
+    }
+
     /// The last request of which no CQE is still to come.
     pub(crate) fn reported(&self) -> Serial {
         self.completed().max(self.failures.last())
@@ -147,8 +156,10 @@ impl SendProgress {
         self.details().0.get(self.entries.borrow().wrap(index.into()))
     }
 
-    /// Copies what an error may yet have to show out of the ring of a queue that is destroyed.
+    /// Copies what an error may yet have to show out of the ring of a queue that is destroyed, and
+    /// drops the buffers that its requests held.
     pub(super) fn let_go_of_ring(&self) {
+        drop(self.lent().take_all());
         let (completed, mut details) = (self.completed(), self.details());
         let blocks = self.entries.iter().enumerate();
         let outstanding = blocks.filter(|(_, entry)| entry.mark().serial() > completed);
@@ -196,17 +207,38 @@ impl SendTarget {
         Some((mark, cookie))
     }
 
-    /// Takes any successful CQE.
-    pub(super) fn succeed(&self, freed: &AtomicU64, cqe: &Cqe64) -> Outcome<u64> {
+    /// As [`SendTarget::complete`], for a request that holds a buffer.
+    #[inline(always)]
+    pub(super) fn complete_lent(
+        &self,
+        freed: &AtomicU64,
+        cqe: &Cqe64,
+    ) -> Result<Option<(u64, Option<Buffer>)>, Busy> {
+        let entry = self.entry(cqe);
+        let (mark, cookie) = (entry.mark(), entry.cookie());
+        if !mark.has(Flags::LENT) || mark.serial() <= Mark(freed.load(Relaxed)).serial() {
+            return Ok(None);
+        }
+        let buffer = self.failures.lent.take_oldest()?;
+        freed.store(Mark::last_of(mark.serial()).0, Release);
+        Ok(Some((cookie, buffer)))
+    }
+
+    /// Takes any successful CQE, and gives the request's cookie and the buffer that it held.
+    pub(super) fn succeed(&self, freed: &AtomicU64, cqe: &Cqe64) -> Outcome<(u64, Option<Buffer>)> {
         if let Some((_, cookie)) = self.complete(freed, cqe) {
-            return Outcome::Done(cookie);
+            return Outcome::Done((cookie, None));
         }
         let serial = self.entry(cqe).mark().serial();
-        if serial <= Mark(freed.load(Relaxed)).serial() {
-            return Outcome::stray(cqe);
+        match self.complete_lent(freed, cqe) {
+            Ok(Some(done)) => Outcome::Done(done),
+            Err(Busy) => Outcome::Later,
+            Ok(None) if serial <= Mark(freed.load(Relaxed)).serial() => Outcome::stray(cqe),
+            Ok(None) => {
+                freed.store(Mark::last_of(serial).0, Release);
+                Outcome::Silent
+            }
         }
-        freed.store(Mark::last_of(serial).0, Release);
-        Outcome::Silent
     }
 
     /// Takes an error CQE.
@@ -218,6 +250,8 @@ impl SendTarget {
             return Outcome::stray(cqe);
         }
         let Ok(mut details) = failures.try_details() else { return Outcome::Later };
+        let buffer = if mark.has(Flags::LENT) { failures.lent.take_oldest() } else { Ok(None) };
+        let Ok(buffer) = buffer else { return Outcome::Later };
         let (wqes, deferred) = &mut *details;
         let wqe = wqes.get(self.entries.borrow().wrap(cqe.wqe_counter().into()));
         let error = CompletionError::of_request(cqe, wqe, failures.transport);
@@ -235,8 +269,8 @@ impl SendTarget {
         if mark.has(Flags::PART) {
             *deferred = Some(error);
             Outcome::Silent
-        } else if !mark.has(Flags::HIDDEN) {
-            Outcome::Failed(error.with_cookie(cookie))
+        } else if mark.has(Flags::LENT) || !mark.has(Flags::HIDDEN) {
+            Outcome::Failed(error.with_cookie(cookie).with_cargo(buffer))
         } else if error.is_flush() {
             Outcome::Silent
         } else {

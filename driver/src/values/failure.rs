@@ -1,12 +1,14 @@
 //! A request or receive that failed, or a CQE that cannot be true.
 
+use std::any::Any;
 use std::fmt;
+use std::sync::{Arc, Mutex};
 
 use mlx5_prm::explain::CompletionFailure;
 use mlx5_prm::wqe::SendWqe;
 use mlx5_prm::{Cqe64, CqeOpcode, CqeSyndrome, ErrCqe};
 
-use crate::values::TransportKind;
+use crate::values::{TransportKind, lock};
 
 /// A completion with an error.
 ///
@@ -24,9 +26,25 @@ struct Details {
     cause: Cause,
 }
 
+/// What the clones of a request's error share.
+struct Failed {
+    wqe: Vec<u8>,
+    transport: TransportKind,
+    /// What the request held, for whichever clone takes it first. It is no part of the error's value.
+    cargo: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+impl PartialEq for Failed {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.wqe, self.transport) == (&other.wqe, other.transport)
+    }
+}
+
+impl Eq for Failed {}
+
 #[derive(Clone, PartialEq, Eq)]
 enum Cause {
-    Request { wqe: Vec<u8>, transport: TransportKind },
+    Request(Arc<Failed>),
     Receive,
     Corrupt(&'static str),
 }
@@ -42,7 +60,7 @@ impl CompletionError {
     }
 
     pub(crate) fn of_request(cqe: &Cqe64, wqe: Vec<u8>, transport: TransportKind) -> Self {
-        Self::new(cqe, Cause::Request { wqe, transport })
+        Self::new(cqe, Cause::Request(Arc::new(Failed { wqe, transport, cargo: Mutex::default() })))
     }
 
     pub(crate) fn corrupt(cqe: &Cqe64, why: &'static str) -> Self {
@@ -56,6 +74,22 @@ impl CompletionError {
     pub(crate) fn with_cookie(mut self, cookie: u64) -> Self {
         self.0.cookie = Some(cookie);
         self
+    }
+
+    fn request(&self) -> Option<&Failed> {
+        if let Cause::Request(request) = &self.0.cause { Some(request) } else { None }
+    }
+
+    /// For the error of a request.
+    pub(crate) fn with_cargo(self, cargo: Option<impl Any + Send>) -> Self {
+        if let Some((request, cargo)) = self.request().zip(cargo) {
+            *lock(&request.cargo) = Some(Box::new(cargo));
+        }
+        self
+    }
+
+    pub(crate) fn take_cargo(&self) -> Option<Box<dyn Any + Send>> {
+        lock(&self.request()?.cargo).take()
     }
 
     pub(crate) fn with_context(mut self, context: u64) -> Self {
@@ -100,7 +134,7 @@ impl CompletionError {
 
     /// The failed request's WQE.
     pub fn wqe(&self) -> Option<SendWqe<'_>> {
-        let Cause::Request { wqe, transport } = &self.0.cause else { return None };
+        let Failed { wqe, transport, .. } = self.request()?;
         SendWqe::parse(wqe, transport.for_parser()).ok()
     }
 
@@ -120,7 +154,7 @@ impl fmt::Display for CompletionError {
                     self.queue()
                 );
             }
-            Cause::Request { .. } => "request",
+            Cause::Request(_) => "request",
             Cause::Receive => "receive",
         };
         match self.cookie() {

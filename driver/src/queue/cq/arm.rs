@@ -2,8 +2,12 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+#[cfg(feature = "tokio")]
+use std::task::{Context, Poll};
 
 use super::Cq;
+#[cfg(feature = "tokio")]
+use crate::backend::Registration;
 use crate::backend::Signal;
 use crate::values::Result;
 
@@ -27,6 +31,21 @@ pub(super) struct Alarm {
     events: u64,
     /// The hub's count of lost events when the queue was last known to work.
     losses: u64,
+    /// Kept from one sleep to the next, which saves each of them four system calls.
+    #[cfg(feature = "tokio")]
+    registration: Option<Registration>,
+    #[cfg(feature = "tokio")]
+    device: crate::device::Device,
+}
+
+#[cfg(feature = "tokio")]
+impl Drop for Alarm {
+    fn drop(&mut self) {
+        // A child of `fork` shares its parent's epoll set, and would end the parent's registration.
+        if self.device.backend().is_err() {
+            std::mem::forget(self.registration.take());
+        }
+    }
 }
 
 impl Cq {
@@ -86,6 +105,28 @@ impl Cq {
         Ok(self.alarm()?.signal.as_fd())
     }
 
+    /// Ready when there is something to poll. A sleep costs the `read` that resets the descriptor,
+    /// and the runtime's `epoll_wait`.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        loop {
+            // A child of `fork` has no ring.
+            self.handle.device().backend()?;
+            if self.has_entry() {
+                return Poll::Ready(Ok(()));
+            }
+            let Alarm { signal, registration, .. } = self.alarm()?;
+            let registration = match registration {
+                Some(registration) if registration.is_current() => registration,
+                other => other.insert(Registration::new(signal.as_fd())?),
+            };
+            // Before the arming, so that the event which ended the last sleep does not cost another.
+            if registration.poll_edge(cx)?.is_pending() {
+                return if self.arm(Wake::Any)? { Poll::Pending } else { Poll::Ready(Ok(())) };
+            }
+        }
+    }
+
     /// As [`Cq::health`], but it goes by events, and asks the device only if some have been lost.
     fn check(&mut self) -> Result<()> {
         let losses = self.handle.device().backend()?.hub().check_cq(self.number())?;
@@ -104,6 +145,10 @@ impl Cq {
                 signal: self.handle.0.object.subscribe()?,
                 events: 0,
                 losses: 0,
+                #[cfg(feature = "tokio")]
+                registration: None,
+                #[cfg(feature = "tokio")]
+                device: self.handle.device().clone(),
             })),
         }
     }

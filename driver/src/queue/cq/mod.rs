@@ -129,7 +129,7 @@ impl CqHandle {
         &self.0.object
     }
 
-    fn id(&self) -> mlx5_prm::u24 {
+    pub(crate) fn id(&self) -> mlx5_prm::u24 {
         mlx5_prm::u24::new(self.0.number)
     }
 

@@ -194,6 +194,12 @@ impl<R: Tracking> Qp<Rc, R> {
 }
 
 impl<R: Tracking> SendBatch<'_, Rc, R> {
+    /// As [`Qp::fence`], so that data and the flag that follows it go under one doorbell.
+    #[inline]
+    pub fn fence(&mut self) {
+        self.0.fence();
+    }
+
     /// Adds a request. If it is refused, those before it still go.
     ///
     /// # Errors

@@ -211,6 +211,12 @@ impl Qp<Dc> {
 }
 
 impl SendBatch<'_, Dc> {
+    /// As [`Qp::fence`] on a connection.
+    #[inline]
+    pub fn fence(&mut self) {
+        self.0.fence();
+    }
+
     /// Adds a request. If it is refused, those before it still go.
     ///
     /// # Errors

@@ -8,6 +8,7 @@ mod flush;
 mod group;
 mod handshake;
 mod keys;
+mod lend;
 mod list;
 mod managed;
 mod options;
@@ -30,6 +31,7 @@ pub use builder::QpBuilder;
 pub use connected::Unconnected;
 pub use datagram::Destination;
 pub use handshake::{ConnectOptions, KeepAlive};
+pub use lend::NotLent;
 pub use list::Transfer;
 pub(crate) use managed::Tie;
 pub use pairing::Unpaired;
@@ -138,6 +140,18 @@ impl<T: Transport, R: Tracking> Qp<T, R> {
     /// How many requests may be outstanding, which is also the longest scatter list.
     pub fn depth(&self) -> u32 {
         self.setup.options.send_depth
+    }
+
+    /// How many requests take up room: those after the last whose completion has been polled.
+    /// Each element of a scatter list counts, and so does a request of the driver's own.
+    pub fn outstanding(&self) -> u32 {
+        self.sender.posted().since(self.sender.progress.completed()) as u32
+    }
+
+    /// Whether its requests complete on `cq`.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn completes_on(&self, cq: &crate::queue::cq::CqHandle) -> bool {
+        cq.device() == self.core.device() && cq.id() == self.core.send_cq()
     }
 
     /// The placement that its [policy](QpBuilder::placement) came to.

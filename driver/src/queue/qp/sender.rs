@@ -108,7 +108,8 @@ impl Sender {
         flags: Flags,
         ring: Ring,
     ) -> Result<(), PostError> {
-        let flags = flags | Flags::NARROW.when(request.op.is_narrow());
+        let flags =
+            flags | Flags::NARROW.when(request.op.is_narrow()) | Flags::LENT.when(P::IS_LENT);
         match self.draft(to, &request, P::IS_SLICES) {
             Some(draft) => self.post_draft(draft, &request, flags, ring),
             None => self.post_in_general(to, &mut request.copied(), flags, ring),
@@ -170,7 +171,7 @@ impl Sender {
         let on_signal = || self.signalled = self.next;
         // SAFETY: at most `depth` requests are outstanding with this one, and none is larger than
         // `max_segments`, so the ring has room. Safe code can make slices only of memory that it
-        // reaches by copying.
+        // reaches by copying, and has given up a buffer that it lends.
         unsafe { self.ring.commit(draft, ring, on_signal) };
         self.next = self.next + 1;
         Ok(())

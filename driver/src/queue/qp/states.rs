@@ -65,6 +65,11 @@ impl Core {
         self.object.device()
     }
 
+    #[cfg(feature = "tokio")]
+    pub(super) fn send_cq(&self) -> u24 {
+        self.parents[1]
+    }
+
     pub(super) fn is_on_srq(&self) -> bool {
         self.on_srq
     }

@@ -169,12 +169,13 @@ impl SrqBuilder {
             return Err(Error::invalid(why));
         }
         let region = Region::new(&self.pd, bytes, Access::LOCAL_WRITE)?;
+        let stock = Inbox::stock(&region)?;
         // SAFETY: the shelf goes to the inbox, which drops it before its handle to the ring. Should
         // a step below fail, nothing has posted through it since.
         let shelf = unsafe { Shelf::new(ring, region.local(), geometry) };
         let (lender, shelf) = Lender::new(shelf, region.memory().clone(), geometry, self.cookie)?;
         let handle = self.finish(parts, topology, limit, Receiver::Lent(lender.into()))?;
-        Ok(Inbox::new(shelf, handle, region, geometry))
+        Ok(Inbox::new(shelf, handle, (region, stock), geometry))
     }
 
     fn choose(&self, owns_buffers: bool) -> Result<Topology> {

@@ -2,12 +2,14 @@
 
 #![allow(unsafe_code)]
 
-use std::slice;
+use std::sync::Arc;
+use std::{iter, slice};
 
 use super::shared::SrqHandle;
 use crate::queue::memory::Region;
 use crate::ring::Gated;
-use crate::tracking::{Geometry, Message, Shelf};
+use crate::tracking::{Buffer, Geometry, Message, Shelf, Stock};
+use crate::values::Result;
 
 /// A shared receive queue that owns its buffers and keeps them posted. It gives the same messages
 /// whatever its [`Topology`](crate::Topology). [`SrqBuilder`](crate::SrqBuilder) makes one.
@@ -30,19 +32,26 @@ pub struct Inbox {
     /// Before the handle, so that nothing posts to the ring once that may be gone.
     shelf: Gated<Shelf>,
     handle: SrqHandle,
-    /// It has no remote rights, and no slice of it leaves this type.
+    /// It has no remote rights, and a slice of it leaves this type only inside a buffer.
     region: Region,
     geometry: Geometry,
+    stock: Stock,
 }
 
 impl Inbox {
+    /// The stock of an inbox that has `region`.
+    pub(super) fn stock(region: &Region) -> Result<Stock> {
+        // SAFETY: there are no places.
+        unsafe { Stock::new(Arc::new(region.memory().clone()), iter::empty()) }
+    }
+
     pub(super) fn new(
         shelf: Gated<Shelf>,
         handle: SrqHandle,
-        region: Region,
+        (region, stock): (Region, Stock),
         geometry: Geometry,
     ) -> Self {
-        Self { shelf, handle, region, geometry }
+        Self { shelf, handle, region, geometry, stock }
     }
 
     /// The message's bytes, where the device put them.
@@ -57,6 +66,24 @@ impl Inbox {
         // SAFETY: the poller checked that the message lies within a buffer. The device is done with
         // these bytes, and is not given them again until the message, which cannot be cloned, is gone.
         unsafe { slice::from_raw_parts(self.region.as_ptr().add(offset).as_ptr(), len) }
+    }
+
+    /// Makes a message a [`Buffer`] where it lies, to change it, [forward](crate::Qp::lend) it or
+    /// answer from it. Its capacity is the longest message, or on a striding queue its own strides.
+    ///
+    /// Its room goes back to the device when the buffer is dropped. The buffer may outlive the inbox,
+    /// but a request then fails to reach it, as does one of another protection domain.
+    ///
+    /// # Panics
+    ///
+    /// If the message is another inbox's.
+    #[inline]
+    pub fn buffer(&self, message: Message) -> Buffer {
+        assert!(self.owns(&message), "the message is another inbox's");
+        let (offset, len) = message.extent();
+        let place = self.region.place(offset, len, message.room(&self.geometry));
+        // SAFETY: the room is the message's own until that is dropped, and nothing takes from the stock.
+        unsafe { self.stock.adopt(place, message) }
     }
 
     /// Gives a message's room back, as dropping it does, but inlined. Messages may be released in

@@ -2,11 +2,13 @@
 
 mod encode;
 mod key;
+mod lent;
 pub mod op;
 mod payload;
 mod routed;
 
 pub(crate) use key::{ANY_QP, Grant, translation, translation_slots};
+pub(crate) use lent::LentSlice;
 pub(crate) use payload::put;
 pub use payload::{Buffers, Inline, InlineList, Payload};
 

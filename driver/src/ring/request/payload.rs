@@ -34,6 +34,8 @@ pub trait WritePayload: Copy {
     const IS_SLICES: bool;
     /// Whether their number is known only at run time, or is large.
     const MAY_BE_LONG: bool = false;
+    /// Whether it is a buffer that the request's completion brings back.
+    const IS_LENT: bool = false;
 
     /// Saturates.
     fn bytes(&self) -> u64;
