@@ -66,8 +66,8 @@ pub use queue::memory::{
     WordValue,
 };
 pub use queue::qp::{
-    ConnectOptions, DcTarget, Destination, KeepAlive, NotLent, Qp, QpBuilder, QpState, QpStatus, SendBatch,
-    ThreadQp, Transfer, Unconnected, Unpaired, XrcReceiver, XrcSrqNumber,
+    ConnectOptions, DcTarget, Destination, KeepAlive, NotLent, Qp, QpBuilder, QpState, QpStatus,
+    SendBatch, ThreadQp, Transfer, Unconnected, Unpaired, XrcReceiver, XrcSrqNumber,
 };
 pub use queue::recv::{Inbox, RecvBatch, RecvQueue, Srq, SrqBuilder, SrqHandle, XrcDomain};
 pub use ring::{Buffers, Inline, InlineList, Masked, Payload, Request, op};

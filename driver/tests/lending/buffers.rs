@@ -109,6 +109,28 @@ fn datagrams_and_dc_requests_lend_too() {
 }
 
 #[test]
+fn uc_and_xrc_lend_too() {
+    let (_fabric, mut a, b) = ends();
+    let pool = pool(&a, 1);
+    let [uc, peer] =
+        [&a, &b].map(|end| QpBuilder::uc(&end.pd, &end.cq).create_send_only().unwrap());
+    let (near, far) = (uc.endpoint(), peer.endpoint());
+    let (mut uc, _peer) = (uc.connect(&far).unwrap(), peer.connect(&near).unwrap());
+    uc.lend(Request::write((), b.remote(0, 2)), filled(&pool, b"uc")).unwrap();
+    assert_eq!(*a.completions()[0].take_buffer().unwrap(), *b"uc");
+
+    let domain = XrcDomain::new(b.pd.device()).unwrap();
+    let srq = SrqBuilder::new(&b.pd, &b.cq, 4).xrc_domain(&domain).create().unwrap();
+    let xrc = QpBuilder::xrc(&a.pd, &a.cq).create_sender().unwrap();
+    let peer = QpBuilder::xrc(&b.pd, &b.cq).create_receiver(&domain).unwrap();
+    let (near, far) = (xrc.endpoint(), peer.endpoint());
+    let (mut xrc, _peer) = (xrc.connect(&far).unwrap(), peer.connect(&near).unwrap());
+    let to = XrcSrqNumber::new(srq.handle().number()).unwrap();
+    xrc.lend_to(to, Request::read((), b.remote(0, 2)), filled(&pool, b"..")).unwrap();
+    assert_eq!(*a.completions()[0].take_buffer().unwrap(), *b"uc");
+}
+
+#[test]
 fn a_failed_request_and_those_flushed_behind_it_give_theirs_back_once() {
     let (_fabric, mut a, b) = ends();
     let ((mut qp, _peer, _receives), pool) = (link(&a, &b, |qp| qp), pool(&a, 3));

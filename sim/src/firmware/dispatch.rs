@@ -1,8 +1,8 @@
 //! From an opcode to its handler.
 
 use mlx5_prm::{
-    CommandIn, CommandOpcode as Op, CommandOut, CommandStatus, Init2rtrQpIn, NopIn,
-    NopOut, Rst2initQpIn, Rtr2rtsQpIn, Sqd2rtsQpIn, Sqerr2rtsQpIn,
+    CommandIn, CommandOpcode as Op, CommandOut, CommandStatus, Init2rtrQpIn, NopIn, NopOut,
+    Rst2initQpIn, Rtr2rtsQpIn, Sqd2rtsQpIn, Sqerr2rtsQpIn,
 };
 use zerocopy::IntoBytes;
 

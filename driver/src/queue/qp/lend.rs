@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use super::{Destination, Qp, SendBatch};
-use crate::ring::op::{self, RemoteOperation};
+use super::{Destination, Qp, SendBatch, XrcSrqNumber};
+use crate::ring::op::{self, RemoteOperation, UcOperation};
 use crate::ring::{LentSlice, Request};
 use crate::tracking::Buffer;
-use crate::values::{Dc, Error, PostError, Rc, Ud};
+use crate::values::{Dc, Error, PostError, Rc, Uc, Ud, Xrc};
 
 /// A request was not posted, so its buffer was not lent.
 #[derive(Debug)]
@@ -99,6 +99,39 @@ impl SendBatch<'_, Rc> {
         self.0.lend_by(request, buffer, |qp, request| {
             std::mem::ManuallyDrop::new(qp.batch()).push(request)
         })
+    }
+}
+
+impl Qp<Uc> {
+    /// As [`Qp::lend`] on a reliable connection, for a send or a write.
+    ///
+    /// # Errors
+    ///
+    /// As there.
+    #[inline(always)]
+    pub fn lend<O: UcOperation>(
+        &mut self,
+        request: Request<O, ()>,
+        buffer: Buffer,
+    ) -> Result<(), NotLent> {
+        self.lend_by(request, buffer, Self::post)
+    }
+}
+
+impl Qp<Xrc> {
+    /// As [`Qp::lend`] on a reliable connection.
+    ///
+    /// # Errors
+    ///
+    /// As there.
+    #[inline(always)]
+    pub fn lend_to<O: RemoteOperation>(
+        &mut self,
+        to: XrcSrqNumber,
+        request: Request<O, ()>,
+        buffer: Buffer,
+    ) -> Result<(), NotLent> {
+        self.lend_by(request, buffer, |qp, request| qp.post_to(to, request))
     }
 }
 

@@ -2,8 +2,8 @@
 
 use mlx5_prm::{
     AtomicMode, Bytes, Cqe64, CqeFormat, CqeGranularity, CqeOpcode, CqeStridingCount, Dctc,
-    EventQueueType, EventType, Field, Qpc, QpcExt, ResponderScatter, RmpState, Strides, XrcSrqc, u4, u13,
-    u24,
+    EventQueueType, EventType, Field, Qpc, QpcExt, ResponderScatter, RmpState, Strides, XrcSrqc,
+    u4, u13, u24,
 };
 
 use super::Rejection;
