@@ -11,6 +11,7 @@ use std::sync::{Arc, LazyLock};
 use std::{fmt, mem, process};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
+use rustix::io::Errno;
 
 use crate::values::{Error, Result};
 
@@ -50,6 +51,9 @@ impl Drop for Pages {
 
 /// A shared mapping of a descriptor.
 struct FileView(MmapRaw);
+
+/// Stands for the owner of memory that its program may unmap at any time.
+struct Nobody;
 
 impl Span {
     /// New zeroed memory, which starts a page.
@@ -124,6 +128,18 @@ impl Span {
         check_len(len).map(|()| Self { start, len, owner: Arc::new(owner) })
     }
 
+    /// Memory that nothing keeps mapped, for a back end to pin.
+    ///
+    /// # Safety
+    ///
+    /// The CPU must never go through the span, which may only be registered.
+    pub(crate) unsafe fn unowned(start: NonNull<u8>, len: usize) -> Result<Self> {
+        if start.addr().checked_add(len).is_none_or(|end| isize::try_from(end.get()).is_err()) {
+            return Err(Error::io(format!("register {len} bytes at {start:p}"))(Errno::FAULT));
+        }
+        check_len(len).map(|()| Self { start, len, owner: Arc::new(Nobody) })
+    }
+
     /// Some of the bytes, which keep all of them mapped.
     ///
     /// # Panics
@@ -154,11 +170,16 @@ impl Span {
         Ok((first, (lead + self.len).next_multiple_of(size)))
     }
 
-    /// Whether safe code can take pages away, by shortening their file. To touch one then is a
-    /// SIGBUS, so the CPU never does.
+    /// Whether pages can be taken away, by shortening their file or unmapping them. To touch one
+    /// then raises a signal, so the CPU never does.
     #[cfg(feature = "sim")]
     pub(super) fn may_shrink(&self) -> bool {
-        self.owner.is::<FileView>()
+        self.owner.is::<FileView>() || self.is_unowned()
+    }
+
+    #[cfg(feature = "sim")]
+    pub(super) fn is_unowned(&self) -> bool {
+        self.owner.is::<Nobody>()
     }
 
     #[inline]

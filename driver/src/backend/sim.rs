@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
 use std::hash::{BuildHasherDefault, DefaultHasher};
-use std::io::ErrorKind;
+use std::io::{self, BufRead, BufReader, ErrorKind};
 use std::net::SocketAddrV4;
 use std::ops::Range;
 use std::process;
@@ -95,6 +95,10 @@ impl Bus for SimBus {
     #[allow(unsafe_code)]
     unsafe fn map(&self, iova: u64, memory: &Span, writable: bool) -> Result<()> {
         let (start, len) = memory.pages()?;
+        if memory.is_unowned() {
+            let pages = start.addr().get()..start.addr().get() + len;
+            check_mapped(pages, writable).map_err(Error::io(format!("register {memory:?}")))?;
+        }
         if memory.may_shrink() {
             // SAFETY: the span keeps the view, to which nothing holds a reference, until `unmap`.
             let mapped = unsafe { self.0.map_file_view(iova, start, len, writable) };
@@ -110,6 +114,27 @@ impl Bus for SimBus {
         self.0.unmap(iova, len as u64);
         Ok(())
     }
+}
+
+/// Fails with `EFAULT`, as pinning would, unless the process may read all of `pages`, and write them
+/// if they are to be `writable`.
+fn check_mapped(mut pages: Range<usize>, writable: bool) -> io::Result<()> {
+    let rights: &[u8] = if writable { b"rw" } else { b"r" };
+    // In the order of their addresses, each line starts with `FIRST-END rwxp`.
+    for line in BufReader::new(File::open("/proc/self/maps")?).split(b'\n') {
+        let line = line?;
+        let mut fields = line.split(|byte| b"- ".contains(byte));
+        let mut address = || usize::from_str_radix(str::from_utf8(fields.next()?).ok()?, 16).ok();
+        let Some((first, end)) = address().zip(address()) else { continue };
+        let granted = line.split(|&byte| byte == b' ').nth(1).unwrap_or_default();
+        if (first..end).contains(&pages.start) && granted.starts_with(rights) {
+            pages.start = end;
+        }
+        if pages.is_empty() {
+            return Ok(());
+        }
+    }
+    Err(rustix::io::Errno::FAULT.into())
 }
 
 /// Makes the function that a name describes, given what follows its `sim`.

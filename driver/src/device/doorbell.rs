@@ -8,7 +8,7 @@ use mlx5_prm::u24;
 use super::pool::{Pool, Share};
 use super::{Dependency, Device, DmaBuffer, Holding, Uar};
 use crate::backend::Writers;
-use crate::values::{Result, log};
+use crate::values::{Capabilities, Feature, Result, log};
 
 /// Each record has a cache line to itself, as its queue may have a core to itself.
 const RECORD_BYTES: usize = 64;
@@ -114,8 +114,18 @@ impl Register {
         registers[self.share.index % registers.len()]
     }
 
-    pub(crate) fn allows_blueflame(&self) -> bool {
-        self.exclusive && self.uar().is_write_combining()
+    /// The most bytes of a WQE that may be written to it; 0 without BlueFlame.
+    pub(crate) fn blueflame_bytes(&self, caps: &Capabilities) -> usize {
+        match self.exclusive && self.uar().is_write_combining() && caps.supports(Feature::BlueFlame)
+        {
+            true => caps.general().log_bf_reg_size().count().min(512) as usize / 2,
+            false => 0,
+        }
+    }
+
+    /// For [`raw`](crate::raw), whose caller keeps the register for its own objects.
+    pub(crate) fn page_id(&self) -> u32 {
+        self.uar().page_id()
     }
 }
 

@@ -147,7 +147,7 @@ objects! {
 /// # Ok::<(), mlx5::Error>(())
 /// ```
 #[derive(Debug)]
-pub struct Object(device::FirmwareObject);
+pub struct Object(pub(super) device::FirmwareObject);
 
 impl Object {
     /// Runs a command that makes an object; `tail` follows its layout. Memory is named by

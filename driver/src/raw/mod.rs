@@ -28,15 +28,19 @@
 
 mod command;
 mod routed;
+mod key;
+mod queue;
 
 pub use command::{
     AsObject, Object, Uar, Umem, completion_eqn, execute, execute_bytes, modify, query,
 };
 pub use routed::{on_stream, to_xrc_srq};
+pub use key::{Key, window};
+pub use queue::{Doorbell, cq_ring, node_guid, path_to, qp_context};
 
 use crate::ring::Grant;
 use crate::ring::Request;
-use crate::ring::op::{Bind, Invalidate};
+use crate::ring::op::{Bind, Invalidate, Map};
 pub use crate::ring::{CqMemory, CqRing, RecvMemory, RecvRing, SendMemory, SendRing};
 pub use crate::values::Path;
 use crate::values::{Access, LocalSlice, RemoteSlice};
@@ -76,4 +80,15 @@ pub unsafe fn bind(
     let window = LocalSlice { address: window.address, len: window.len, key: window.key };
     let grant = Grant { access, names_atomic: true };
     Request::new(Bind { old_key: key, window, memory, grant, lease: None }, ())
+}
+
+/// The request that makes the key of `whole` stand for `parts`, on every QP of its domain and
+/// whatever it stood for before. With one part, this binds a type 1 window.
+///
+/// # Safety
+///
+/// As for [`invalidate`]; and each part must be 1 byte to 2 GiB long, and all as long as `whole`.
+pub unsafe fn map(whole: LocalSlice, parts: &[LocalSlice], access: Access) -> Request<Map<'_>, ()> {
+    let grant = Grant { access, names_atomic: true };
+    Request::new(Map { whole, parts, grant, lease: None }, ())
 }

@@ -134,6 +134,8 @@ pub struct RecvRing<const SHARED: bool> {
     posted: u16,
     /// For a shared queue: the WQE to fill next.
     next: u16,
+    /// For a shared queue: the end of the list of free WQEs, which is never posted.
+    last: u16,
 }
 
 impl<const SHARED: bool> RecvRing<SHARED> {
@@ -161,7 +163,8 @@ impl<const SHARED: bool> RecvRing<SHARED> {
         // SAFETY: within the first WQE.
         let segments = unsafe { memory.ring.cast::<Segment>().add(Self::HEADER_SEGMENTS) };
         let capacity = memory.stride / SEGMENT_BYTES - Self::HEADER_SEGMENTS;
-        let ring = Self { writer: RecvWriter { memory, segments, capacity }, posted: 0, next: 0 };
+        let writer = RecvWriter { memory, segments, capacity };
+        let ring = Self { writer, posted: 0, next: 0, last: (memory.wqes - 1) as u16 };
         for slot in (0..memory.wqes).filter(|_| SHARED) {
             let link = WqeSrqNextSeg::new().with_next_wqe_index(((slot + 1) % memory.wqes) as u16);
             // SAFETY: the WQE is in the ring, and not posted.
@@ -219,5 +222,27 @@ impl<const SHARED: bool> RecvRing<SHARED> {
 
     pub(crate) fn into_writer(self) -> RecvWriter {
         self.writer
+    }
+}
+
+impl RecvRing<true> {
+    /// Whether no WQE is free, going by those that were pushed and [released](RecvRing::release).
+    /// One WQE always stays behind, as the end of the list.
+    #[inline(always)]
+    pub fn is_full(&self) -> bool {
+        self.next == self.last
+    }
+
+    /// Puts the WQE at `place` at the end of the list of free ones.
+    ///
+    /// # Safety
+    ///
+    /// It must have been pushed, and have completed since.
+    #[inline(always)]
+    pub unsafe fn release(&mut self, place: u16) {
+        let offset = usize::from(self.last) * self.writer.memory.stride;
+        // SAFETY: the end of the list is a WQE of the ring, and is not posted.
+        unsafe { self.writer.link(offset, Link::to(place.into())) };
+        self.last = place;
     }
 }

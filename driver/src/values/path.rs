@@ -71,8 +71,8 @@ impl Path {
             .with_flow_label(self.flow_label)
     }
 
-    /// Fills in a connection's path.
-    pub(crate) fn describe(&self, mut path: Ads) -> Ads {
+    /// Fills in the path of a connected QP's context, and leaves its port, partition and timeout.
+    pub fn describe(&self, mut path: Ads) -> Ads {
         if self.gid_type == GidType::InfiniBand {
             path.set_sl(self.service_level);
             path.set_mlid(self.source_path_bits);

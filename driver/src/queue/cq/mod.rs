@@ -98,6 +98,12 @@ impl Cq {
         self.poller.ring.has_entry()
     }
 
+    /// For [`raw`](crate::raw), whose caller polls it in place of the poller.
+    #[inline(always)]
+    pub(crate) fn ring_for_raw(&mut self) -> &mut CqRing {
+        &mut self.poller.ring
+    }
+
     /// Where it is; see [`raw`](crate::raw).
     pub fn memory(&self) -> CqMemory {
         self.poller.ring.memory()

@@ -20,12 +20,15 @@ fn indirect(pd: &Pd, entries: usize) -> Result<Mkc> {
 }
 
 /// A key that stands for nothing until a request maps it.
-fn unmapped(pd: &Pd, context: Mkc) -> Result<(u32, Tenancy)> {
+fn unmapped(pd: &Pd, context: Mkc) -> Result<(u32, FirmwareObject)> {
     pd.device().caps().require(Feature::KeyRequests)?;
     let context = context.with_free(true).with_umr_en(true);
-    let (value, key) =
-        key::create(pd, CreateMkeyIn::new().with_memory_key_mkey_entry(context), &[])?;
-    Ok((value, Tenancy::new(key)))
+    key::create(pd, CreateMkeyIn::new().with_memory_key_mkey_entry(context), &[])
+}
+
+/// The key of a closed window.
+pub(crate) fn window_key(pd: &Pd, peer_may_close: bool) -> Result<(u32, FirmwareObject)> {
+    unmapped(pd, indirect(pd, 1)?.with_en_rinval(peer_may_close))
 }
 
 /// Checks the rights that a request is to give `key`.
@@ -144,7 +147,7 @@ impl IndirectRegion {
         let (value, key) = unmapped(pd, indirect(pd, parts)?)?;
         Ok(Self {
             whole: lay_out(&[], value)?,
-            key: IndirectKey::Mappable { capacity: parts, key },
+            key: IndirectKey::Mappable { capacity: parts, key: Tenancy::new(key) },
         })
     }
 
@@ -235,8 +238,8 @@ impl Window {
     /// [`Error::Unsupported`] without [`Feature::KeyRequests`], or a
     /// [device error](crate::Error#device-errors).
     pub fn new(pd: &Pd) -> Result<Self> {
-        let (value, key) = unmapped(pd, indirect(pd, 1)?.with_en_rinval(true))?;
-        Ok(Self { view: LocalSlice { address: 0, len: 0, key: value }, key })
+        let (value, key) = window_key(pd, true)?;
+        Ok(Self { view: LocalSlice { address: 0, len: 0, key: value }, key: Tenancy::new(key) })
     }
 
     /// The request that opens the closed window onto `memory`, under a new key. Post it to the

@@ -31,7 +31,7 @@ pub(super) fn fresh_address(alignment: usize, offset: u64, len: u64) -> Result<u
 }
 
 /// Adds to a context what every key of `pd` has. On some cards that is relaxed ordering.
-pub(super) fn base_context(pd: &Pd, context: Mkc) -> Mkc {
+pub(crate) fn base_context(pd: &Pd, context: Mkc) -> Mkc {
     /// Makes it unlikely that a peer's stale key even passes for a live one.
     static TAG: AtomicU8 = AtomicU8::new(0);
 

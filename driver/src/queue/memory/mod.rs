@@ -11,7 +11,10 @@ mod word;
 
 pub use builder::RegionBuilder;
 pub use external::{ExternalRegion, HugePage};
+pub(crate) use indirect::window_key;
 pub use indirect::{IndirectRegion, Window};
 pub use pool::BufferPool;
+pub(crate) use key::base_context;
 pub use region::Region;
+pub(crate) use registered::check_placement;
 pub use word::{Word, WordValue};

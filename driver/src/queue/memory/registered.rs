@@ -30,22 +30,29 @@ impl PeerAddress {
                 return Err(Error::invalid("a dma-buf has no virtual address; choose an address"));
             }
         };
-        let (len, page) = (memory.len() as u64, rustix::param::page_size() as u64);
+        let len = memory.len() as u64;
         if address.saturating_add(len) > FIRST_FRESH {
             return Err(Error::invalid(format!(
                 "{len} bytes at address {address:#x} do not lie below {FIRST_FRESH:#x}, where the \
                  driver's own addresses start"
             )));
         }
-        let (ours, theirs) = (memory.position() % page, address % page);
-        if ours != theirs {
-            return Err(Error::invalid(format!(
-                "address {address:#x} is {theirs} bytes into a page of {page}, but the memory starts \
-                 {ours} bytes into one"
-            )));
-        }
+        check_placement(memory, address)?;
         Ok(Some(address))
     }
+}
+
+/// Refuses an address that lies elsewhere in its page than the memory does.
+pub(crate) fn check_placement(memory: Memory<'_>, address: u64) -> Result<()> {
+    let page = rustix::param::page_size() as u64;
+    let (ours, theirs) = (memory.position() % page, address % page);
+    if ours != theirs {
+        return Err(Error::invalid(format!(
+            "address {address:#x} is {theirs} bytes into a page of {page}, but the memory starts \
+                 {ours} bytes into one"
+        )));
+    }
+    Ok(())
 }
 
 /// Memory that the device reaches at addresses of its own. Dropping this ends all access.

@@ -21,7 +21,7 @@ use crate::ring::{
 };
 use crate::tracking::{Failures, Fences, Receiver, Tracker, Tracking, Wqes};
 use crate::values::{
-    Access, Capabilities, Error, Feature, Placement, Result, Transport, at_most, log2,
+    Access, Capabilities, Error, Placement, Result, Transport, at_most, log2,
 };
 
 /// Where a queue pair's incoming sends go.
@@ -208,9 +208,7 @@ pub(super) fn create<T: Transport, R: Tracking>(
         counter(QpDoorbellRecord::SEND),
         doorbell,
     );
-    if register.allows_blueflame() && caps.supports(Feature::BlueFlame) {
-        memory.blueflame_bytes = caps.general().log_bf_reg_size().count().min(512) as usize / 2;
-    }
+    memory.blueflame_bytes = register.blueflame_bytes(caps);
     let recv_counter = counter(QpDoorbellRecord::RECEIVE);
     let recv_memory =
         RecvMemory::new(buffer.as_ptr(), rings.recv_wqes, rings.recv_stride, recv_counter);
@@ -273,7 +271,7 @@ fn create_object(
 }
 
 /// As Linux's `mlx5_get_qp_default_ts`: a device with a real-time clock refuses the other value.
-pub(super) fn timestamp_format(caps: &Capabilities) -> TimestampFormat {
+pub(crate) fn timestamp_format(caps: &Capabilities) -> TimestampFormat {
     let offered = if caps.general().roce() {
         caps.roce().qp_ts_format()
     } else {

@@ -29,6 +29,7 @@ use mlx5_prm::WqeAv;
 
 pub use builder::QpBuilder;
 pub use connected::Unconnected;
+pub(crate) use create::timestamp_format;
 pub use datagram::Destination;
 pub use handshake::{ConnectOptions, KeepAlive};
 pub use lend::NotLent;
