@@ -3,7 +3,6 @@
 //! `mlx5 run` loads this library into a program that was written for rdma-core. It has no Rust API.
 
 #![allow(unsafe_code, reason = "the whole crate is a foreign interface")]
-#![allow(dead_code, unused_imports)]
 
 // From the bottom: each module imports only from those before it.
 mod host;
@@ -11,6 +10,18 @@ mod host;
 mod abi;
 
 mod boundary;
+
+mod registry;
+
+mod context;
+
+mod memory;
+
+mod address;
+
+mod queue;
+
+mod exports;
 
 mod preload;
 

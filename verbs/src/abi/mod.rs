@@ -19,7 +19,6 @@ pub(crate) use self::device::*;
 pub(crate) use self::memory::*;
 pub(crate) use self::queues::*;
 pub(crate) use self::tables::*;
-#[allow(unused_imports)]
 pub(crate) use self::vendor::*;
 
 /// Declares a file's structures and unions. Zeros must be a value of every field.

@@ -1,0 +1,9 @@
+//! Protection domains, and the regions and windows in them.
+
+mod domain;
+mod region;
+mod window;
+
+pub(crate) use domain::{Pd, Td};
+pub(crate) use region::{Backing, Mr, rights};
+pub(crate) use window::Mw;

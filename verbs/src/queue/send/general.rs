@@ -1,0 +1,213 @@
+//! Any request: its checks, and the ways of writing it that are not inlined.
+
+use std::ptr::with_exposed_provenance;
+
+use mlx5::raw::{self, SendRing};
+use mlx5::{Inline, LocalSlice, Payload, RemoteSlice, Request};
+use mlx5_prm::FenceMode;
+use mlx5_prm::wqe::SEGMENT_BYTES;
+
+use super::{Sender, bit};
+use crate::abi::*;
+use crate::address::Ah;
+use crate::boundary::{Errno, Result, given, guarded, lacks, refuse, require};
+use crate::memory::rights;
+use crate::queue::receive::{list, with_slices};
+use crate::queue::route::Kind;
+
+/// The bytes of a request.
+#[derive(Clone, Copy)]
+pub(super) enum Data<'a> {
+    Entries(&'a [ibv_sge]),
+    Inline(&'a [u8]),
+}
+
+/// Room for the inline data of any WQE.
+pub(super) type Gathered = [std::mem::MaybeUninit<u8>; SendRing::MAX_SEGMENTS * SEGMENT_BYTES];
+
+impl Sender {
+    /// Writes a request of `ibv_post_send`.
+    ///
+    /// # Safety
+    ///
+    /// It must be as the manual page says.
+    #[inline(never)]
+    pub(super) unsafe fn push_listed(&mut self, work: &ibv_send_wr) -> Result {
+        // SAFETY: the entries, and inline data, are the program's to get right.
+        guarded(|| unsafe {
+            if matches!(work.opcode, IBV_WR_BIND_MW | IBV_WR_LOCAL_INV) {
+                return self.push_any(work, Data::Entries(&[]));
+            }
+            let entries = list(work.sg_list, work.num_sge)?;
+            if work.send_flags & IBV_SEND_INLINE == 0 {
+                return self.push_any(work, Data::Entries(entries));
+            }
+            self.check_entries(entries.len())?;
+            let piece =
+                |it: &ibv_sge| (with_exposed_provenance(it.addr as usize), it.length as usize);
+            let mut room = [std::mem::MaybeUninit::uninit(); _];
+            let bytes = self.gather(entries.iter().map(piece), &mut room)?;
+            self.push_any(work, Data::Inline(bytes))
+        })
+    }
+
+    /// Joins pieces of inline data.
+    ///
+    /// # Safety
+    ///
+    /// Each piece must be readable.
+    pub(super) unsafe fn gather<'a>(
+        &self,
+        pieces: impl Iterator<Item = (*const u8, usize)>,
+        room: &'a mut Gathered,
+    ) -> Result<&'a [u8]> {
+        let (most, mut filled) = (self.terms.max_inline as usize, 0);
+        for (start, len) in pieces {
+            if len > most - filled {
+                let why = format_args!("a request has more inline data than its QP's {most} bytes");
+                return Err(refuse(Errno::NOMEM, why));
+            }
+            // SAFETY: the piece is readable.
+            room[filled..][..len].write_copy_of_slice(unsafe { list(start, len) }?);
+            filled += len;
+        }
+        // SAFETY: that many have been written.
+        Ok(unsafe { room[..filled].assume_init_ref() })
+    }
+
+    /// libmlx5 gives `ENOMEM` here, as it does for a full queue.
+    fn check_entries(&self, count: usize) -> Result {
+        match self.terms.max_sge as usize {
+            most if count <= most => Ok(()),
+            most => Err(refuse(
+                Errno::NOMEM,
+                format_args!("a request has {count} scatter entries, and its QP takes {most}"),
+            )),
+        }
+    }
+
+    /// Checks a request, and writes it.
+    ///
+    /// # Safety
+    ///
+    /// What it points to must be alive, and inline data must be within the queue's limit.
+    #[inline(never)]
+    pub(super) unsafe fn push_any(&mut self, work: &ibv_send_wr, data: Data<'_>) -> Result {
+        let opcode = work.opcode;
+        require(self.is_open, "a request was posted to a QP that has not reached the RTS state")?;
+        require(
+            opcode < u32::BITS && self.terms.opcodes & bit(opcode) != 0,
+            format_args!("a request has the opcode {opcode}, which its QP cannot take"),
+        )?;
+        if !self.has_room() {
+            return Err(Errno::NOMEM.into());
+        }
+        // SAFETY: there is room, and the sizes are checked before each WQE is written.
+        unsafe {
+            match (opcode, data) {
+                (IBV_WR_BIND_MW | IBV_WR_LOCAL_INV, _) => self.change_key(work),
+                (_, Data::Inline(bytes)) => {
+                    self.any_message(work, Inline(bytes), bytes.len() as u32)
+                }
+                (_, Data::Entries(entries)) => {
+                    self.check_entries(entries.len())?;
+                    with_slices(entries, |slices| self.transfer(work, slices))
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Sender::push`].
+    unsafe fn transfer(&mut self, work: &ibv_send_wr, slices: &[LocalSlice]) -> Result {
+        let len = slices.iter().map(LocalSlice::len).sum::<u64>() as u32;
+        // SAFETY: as the caller has it.
+        unsafe {
+            match work.opcode {
+                IBV_WR_RDMA_READ => self.read(work, slices, len),
+                IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD => {
+                    // libmlx5 gives the device 8 bytes, whatever the entry says.
+                    let [result] = slices else {
+                        return Err(refuse(
+                            Errno::INVAL,
+                            "an atomic needs one scatter entry for its result",
+                        ));
+                    };
+                    self.atomic(work, raw::local_slice(result.address(), 8, result.key()));
+                }
+                _ => return self.any_message(work, slices, len),
+            }
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Sender::push`]; and an address handle must be null or alive.
+    unsafe fn any_message(
+        &mut self,
+        work: &ibv_send_wr,
+        payload: impl Payload,
+        len: u32,
+    ) -> Result {
+        // SAFETY: as the caller has it.
+        unsafe {
+            let to = match self.terms.qp_type {
+                IBV_QPT_UD => Some(
+                    Ah::vector(work.wr.ud)
+                        .ok_or_else(|| refuse(Errno::INVAL, "a datagram has no address handle"))?,
+                ),
+                _ => None,
+            };
+            if work.opcode == IBV_WR_SEND_WITH_INV {
+                let request =
+                    Request::send_invalidate(payload, RemoteSlice::new(0, 0, work.imm_data));
+                self.push(None, work, request, Kind::new(IBV_WC_SEND, 0), len);
+                return Ok(());
+            }
+            require(
+                self.message(to.as_ref(), work, payload, len),
+                "a read or an atomic cannot be inline",
+            )
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Sender::push`]; and a window and a region must be null or alive.
+    unsafe fn change_key(&mut self, work: &ibv_send_wr) -> Result {
+        const LONGEST_BINDING: u64 = 1 << 31;
+
+        let bound = Kind::new(IBV_WC_BIND_MW, 0);
+        // SAFETY: as the caller has it. The keys are the program's, and no Rust reference is at stake.
+        unsafe {
+            if work.opcode == IBV_WR_LOCAL_INV {
+                let kind = Kind::new(IBV_WC_LOCAL_INV, 0);
+                self.push(None, work, raw::invalidate(work.imm_data), kind, 0);
+            } else if work.bind_mw.bind_info.length == 0 {
+                let window = given(work.bind_mw.mw.as_ref())?;
+                self.push(None, work, raw::invalidate(window.rkey), bound, 0);
+            } else {
+                let BindMw { mw, rkey, bind_info } = work.bind_mw;
+                let ibv_mw_bind_info { mr, addr, length, mw_access_flags } = bind_info;
+                let (window, region) = (given(mw.as_ref())?, given(mr.as_ref())?);
+                if length > LONGEST_BINDING {
+                    return Err(lacks("a window of more than 2 GiB"));
+                }
+                let start = if mw_access_flags & IBV_ACCESS_ZERO_BASED != 0 { 0 } else { addr };
+                let (memory, access) =
+                    (raw::local_slice(addr, length, region.lkey), rights(mw_access_flags));
+                if window.kind == IBV_MW_TYPE_2 {
+                    let view = RemoteSlice::new(start, length, rkey);
+                    self.push(None, work, raw::bind(window.rkey, view, memory, access), bound, 0);
+                } else {
+                    let view = raw::local_slice(start, length, rkey);
+                    self.push(None, work, raw::map(view, &[memory], access), bound, 0);
+                }
+            }
+        }
+        self.fence = FenceMode::INITIATOR_SMALL;
+        Ok(())
+    }
+}

@@ -1,0 +1,160 @@
+//! The objects that the program holds, by the addresses that it knows them by.
+//!
+//! The control path looks every pointer up here, so a null, stale or foreign one is an error. An
+//! object keeps what it uses by an `Arc`, and cannot be destroyed while another keeps it.
+
+use std::any::Any;
+use std::cell::UnsafeCell;
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
+use std::{fmt, mem, process};
+
+use crate::abi::ibv_context;
+use crate::boundary::{Errno, Result, lock, refuse};
+use crate::host;
+
+/// The structure that the program sees of an object, and may write.
+#[repr(transparent)]
+pub(crate) struct Public<C>(UnsafeCell<C>);
+
+// SAFETY: it gives out only its address, and verbs says who may use which field when.
+unsafe impl<C> Send for Public<C> {}
+// SAFETY: as for `Send`.
+unsafe impl<C> Sync for Public<C> {}
+
+impl<C> Public<C> {
+    pub(crate) fn new(structure: C) -> Self {
+        Self(structure.into())
+    }
+
+    #[inline(always)]
+    pub(crate) fn get(&self) -> *mut C {
+        self.0.get()
+    }
+}
+
+/// Something that a verb creates.
+pub(crate) trait Object: Any + Send + Sync {
+    /// What the program has a pointer to.
+    type C;
+    /// What messages call it.
+    const KIND: &'static str;
+
+    fn public(&self) -> *mut Self::C;
+
+    /// Refuses to be destroyed, for another reason than that an object uses it.
+    fn check_idle(&self) -> Result {
+        Ok(())
+    }
+
+    /// Stops its events. If `patiently`, waits until the program has acknowledged those it took.
+    fn retire(&self, _patiently: bool) {}
+}
+
+type Erased = dyn Any + Send + Sync;
+
+struct Entry {
+    object: Arc<Erased>,
+    retire: fn(&Erased),
+    context: usize,
+    process: u32,
+    /// Grows with the time of creation.
+    serial: u32,
+}
+
+static OBJECTS: Mutex<BTreeMap<usize, Entry>> = Mutex::new(BTreeMap::new());
+
+/// A number for an object's `handle`.
+pub(crate) fn next_handle() -> u32 {
+    static NEXT: AtomicU32 = AtomicU32::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+/// Hands an object of `context` to the program.
+pub(crate) fn enter<T: Object>(context: *mut ibv_context, object: impl Into<Arc<T>>) -> *mut T::C {
+    let object: Arc<T> = object.into();
+    let public = object.public();
+    if public.addr() != context.addr() {
+        host::made(T::KIND);
+    }
+    let retire = |object: &Erased| _ = object.downcast_ref().inspect(|it: &&T| it.retire(false));
+    let (context, process, serial) = (context.addr(), process::id(), next_handle());
+    lock(&OBJECTS).insert(public.addr(), Entry { object, retire, context, process, serial });
+    public
+}
+
+fn unknown<T: Object>(public: *mut T::C) -> impl fmt::Display {
+    fmt::from_fn(move |f| write!(f, "{public:p} is no {}, or has been destroyed", T::KIND))
+}
+
+/// The object that the program means.
+pub(crate) fn find<T: Object>(public: *mut T::C) -> Result<Arc<T>> {
+    let found = lock(&OBJECTS).get(&public.addr()).map(|it| (it.object.clone(), it.process));
+    match found.and_then(|(object, process)| Some((object.downcast().ok()?, process))) {
+        Some((object, maker)) if maker == process::id() => Ok(object),
+        Some(_) => Err(mlx5::Error::Forked.into()),
+        None if public.is_null() => Err(Errno::INVAL.into()),
+        None => Err(refuse(Errno::INVAL, unknown::<T>(public))),
+    }
+}
+
+/// The same for an argument that may be null.
+pub(crate) fn find_optional<T: Object>(public: *mut T::C) -> Result<Option<Arc<T>>> {
+    (!public.is_null()).then(|| find(public)).transpose()
+}
+
+/// Every object of a kind that this process has made.
+pub(crate) fn all<T: Object>() -> Vec<Arc<T>> {
+    let (objects, process) = (lock(&OBJECTS), process::id());
+    let own = objects.values().filter(|entry| entry.process == process && entry.object.is::<T>());
+    own.filter_map(|entry| entry.object.clone().downcast().ok()).collect()
+}
+
+/// Takes an object from the program, unless `check` refuses. One that a child of `fork` has
+/// inherited is only forgotten, as it is the parent's and its rings are not mapped.
+fn take<T: Object>(
+    public: *mut T::C,
+    check: impl FnOnce(&T, usize) -> Result,
+) -> Result<Option<Arc<T>>> {
+    let mut objects = lock(&OBJECTS);
+    let entry = objects.get(&public.addr());
+    let Some((entry, object)) = entry.and_then(|it| Some((it, it.object.downcast_ref()?))) else {
+        return Err(refuse(Errno::INVAL, unknown::<T>(public)));
+    };
+    if entry.process != process::id() {
+        mem::forget(objects.remove(&public.addr()));
+        return Ok(None);
+    }
+    check(object, Arc::strong_count(&entry.object) - 1)?;
+    Ok(objects.remove(&public.addr()).and_then(|entry| entry.object.downcast().ok()))
+}
+
+/// Destroys an object that nothing uses.
+pub(crate) fn destroy<T: Object>(public: *mut T::C) -> Result {
+    let taken = take(public, |object: &T, users| match users {
+        0 => object.check_idle(),
+        _ => Err(refuse(
+            Errno::BUSY,
+            format_args!("a {} cannot be destroyed before the objects that use it", T::KIND),
+        )),
+    })?;
+    if let Some(object) = taken {
+        object.retire(true);
+        host::gone(T::KIND);
+    }
+    Ok(())
+}
+
+/// Destroys a context and, as the kernel would, all that is left in it.
+pub(crate) fn close<T: Object<C = ibv_context>>(context: *mut ibv_context) -> Result {
+    let Some(closing) = take::<T>(context, |_, _| Ok(()))? else { return Ok(()) };
+    let mut left =
+        Vec::from_iter(lock(&OBJECTS).extract_if(.., |_, entry| entry.context == context.addr()));
+    left.sort_by_key(|(_, entry)| entry.serial);
+    for (_, entry) in left.into_iter().rev() {
+        (entry.retire)(&*entry.object);
+    }
+    closing.retire(false);
+    Ok(())
+}
