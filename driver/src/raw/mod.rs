@@ -27,16 +27,16 @@
 #![allow(unsafe_code)]
 
 mod command;
-mod routed;
 mod key;
 mod queue;
+mod routed;
 
 pub use command::{
     AsObject, Object, Uar, Umem, completion_eqn, execute, execute_bytes, modify, query,
 };
-pub use routed::{on_stream, to_xrc_srq};
 pub use key::{Key, window};
 pub use queue::{Doorbell, cq_ring, node_guid, path_to, qp_context};
+pub use routed::{on_stream, to_xrc_srq};
 
 use crate::ring::Grant;
 use crate::ring::Request;

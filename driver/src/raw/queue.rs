@@ -1,5 +1,6 @@
 //! What hand-made queues share with the driver's own: doorbells, contexts, paths and CQs.
 
+use std::net::IpAddr;
 use std::ptr::NonNull;
 
 use mlx5_prm::Qpc;
@@ -8,7 +9,7 @@ use crate::device::{Device, Register};
 use crate::queue::cq::Cq;
 use crate::queue::qp::timestamp_format;
 use crate::ring::{CqRing, SendMemory};
-use crate::values::{Gid, Path, Result};
+use crate::values::{Endpoint, Gid, Path, Result};
 
 /// A send doorbell register from the device's pool. Unlike a [`Uar`](super::Uar), any number of
 /// queues can have one.
@@ -66,14 +67,17 @@ pub fn qp_context(device: &Device) -> Result<Qpc> {
         .with_lag_tx_port_affinity(device.next_port(site.affinity_ports).unwrap_or_default()))
 }
 
-/// The path from the port's GID at `gid_index` to `gid`, with the next hop's MAC on RoCE.
+/// The path from the port's GID at `gid_index` to `gid`. On RoCE it has the MAC of the next hop, or
+/// of the multicast group.
 ///
 /// # Errors
 ///
 /// [`Error::Address`](crate::Error::Address) if that entry is empty, or there is no way from it.
 pub fn path_to(device: &Device, gid_index: u8, gid: Gid) -> Result<Path> {
     let local = device.backend()?.port()?.address(Some(gid_index))?;
-    let mac = device.resolve_mac(&local, gid, [0; 6])?;
+    let is_group = IpAddr::from(gid).is_multicast();
+    let known = if is_group { Endpoint::group(gid, 0).mac } else { [0; 6] };
+    let mac = device.resolve_mac(&local, gid, known)?;
     Ok(Path { mac, gid: Some(gid), gid_index, ..Path::new(local.gid_type) })
 }
 

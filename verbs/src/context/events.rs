@@ -11,6 +11,7 @@ use super::PORT;
 use super::waiting::{Mailbox, Unacknowledged};
 use crate::abi::*;
 use crate::boundary::{Result, lock};
+use crate::host;
 
 /// A queue, by the device's number for it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -53,7 +54,9 @@ impl Router {
             State { mailboxes: Vec::new(), listeners: HashMap::new(), port: device.port()? };
         let router = Arc::new(Self { device: device.clone(), state: state.into() });
         let served = router.clone();
-        thread::Builder::new().name("mlx5-verbs".into()).spawn(move || served.serve())?;
+        host::without_signals(|| {
+            thread::Builder::new().name("mlx5-verbs".into()).spawn(move || served.serve())
+        })?;
         routers.push(router.clone());
         Ok(router)
     }

@@ -20,9 +20,7 @@ use crate::ring::{
     BLOCK_SEGMENTS, RecvMemory, RecvRing, SendMemory, SendRing, SendView, address_in,
 };
 use crate::tracking::{Failures, Fences, Receiver, Tracker, Tracking, Wqes};
-use crate::values::{
-    Access, Capabilities, Error, Placement, Result, Transport, at_most, log2,
-};
+use crate::values::{Access, Capabilities, Error, Placement, Result, Transport, at_most, log2};
 
 /// Where a queue pair's incoming sends go.
 #[derive(Debug, Clone, Copy)]

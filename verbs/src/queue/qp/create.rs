@@ -27,7 +27,8 @@ fn transport(context: &Context, qp_type: u32) -> Result<(ServiceType, Transport)
     let (feature, service, wqes) = match qp_type {
         IBV_QPT_RC => (Feature::Rc, ServiceType::RC, Transport::Rc),
         IBV_QPT_UD => (Feature::Ud, ServiceType::UD, Transport::Ud),
-        IBV_QPT_UC | IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV => return Err(lacks("UC or XRC")),
+        IBV_QPT_UC => (Feature::Uc, ServiceType::UC, Transport::Rc),
+        IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV => return Err(lacks("UC or XRC")),
         IBV_QPT_RAW_PACKET | IBV_QPT_DRIVER => {
             return Err(lacks("raw Ethernet QPs, or a vendor's own types"));
         }
