@@ -104,7 +104,10 @@ impl Dct {
     }
 
     fn way_back(&self, core: &Core, packet: &Packet) -> Route {
-        Route { pkey: core.port.pkey(self.context.pkey_index()), ..packet.route.reversed() }
+        let mut route = packet.route.reversed();
+        route.pkey = core.port.pkey(self.context.pkey_index());
+        route.global.iter_mut().for_each(|global| global.traffic_class = self.context.tclass());
+        super::port::with_dscp(route, self.context.dscp())
     }
 
     /// Refuses an initiator that has the wrong access key.

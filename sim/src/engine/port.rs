@@ -2,14 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::net::Ipv6Addr;
-use std::ops::Range;
 
-use mlx5_prm::{Ads, Pkey, RoceAddrLayout, RoceVersion, WqeAv};
+use mlx5_prm::{Ads, Ipv4Header, Pkey, PortState, RoceAddrLayout, RoceVersion, WqeAv, u6};
 
-use crate::wire::packet::{Address, DEFAULT_PKEY, Global, Route, is_group};
-
-/// The LIDs of multicast groups.
-const GROUP_LIDS: Range<u16> = 0xc000..0xffff;
+use crate::wire::packet::{Address, DEFAULT_PKEY, GROUP_LIDS, Global, Route, gid_of, is_group};
 
 pub(crate) struct Port {
     /// Gives the port's LID, MAC, GUID and InfiniBand GID.
@@ -17,6 +13,10 @@ pub(crate) struct Port {
     /// The link layer is Ethernet, and so the transport RoCE.
     pub(crate) ethernet: bool,
     pub(crate) up: bool,
+    /// On InfiniBand, a subnet manager has made it active and answers its queries.
+    pub(crate) managed: bool,
+    /// On InfiniBand, the GUIDs of the GID table from index 1 on. Zero is an empty entry.
+    pub(crate) alias_guids: Vec<u64>,
     /// The RoCE address table, by index.
     pub(crate) gids: BTreeMap<u16, RoceAddrLayout>,
     /// Frames from other functions do not get to it, as its driver has not claimed its MAC.
@@ -33,11 +33,27 @@ impl Port {
             address,
             ethernet: false,
             up: true,
+            managed: true,
+            alias_guids: Vec::new(),
             gids: BTreeMap::new(),
             unclaimed: false,
             pkeys: vec![DEFAULT_PKEY],
             adaptive_levels: None,
         }
+    }
+
+    pub(crate) fn state(&self) -> PortState {
+        match (self.up, self.managed) {
+            (false, _) => PortState::DOWN,
+            (true, false) => PortState::INIT,
+            (true, true) => PortState::ACTIVE,
+        }
+    }
+
+    /// The GID table of an InfiniBand port, up to its last entry in use.
+    pub(crate) fn infiniband_gids(&self) -> impl Iterator<Item = Option<Ipv6Addr>> {
+        let guids = std::iter::once(self.address.guid()).chain(self.alias_guids.iter().copied());
+        guids.map(|guid| (guid != 0).then(|| gid_of(guid)))
     }
 
     /// Ethernet has no partitions.
@@ -72,7 +88,7 @@ impl Port {
             .with_tclass(path.tclass())
             .with_hop_limit(path.hop_limit())
             .with_flow_label(path.flow_label());
-        self.route(&vector, path.pkey_index())
+        with_dscp(self.route(&vector, path.pkey_index()), path.dscp())
     }
 
     /// The route of an address vector. It leads nowhere if the source GID is not in the table.
@@ -104,8 +120,14 @@ impl Port {
             return route(self.address, None);
         }
         if !self.ethernet {
-            let global = vector.grh().then(|| global(self.address.gid(), false));
-            return route(self.address.neighbour(vector.rlid()), global);
+            let to = self.address.neighbour(vector.rlid());
+            if !vector.grh() {
+                return route(to, None);
+            }
+            return match self.infiniband_gids().nth(vector.src_addr_index().into()).flatten() {
+                Some(source) => route(to, Some(global(source, false))),
+                None => route(Address::NOWHERE, None),
+            };
         }
         match self.gids.get(&vector.src_addr_index().into()) {
             Some(source) => {
@@ -149,7 +171,16 @@ impl Port {
     pub(crate) fn has_gid(&self, gid: Ipv6Addr) -> bool {
         match self.ethernet {
             true => self.gids.values().any(|entry| *entry.source_l3_address_ref() == gid.octets()),
-            false => gid == self.address.gid(),
+            false => self.infiniband_gids().any(|entry| entry == Some(gid)),
         }
     }
+}
+
+/// Under RoCE v2, a context's `dscp` decides that part of the traffic class. UCX sets nothing else.
+pub(super) fn with_dscp(mut route: Route, dscp: u6) -> Route {
+    if let Some(global) = route.global.as_mut().filter(|global| global.over_udp) {
+        let header = Ipv4Header::new().with_traffic_class(global.traffic_class);
+        global.traffic_class = header.with_dscp(dscp).traffic_class();
+    }
+    route
 }

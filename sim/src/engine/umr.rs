@@ -57,6 +57,7 @@ impl Umr<'_> {
         let key = memory.keys.by_index.get_mut(index).ok_or(Failure::UMR_REFUSED)?;
         let old = key.context;
         let refused = !old.umr_en()
+            || mask.en_sigerr()
             || limits.forbid(mask, self.context)
             || !privileged && (old.pd() != user.pd || mask.pd() && self.context.pd() != user.pd)
             || control.check_qpn() && ![user.qpn, ANY_QP].contains(&old.qpn())

@@ -1,5 +1,6 @@
 //! Functions, and the network between them.
 
+mod administrator;
 mod worker;
 mod world;
 

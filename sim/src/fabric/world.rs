@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
+use super::administrator::{self, Administrator};
 use crate::engine::Engine;
 use crate::firmware::Firmware;
 use crate::profile::Profile;
@@ -56,6 +57,7 @@ pub(crate) struct World {
     addressed: Vec<usize>,
     /// Changes places with the outbox that is being emptied.
     spare: Vec<Packet>,
+    administrator: Administrator,
     rng: Rng,
     pub(super) capture: Option<Capture>,
 }
@@ -74,6 +76,7 @@ impl World {
             delayed: 0,
             addressed: Vec::new(),
             spare: Vec::new(),
+            administrator: Administrator::default(),
             rng: Rng::with_seed(seed),
             capture: None,
         }
@@ -329,7 +332,19 @@ impl World {
         slot.filter(|_| slot == sender || self.socket(sender).and(self.socket(slot)).is_none())
     }
 
+    /// Puts the subnet administrator's answer to a packet, if it has one, on the wire.
+    #[cold]
+    fn administer(&mut self, packet: &Packet) {
+        let ports = self.stations.iter().flatten().map(|station| station.device.engine.port());
+        if let Some(answer) = self.administrator.answer(ports, packet) {
+            self.carry(None, answer);
+        }
+    }
+
     fn hand_over(&mut self, sender: Option<usize>, packet: Packet) {
+        if administrator::is_addressed(&packet) {
+            return self.administer(&packet);
+        }
         if let Some(slot) = self.receiver(sender, &packet) {
             if let Some(engine) = self.engine(slot) {
                 engine.deliver(packet);

@@ -73,7 +73,10 @@ impl Firmware {
             return;
         }
         if let Ok(uar @ FIRST_UAR..) = u32::try_from(offset / PAGE) {
-            return engine.write_uar(uar, (offset % PAGE) as usize, bytes);
+            if !self.cut_off {
+                engine.write_uar(uar, (offset % PAGE) as usize, bytes);
+            }
+            return;
         }
         // Drivers write the two halves of the queue's address in either order.
         if let Some(high) = written(InitialSeg::CMDQ_PHY_ADDR_63_32, offset, bytes) {
@@ -97,6 +100,7 @@ impl Firmware {
         } else {
             // Both a fast teardown and a software reset end with the interface disabled.
             self.restart(engine);
+            self.cut_off = true;
             self.segment.set_nic_interface_state(NicInterface::DISABLED);
         }
     }

@@ -55,6 +55,32 @@ fn settable(page: CapType) -> Option<&'static [Field]> {
     })
 }
 
+/// Whether software takes it that a card with these general capabilities has a page. If the profile
+/// lacks such a page, it offers nothing. The conditions are those of Linux's `mlx5_query_hca_caps`.
+fn is_expected(general: &CmdHcaCap, page: CapType) -> bool {
+    match page {
+        // rdma-core's tests read these from any card, on either link layer.
+        CapType::FLOW_TABLE | CapType::DEV_MEM => true,
+        CapType::GENERAL_2 => general.hca_cap_2(),
+        CapType::PORT_SELECTION => general.port_selection_cap(),
+        CapType::ETHERNET_OFFLOADS => general.eth_net_offloads(),
+        CapType::IPOIB_ENHANCED_OFFLOADS => general.ipoib_enhanced_offloads(),
+        CapType::ODP => general.pg(),
+        CapType::ATOMIC => general.atomic(),
+        CapType::ROCE => general.roce(),
+        CapType::ESWITCH | CapType::ESWITCH_FLOW_TABLE => general.eswitch_manager(),
+        CapType::QOS => general.qos(),
+        CapType::DEBUG => general.debug(),
+        CapType::DEV_EVENT => general.event_cap(),
+        CapType::TLS => general.tls_tx() || general.tls_rx(),
+        CapType::IPSEC => general.ipsec_offload(),
+        CapType::CRYPTO => general.crypto(),
+        CapType::ADV_VIRTUALIZATION => general.adv_virtualization(),
+        CapType::ADV_RDMA => general.adv_rdma(),
+        _ => false,
+    }
+}
+
 impl Firmware {
     pub(super) fn enable_hca(&mut self, call: Call<'_, EnableHcaIn>) -> Result<EnableHcaOut> {
         require(call.function_id() == 0, ONE_FUNCTION)?;
@@ -147,9 +173,11 @@ impl Firmware {
     pub(super) fn query_hca_cap(&self, call: Call<'_, QueryHcaCapIn>) -> Result<QueryHcaCapOut> {
         require(!call.other_function(), ONE_FUNCTION)?;
         let pages = if call.current() { &self.caps } else { self.profile.maximum() };
-        let page =
-            pages.page(call.cap_type()).ok_or(Refusal::bad("there is no such capability page"))?;
-        Ok(QueryHcaCapOut::new().with_capability(*page))
+        match pages.page(call.cap_type()) {
+            Some(page) => Ok(QueryHcaCapOut::new().with_capability(*page)),
+            None if is_expected(pages.general(), call.cap_type()) => Ok(QueryHcaCapOut::new()),
+            None => Err(Refusal::bad("there is no such capability page")),
+        }
     }
 
     pub(super) fn set_hca_cap(
@@ -203,7 +231,7 @@ impl Firmware {
     pub(super) fn init_hca(&mut self) -> Result {
         require_or(self.issi == ISSI, CommandStatus::BAD_SYS_STATE, "SET_ISSI has not been sent")?;
         self.check_pages(INIT_PAGES)?;
-        self.stage = Stage::Running;
+        (self.stage, self.cut_off) = (Stage::Running, false);
         Ok(())
     }
 
@@ -222,10 +250,14 @@ impl Firmware {
                 }
             }
             TeardownProfile::FORCE_CLOSE => {
-                require(caps.force_teardown(), "it needs `force_teardown`")?
+                require(caps.force_teardown(), "it needs `force_teardown`")?;
+                self.cut_off = true;
             }
+            // Linux waits for this command's event, so its EQ must live on. The function stops
+            // when the driver then disables the interface.
             TeardownProfile::PREPARE_FAST_TEARDOWN => {
-                require(caps.fast_teardown(), "it needs `fast_teardown`")?
+                require(caps.fast_teardown(), "it needs `fast_teardown`")?;
+                return Ok(TeardownHcaOut::new());
             }
             _ => return Err(Refusal::bad("the teardown `profile` is unknown")),
         }

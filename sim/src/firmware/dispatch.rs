@@ -31,6 +31,7 @@ const PRIVILEGED: &[Op] = &[
     Op::DESTROY_UCTX,
     Op::SET_ROCE_ADDRESS,
     Op::MODIFY_NIC_VPORT_CONTEXT,
+    Op::MODIFY_HCA_VPORT_CONTEXT,
     Op::MODIFY_VPORT_STATE,
     Op::SET_L2_TABLE_ENTRY,
     Op::DELETE_L2_TABLE_ENTRY,
@@ -88,6 +89,7 @@ impl Firmware {
         let plain = verdict.is_ok() && self.profile.has(Quirk::PlainStatuses);
         let refusal = verdict
             .and_then(|()| self.check_header(&head))
+            .and_then(|()| super::unsupported::check(head.opcode(), input))
             .and_then(|()| self.dispatch(engine, head.opcode(), request))
             .err()
             .map(|refusal| if plain { Refusal::bad(refusal.reason()) } else { refusal });
@@ -210,6 +212,7 @@ impl Firmware {
             Op::DETACH_FROM_MCG => request.run(|call| self.detach_from_mcg(engine, call)),
 
             Op::QUERY_HCA_VPORT_CONTEXT => request.run(|call| self.query_hca_vport(engine, call)),
+            Op::MODIFY_HCA_VPORT_CONTEXT => request.run(|call| self.modify_hca_vport(engine, call)),
             Op::QUERY_HCA_VPORT_GID => request.run(|call| self.query_gids(engine, call)),
             Op::QUERY_HCA_VPORT_PKEY => request.run(|call| self.query_pkeys(engine, call)),
             Op::QUERY_NIC_VPORT_CONTEXT => request.run(|call| self.query_nic_vport(engine, call)),

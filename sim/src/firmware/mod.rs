@@ -13,6 +13,7 @@ mod dct;
 mod device_memory;
 mod dispatch;
 mod fault;
+mod infiniband;
 mod key;
 mod multicast;
 mod objects;
@@ -28,6 +29,7 @@ mod site;
 mod stock;
 mod streams;
 mod transition;
+mod unsupported;
 mod xrc;
 
 use std::collections::HashMap;
@@ -49,6 +51,8 @@ pub(crate) struct Firmware {
     config: config::ConfigSpace,
     segment: Box<InitialSeg>,
     stage: boot::Stage,
+    /// The function was stopped under a driver that may not know yet, and may still ring doorbells.
+    cut_off: bool,
     issi: u16,
     /// The capabilities in force.
     caps: CapPages,
@@ -80,6 +84,10 @@ impl Firmware {
         if profile.has(Quirk::LimitedPkeyFirst) {
             port.pkeys = vec![0x7fff, 0x8001];
         }
+        if profile.has(Quirk::AliasGuids) {
+            port.alias_guids = infiniband::alias_guids(port);
+        }
+        port.managed = !profile.has(Quirk::NoSubnetManager);
         port.adaptive_levels = profile.has(Quirk::AdaptiveLevels).then_some(port::ADAPTIVE_LEVELS);
         if profile.has(Quirk::PortLeftDown) || port.ethernet && profile.has(Quirk::PortStaysDown) {
             firmware.set_admin(engine, site::Admin { port_up: false, uplink_up: false });
@@ -96,6 +104,7 @@ impl Firmware {
             config: config::ConfigSpace::new(profile.device_id(), ethernet),
             segment: bar::initial_segment(&profile),
             stage: boot::Stage::Disabled,
+            cut_off: false,
             issi: 0,
             caps: profile.power_on().clone(),
             borrowed: Default::default(),

@@ -1,15 +1,13 @@
-//! The port: its state, its GID and P_Key tables, and the paths that may leave it.
+//! The port: its state, its RoCE addresses, and the paths that may leave it.
 
 use std::net::Ipv6Addr;
 
 use mlx5_prm::{
     Ads, CapType, CommandStatus, MacAddressLayout, ModifyNicVportContextIn,
-    ModifyNicVportContextOut, NicVportContext, Pkey, PortCapability, PortState,
-    QueryHcaVportContextIn, QueryHcaVportContextOut, QueryHcaVportGidIn, QueryHcaVportGidOut,
-    QueryHcaVportPkeyIn, QueryHcaVportPkeyOut, QueryNicVportContextIn, QueryNicVportContextOut,
+    ModifyNicVportContextOut, NicVportContext, QueryNicVportContextIn, QueryNicVportContextOut,
     QueryRoceAddressIn, QueryRoceAddressOut, QueryVportStateIn, QueryVportStateOut, RoceAddrLayout,
     RoceCap, RoceL3Type, RoceVersion, SetRoceAddressIn, SetRoceAddressOut, VportListType,
-    VportStateOp, u4, u5,
+    VportStateOp, u4,
 };
 
 use super::Firmware;
@@ -19,14 +17,9 @@ use crate::profile::Quirk;
 use crate::refusal::{Refusal, Result, require, require_or};
 
 /// A function has one port.
-const PORT: u8 = 1;
-/// As an index, asks for a whole table.
-const WHOLE_TABLE: u16 = 0xffff;
+pub(super) const PORT: u8 = 1;
 /// The service levels that are said to have adaptive routing, until a test names others.
 pub(super) const ADAPTIVE_LEVELS: u16 = 0x00f0;
-/// Physical states of an InfiniBand port.
-const POLLING: u4 = u4::new(2);
-const LINK_UP: u4 = u4::new(5);
 
 /// The settings of the port that a driver may change.
 #[derive(Debug)]
@@ -34,13 +27,15 @@ pub(super) struct Vport {
     nic: NicVportContext,
     pub(super) mtu: u16,
     pub(super) max_mtu: u16,
+    /// A driver has said that a connection manager listens on the port.
+    pub(super) connection_manager: bool,
 }
 
 impl Vport {
     pub(super) fn new(ethernet: bool) -> Self {
         // Jumbo frames, so that RoCE has its largest MTU too.
         let (mtu, max_mtu) = if ethernet { (9022, 10000) } else { (4096, 4096) };
-        Self { nic: NicVportContext::new(), mtu, max_mtu }
+        Self { nic: NicVportContext::new(), mtu, max_mtu, connection_manager: false }
     }
 }
 
@@ -49,7 +44,7 @@ pub(super) fn check_port_number(number: u8) -> Result {
 }
 
 /// In a query, a function with one port may leave the number out.
-fn check_vport(other_vport: bool, number: u4) -> Result {
+pub(super) fn check_vport(other_vport: bool, number: u4) -> Result {
     require(!other_vport, "the function manages no other vport")?;
     check_port_number(number.value().max(PORT))
 }
@@ -58,34 +53,14 @@ fn check_ethernet(port: &Port) -> Result {
     require_or(port.ethernet, CommandStatus::BAD_OP, "the port is not Ethernet")
 }
 
-/// Writes entry `index` of a table, or all. The entries after `used` are zero.
-fn write_table<const N: usize>(
-    output: &mut [u8],
-    len: usize,
-    index: u16,
-    used: &[[u8; N]],
-) -> Result<u16> {
-    let count = if index == WHOLE_TABLE { len } else { 1 };
-    require(index == WHOLE_TABLE || usize::from(index) < len, "the index is beyond the table")?;
-    let (entries, _) = output.as_chunks_mut();
-    require_or(
-        entries.len() >= count,
-        CommandStatus::BAD_OUTPUT_LENGTH,
-        "the output has no room for the entries",
-    )?;
-    let first = if index == WHOLE_TABLE { 0 } else { index.into() };
-    entries[..count].iter_mut().zip(used.iter().skip(first)).for_each(|(to, from)| *to = *from);
-    Ok(count as u16)
-}
-
 impl Firmware {
     /// Of an InfiniBand port. Linux's `mlx5_get_gid_table_len` knows no longer table.
-    fn gid_table_len(&self) -> usize {
+    pub(crate) fn gid_table_len(&self) -> usize {
         self.caps.general().gid_table_len().get().min(128) as usize
     }
 
     /// Linux's `mlx5_to_sw_pkey_sz` knows no longer table.
-    fn pkey_table_len(&self) -> usize {
+    pub(super) fn pkey_table_len(&self) -> usize {
         self.caps.general().pkey_table_len().get().min(4096) as usize
     }
 
@@ -136,69 +111,6 @@ impl Firmware {
             )?;
         }
         Ok(())
-    }
-
-    pub(super) fn query_hca_vport(
-        &self,
-        engine: &Engine,
-        call: Call<'_, QueryHcaVportContextIn>,
-    ) -> Result<QueryHcaVportContextOut> {
-        const CAPABILITIES: [PortCapability; 3] = [
-            PortCapability::SL_MAPPING,
-            PortCapability::SYSTEM_IMAGE_GUID,
-            PortCapability::CONNECTION_MANAGEMENT,
-        ];
-        /// No port has this LID, the last unicast one.
-        const SUBNET_MANAGER: u16 = 0xbfff;
-        check_vport(call.other_vport(), call.port_num())?;
-        let (up, address) = (engine.port().up, engine.port().address);
-        let state = match (up, self.profile.has(Quirk::NoSubnetManager)) {
-            (false, _) => PortState::DOWN,
-            (true, true) => PortState::INIT,
-            (true, false) => PortState::ACTIVE,
-        };
-        let mut answer = QueryHcaVportContextOut::new();
-        let context = answer.hca_vport_context_mut();
-        *context = context
-            .with_has_smi(!engine.port().ethernet)
-            .with_port_physical_state(if up { LINK_UP } else { POLLING })
-            .with_port_state(state)
-            .with_vport_state(state)
-            .with_system_image_guid(address.guid())
-            .with_port_guid(address.guid())
-            .with_node_guid(address.guid())
-            .with_capabilities(CAPABILITIES.into())
-            .with_lid(address.lid())
-            .with_sm_lid(SUBNET_MANAGER)
-            .with_subnet_timeout(u5::new(18));
-        if self.caps.general().ooo_sl_mask() {
-            context.set_ooo_sl_mask(engine.port().adaptive_levels.unwrap_or(ADAPTIVE_LEVELS));
-        }
-        Ok(answer)
-    }
-
-    pub(super) fn query_gids(
-        &self,
-        engine: &Engine,
-        call: Call<'_, QueryHcaVportGidIn>,
-    ) -> Result<QueryHcaVportGidOut> {
-        check_vport(call.other_vport(), call.port_num())?;
-        let (index, gid) = (call.gid_index(), engine.port().address.gid().octets());
-        let count = write_table(call.output_tail, self.gid_table_len(), index, &[gid])?;
-        Ok(QueryHcaVportGidOut::new().with_gids_num(count))
-    }
-
-    pub(super) fn query_pkeys(
-        &self,
-        engine: &Engine,
-        call: Call<'_, QueryHcaVportPkeyIn>,
-    ) -> Result<QueryHcaVportPkeyOut> {
-        check_vport(call.other_vport(), call.port_num())?;
-        let entries =
-            engine.port().pkeys.iter().map(|&pkey| Pkey::new().with_pkey(pkey).to_array());
-        let index = call.pkey_index();
-        write_table(call.output_tail, self.pkey_table_len(), index, &Vec::from_iter(entries))?;
-        Ok(QueryHcaVportPkeyOut::new())
     }
 
     pub(super) fn query_nic_vport(

@@ -17,6 +17,7 @@ use super::ring::{BASIC_BLOCK, Place, SIZED, Shape};
 use super::rmp::striding;
 use super::transition::{Change, Transition};
 use crate::engine::{Engine, Ring};
+use crate::memory::pages::Pages;
 use crate::refusal::{Refusal, Result, require};
 use crate::transport::{Arrivals, Creator, Reliable, Role, Transport};
 
@@ -56,8 +57,12 @@ impl Firmware {
             }
         };
         // The send queue follows the receive queue.
-        let len = (receive_len.next_multiple_of(BASIC_BLOCK) + send_len).max(BASIC_BLOCK);
-        let pages = self.ring(&mut uses, place, Shape::work_queue(len))?;
+        let len = receive_len.next_multiple_of(BASIC_BLOCK) + send_len;
+        let pages = match place {
+            // Linux gives the receiving end of XRC, which has neither queue, no memory.
+            Place::Pages { .. } if len == 0 => Pages::default(),
+            _ => self.ring(&mut uses, place, Shape::work_queue(len.max(BASIC_BLOCK)))?,
+        };
         let umem = qpc.dbr_umem_valid().then(|| qpc.dbr_umem_id());
         let record = self.doorbell_record::<QpDoorbellRecord>(&mut uses, umem, qpc.dbr_addr())?;
 

@@ -79,6 +79,7 @@ impl Firmware {
 
     fn port_status(&mut self, engine: &mut Engine, write: bool, given: PaosReg) -> Result<PaosReg> {
         check_port_number(given.local_port())?;
+        require(!(write && given.ee()), "the port's events cannot be switched")?;
         if write && given.ase() {
             require(
                 [PortStatus::UP, PortStatus::DOWN].contains(&given.admin()),

@@ -64,11 +64,9 @@ impl Transition {
     fn implied(self, transport: Transport) -> QpOptParams {
         let reliable = transport.reliable().is_some();
         match self {
-            Self::RstToInit => Self::InitToInit
-                .optional(transport)
-                .with_pm_state(reliable)
-                .with_lag_tx_aff(true)
-                .with_counter_set_id(true),
+            Self::RstToInit => {
+                Self::InitToInit.optional(transport).with_lag_tx_aff(true).with_counter_set_id(true)
+            }
             Self::InitToRtr => QpOptParams::new().with_rnr_timeout(reliable),
             _ => QpOptParams::new(),
         }
@@ -114,6 +112,9 @@ impl Change<'_> {
                     "`rlky` is for the driver alone",
                 )?;
                 self.take(&[Qpc::RLKY]);
+                if kind.writes() {
+                    self.take_migration_state()?;
+                }
             }
             Transition::InitToRtr => self.ready_to_receive(transport)?,
             Transition::RtrToRts => self.ready_to_send(transport)?,
@@ -123,6 +124,15 @@ impl Change<'_> {
             self.qpc.set_lag_tx_port_affinity(Default::default());
         }
         Ok(self.qpc.with_state(to))
+    }
+
+    /// There is no path migration. Linux says so both at creation and here, and rdma-core's tests
+    /// say it only at creation, leaving the field zero here.
+    fn take_migration_state(&mut self) -> Result {
+        let given = self.given.pm_state();
+        let state = if given.raw().value() == 0 { self.qpc.pm_state() } else { given };
+        self.qpc.set_pm_state(state);
+        require(state == PmState::MIGRATED, "`pm_state` is not `migrated`")
     }
 
     fn check_repeats(&self) -> Result {

@@ -16,6 +16,16 @@ impl Function {
         });
     }
 
+    /// Replaces the GUIDs that make an InfiniBand port's GIDs from index 1 on, with an event, as a
+    /// subnet manager does. Zero leaves an entry empty, and those beyond the table are dropped.
+    pub fn set_alias_guids(&self, guids: &[u64]) {
+        self.with(|device| {
+            let room = device.firmware.gid_table_len() - 1;
+            device.engine.port_mut().alias_guids = guids[..guids.len().min(room)].to_vec();
+            device.engine.announce(mlx5_prm::PortChange::GUID);
+        });
+    }
+
     /// Gives adaptive routing to just the InfiniBand service levels whose bits are set, with an
     /// event. A driver can read them if the card has the capability `ooo_sl_mask`, as it has with
     /// [`Quirk::AdaptiveLevels`](crate::Quirk::AdaptiveLevels).

@@ -7,7 +7,8 @@ use super::dma::{Dma, DmaFault};
 /// Log2 of the adapter's page, the unit of every `log_page_size` but a memory key's.
 pub(crate) const LOG_PAGE: u8 = 12;
 
-#[derive(Clone, Debug)]
+/// By default, a buffer of no bytes.
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Pages {
     addresses: Arc<[u64]>,
     log_size: u8,

@@ -144,6 +144,10 @@ quirks! {
     NoVendorSyndromes = "no-vendor-syndromes",
     /// A CQ overruns with one entry still free.
     CqKeepsSpare = "cq-keeps-spare",
+
+    // Released quirks keep their numbers, so later ones follow here.
+    /// An InfiniBand port has four GIDs, as its subnet manager has given it three alias GUIDs.
+    AliasGuids = "alias-guids",
 }
 
 impl Quirk {

@@ -2,7 +2,7 @@
 
 pub(crate) mod fault;
 #[allow(dead_code, unreachable_pub)]
-mod headers {
+pub(crate) mod headers {
     include!(concat!(env!("OUT_DIR"), "/layouts.rs"));
 }
 pub(crate) mod ip;

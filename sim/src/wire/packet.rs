@@ -1,7 +1,7 @@
 //! Packets as functions hand them to each other.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
-use std::ops::{Add, Sub};
+use std::ops::{Add, Range, Sub};
 
 use mlx5_prm::u24;
 
@@ -10,6 +10,12 @@ use crate::memory::keys::Buffer;
 /// Full membership of the default partition.
 pub(crate) const DEFAULT_PKEY: u16 = 0xffff;
 
+/// The LID of the subnet's manager and administrator: the last unicast one, which no port has.
+pub(crate) const MANAGER_LID: u16 = 0xbfff;
+/// The first half of every InfiniBand GID.
+pub(crate) const SUBNET_PREFIX: u64 = 0xfe80 << 48;
+/// The LIDs of multicast groups.
+pub(crate) const GROUP_LIDS: Range<u16> = 0xc000..0xffff;
 /// The destination QP of a datagram for a multicast group.
 pub(crate) const MULTICAST_QP: u32 = u24::MASK;
 
@@ -122,9 +128,13 @@ impl Address {
 
     /// The InfiniBand port's GID: the default subnet prefix and the GUID.
     pub(crate) fn gid(self) -> Ipv6Addr {
-        const PREFIX: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0);
-        PREFIX | Ipv6Addr::from_bits(self.guid().into())
+        gid_of(self.guid())
     }
+}
+
+/// The InfiniBand GID that ends in `guid`.
+pub(crate) fn gid_of(guid: u64) -> Ipv6Addr {
+    Ipv6Addr::from_bits(u128::from(SUBNET_PREFIX) << u64::BITS | u128::from(guid))
 }
 
 /// The network-layer header: a GRH, or under RoCE v2 an IP header.

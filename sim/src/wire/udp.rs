@@ -13,11 +13,11 @@ use rustix::net::{
     socket_with, sockopt,
 };
 
-use super::packet::{Address, Packet};
+use super::packet::{Address, MANAGER_LID, Packet};
 use super::{ip, roce};
 
 /// LIDs below these belong to functions without a socket; those above are multicast.
-pub(crate) const SOCKET_LIDS: Range<u16> = 0x1000..0xc000;
+pub(crate) const SOCKET_LIDS: Range<u16> = 0x1000..MANAGER_LID;
 /// Packets that may wait for the fabric's next step.
 const BACKLOG: usize = 4096;
 

@@ -70,6 +70,7 @@ run_scenario() {
     done < <(tr -d '\r' <"$log/verdicts")
     verdict $finished "$name finished ($((SECONDS - started)) s)"
     [ $finished = pass ] || tail -n 30 "$log/console" "$log/qemu" | indent
+    [ $finished = fail ] || judge "$name power_off" powered_off "$log/console"
 
     # The model ends when its clients have gone, and fails if they left an object or broke a rule.
     # A QEMU that printed nothing may never have connected.
@@ -77,6 +78,13 @@ run_scenario() {
     judge "$name model" wait $model
     [ -z "$traced" ] || judge "$name traced" grep -Eq "$traced" "$log/model"
     [ $failed = "$before" ] || sed -En '/refused: |violation: |objects left: |error: /{s/ [a-z_0-9]* \{.*\}//;p}' "$log/model" | uniq | tail -n 20 | indent
+}
+
+# powered_off CONSOLE: the guest got to the end of its shutdown, and no driver complained on the way.
+powered_off() {
+    local last
+    last=$(sed -n '/^=== power_off/,$p' "$1")
+    ! grep -E 'mlx5|infiniband|Call Trace' <<<"$last" && [[ $last = *'Power down'* ]]
 }
 
 indent() {

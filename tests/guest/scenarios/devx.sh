@@ -1,5 +1,6 @@
 # Our driver through DEVX, on the stock kernel driver and libmlx5.
 # links: ib roce
+# unload: yes
 
 check load load_drivers
 speaker devx
@@ -8,7 +9,6 @@ if [ "$LINK" = ib ]; then
     check selftest selftest mlx5_0 mlx5_1 1
     check cm_needs_ipoib grep -Eq '^cm_connect +skipped .*IPoIB' /tmp/output
 else
-    # Not on InfiniBand, where the kernel would warn that the model's port capabilities are fixed.
     modprobe rdma_ucm
     check selftest selftest mlx5_0 mlx5_1
 fi

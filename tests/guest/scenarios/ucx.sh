@@ -1,6 +1,7 @@
 # UCX's accelerated transports, which build their own queues through DEVX.
 # links: ib roce
 # traced: cqe on .*COMPRESSED
+# unload: yes
 
 # uct TRANSPORT TEST ARGUMENT...: between the two functions.
 uct() {

@@ -1,5 +1,6 @@
 # Programs on the stock libmlx5, between the two functions. With -c the ping-pongs check their data.
 # links: ib roce
+# unload: yes
 
 check load load_drivers
 speaker libmlx5

@@ -2,6 +2,7 @@
 # never does, which the command comparison relies on.
 # links: ib roce
 # iommu: yes
+# unload: yes
 
 first=vfio:$(pci_address 0)
 second=vfio:$(pci_address 1)

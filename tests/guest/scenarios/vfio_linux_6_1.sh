@@ -2,6 +2,7 @@
 # read-only mapping of memory that was never written, and the card then reads zeros for ever.
 # kernel: bookworm
 # iommu: yes
+# unload: yes
 
 check release prints '^6\.1\.' uname -r
 saves=yes

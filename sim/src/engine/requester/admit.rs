@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use mlx5_prm::wqe::{Address, Data, Operation, SendWqe};
-use mlx5_prm::{FenceMode, Mkey, WqeAv, WqeBaseAv, WqeCtrlSeg, u24};
+use mlx5_prm::{CompletionMode, FenceMode, Mkey, WqeAv, WqeBaseAv, WqeCtrlSeg, WqeOpcode, u24};
 use zerocopy::IntoBytes;
 
 use super::ring::{self, WqeBytes};
@@ -15,6 +15,10 @@ use crate::log::Record;
 use crate::profile::Quirk;
 use crate::transport::{Delivery, Role};
 use crate::wire::packet::{Route, Service, Session};
+
+/// The opcodes whose `opmod` means something.
+const MODIFIED: [WqeOpcode; 3] =
+    [WqeOpcode::ATOMIC_MASKED_CS, WqeOpcode::ATOMIC_MASKED_FA, WqeOpcode::MMO];
 
 impl Requester {
     /// Takes the next WQE and starts on it. Returns whether there was one that need not wait.
@@ -138,6 +142,12 @@ impl Requester {
         let reliable = transport.reliable().is_some();
         if wqe.control().fm().raw() > FenceMode::SMALL_AND_FENCE.raw() {
             return Err("its fence mode is undefined");
+        }
+        if wqe.control().ce() == CompletionMode::ON_FIRST_ERROR {
+            return Err("completing only the first error is not supported");
+        }
+        if wqe.control().opmod() != 0 && !MODIFIED.contains(&wqe.control().opcode()) {
+            return Err("its opcode has no `opmod`");
         }
         match wqe.operation() {
             Operation::Nop

@@ -2,15 +2,17 @@
 
 use mlx5_prm::{
     CounterGroup, IbPortCntrsGrpDataLayout, MadAttribute, MadClass, MadIfcIn, MadIfcOut, MadMethod,
-    MadStatus, NodeDescReg, PpcntReg, PvlcReg, u4,
+    MadStatus, NodeDescReg, PpcntReg, PvlcReg,
 };
 use zerocopy::IntoBytes;
 
 use crate::engine::Engine;
 use crate::firmware::Firmware;
 use crate::firmware::call::Call;
+use crate::firmware::infiniband::VIRTUAL_LANES as LANES;
 use crate::firmware::port::check_port_number;
 use crate::refusal::{Result, require};
+use crate::wire::headers::{SmpData, SubnetAttribute};
 
 /// The other groups count Ethernet frames and faults of the cable, of which the model has none.
 pub(super) fn port_counters(engine: &Engine, given: PpcntReg) -> Result<PpcntReg> {
@@ -30,7 +32,6 @@ pub(super) fn port_counters(engine: &Engine, given: PpcntReg) -> Result<PpcntReg
 }
 
 pub(super) fn virtual_lanes(write: bool, given: PvlcReg) -> Result<PvlcReg> {
-    const LANES: u4 = u4::new(4);
     check_port_number(given.local_port())?;
     require(!write, "the port's virtual lanes cannot be changed")?;
     Ok(given.with_vl_hw_cap(LANES).with_vl_admin(LANES).with_vl_operational(LANES))
@@ -52,19 +53,23 @@ impl Firmware {
         })
     }
 
-    /// The only agent is a performance agent with no optional capability. Linux asks for it on
-    /// Ethernet ports too.
-    pub(super) fn mad_ifc(&self, call: Call<'_, MadIfcIn>) -> Result<MadIfcOut> {
+    /// The port's agents answer two questions: which optional performance counters there are (none),
+    /// and what state the port is in. Both are asked of Ethernet ports too.
+    pub(super) fn mad_ifc(&self, engine: &Engine, call: Call<'_, MadIfcIn>) -> Result<MadIfcOut> {
+        const PORT_INFO: MadAttribute = MadAttribute::from_raw(SubnetAttribute::PORT_INFO.raw());
         require(call.port() == 1, "the function has one `port`")?;
-        let mad = call.mad();
-        let known = (mad.mgmt_class(), mad.method(), mad.attr_id())
-            == (MadClass::PERFORMANCE, MadMethod::GET, MadAttribute::CLASS_PORT_INFO);
-        let mut answer = MadIfcOut::new();
-        *answer.response_mad_packet_mut() = mad
-            .with_response(true)
-            .with_method(MadMethod::GET)
-            .with_status(if known { MadStatus::OK } else { MadStatus::UNSUPPORTED_ATTRIBUTE });
-        answer.response_mad_packet_mut().data_mut().fill(0);
+        let (mad, mut data) = (call.mad(), SmpData::new());
+        let status = match (mad.mgmt_class(), mad.method(), mad.attr_id()) {
+            (MadClass::PERFORMANCE, MadMethod::GET, MadAttribute::CLASS_PORT_INFO) => MadStatus::OK,
+            // Port 0 stands for the one that the MAD came by.
+            (MadClass::SUBNET, MadMethod::GET, PORT_INFO) if mad.attr_mod() <= 1 => {
+                data.set_port_info(self.port_info(engine.port()));
+                MadStatus::OK
+            }
+            _ => MadStatus::UNSUPPORTED_ATTRIBUTE,
+        };
+        let response = mad.with_response(true).with_method(MadMethod::GET).with_status(status);
+        let answer = MadIfcOut::new().with_response_mad_packet(response.with_data(data.to_array()));
         Ok(answer)
     }
 }

@@ -52,7 +52,7 @@ impl Firmware {
         request: Request<'_>,
     ) -> Result {
         match opcode {
-            Op::MAD_IFC => request.run(|call| self.mad_ifc(call)),
+            Op::MAD_IFC => request.run(|call| self.mad_ifc(engine, call)),
 
             Op::ALLOC_TRANSPORT_DOMAIN => request.run(|call| self.alloc_transport_domain(call)),
             Op::DEALLOC_TRANSPORT_DOMAIN => request.run(|call| self.dealloc_transport_domain(call)),

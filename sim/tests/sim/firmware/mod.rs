@@ -10,6 +10,8 @@ mod ownership;
 mod port;
 mod qp;
 mod queues;
+mod stock;
+mod unsupported;
 
 use std::fmt::Debug;
 

@@ -127,7 +127,7 @@ fn each_transition_checks_its_ranges() {
     };
     bad(init(|qpc| qpc.primary_address_path_mut().set_vhca_port_num(2)), "port");
     bad(init(|qpc| qpc.primary_address_path_mut().set_pkey_index(128)), "pkey_index");
-    bad(init(|qpc| qpc.set_pm_state(PmState::ARMED)), "pm_state");
+    bad(init(|qpc| qpc.set_pm_state(PmState::REARM)), "pm_state");
     bad(init(|qpc| qpc.set_atomic_mode(AtomicMode::NONE)), "atomic_mode");
     bad(init(|qpc| qpc.set_atomic_mode(AtomicMode::UP_TO_16B)), "atomic_size_qp");
     refused(init(|qpc| qpc.set_counter_set_id(3)), MISSING, "Q counter");

@@ -129,3 +129,16 @@ fn everything_arrives_once_over_a_bad_link_and_the_seed_decides_how() {
     assert!(runs.windows(2).all(|pair| pair[0] != pair[1]));
     assert!(runs[7] == stormy(7));
 }
+
+#[test]
+fn under_roce_v2_the_code_point_comes_from_the_dscp_field() {
+    let profile = || mlx5_sim::Profile::cx8().with_link_layer(mlx5_sim::LinkLayer::Ethernet);
+    let (_, mut a, b) = crate::end::Setup { profile, ..RC }.pair();
+    let lossless = |to: &End| to.path().with_dscp(u6::new(26));
+    a.reset_qp();
+    a.connect_to(b.qpn, lossless(&b));
+    a.function.add_link_fault(LinkFault::drop().repeated().except_dscp(26));
+    let sent = a.fill(0, 8);
+    a.post(a.put(&b, 0, 8));
+    assert_eq!((a.outcomes(), b.bytes(0, 8)), (vec![], sent), "only the acknowledgement is lost");
+}

@@ -14,6 +14,7 @@ mod receives;
 mod requests;
 mod retries;
 mod strided;
+mod subnet;
 mod udp;
 
 use mlx5_prm::CqeSyndrome;

@@ -209,3 +209,17 @@ fn ends_that_disagree_on_mtu_or_read_depth_fail() {
     (0..3).for_each(|_| a.post(a.get(&b, 0, 8)));
     assert_eq!(a.outcomes(), [(0, OK), (1, OK), (2, REMOTE_INVALID)]);
 }
+
+#[test]
+fn a_control_segment_that_asks_for_more_than_the_model_does_is_malformed() {
+    let cases: [(Edit<WqeCtrlSeg>, _); 2] = [
+        (|control| control.with_opmod(1), "no `opmod`"),
+        (|control| control.with_ce(CompletionMode::ON_FIRST_ERROR), "only the first error"),
+    ];
+    for (edit, rule) in cases {
+        let (_, mut a, b) = RC.pair();
+        a.post(a.put(&b, 0, 8).edit(edit));
+        assert_eq!(a.outcomes(), [(0, MALFORMED)]);
+        violated(&a, rule);
+    }
+}
