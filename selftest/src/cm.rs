@@ -1,9 +1,10 @@
 //! Connecting by socket address.
 
-use std::net::SocketAddr;
-use std::thread;
+use std::net::{Ipv6Addr, SocketAddr};
+use std::path::Path;
+use std::{fs, thread};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use mlx5::cm::{self, Connection, Connector, Event, Incoming, Listener};
 use mlx5::prm::CmRejectReason;
 use mlx5::{Device, Error, Grh, LinkLayer, QpBuilder, Request};
@@ -14,15 +15,17 @@ pub(crate) fn cm_connect(rig: &Rig) -> Result<String> {
     let (device, of_kernel) = (rig.far.device(), Device::list()?);
     let port = device.port()?;
     let is_shared = |device: &Device| of_kernel.iter().any(|info| info.name == device.name());
-    if port.link_layer == LinkLayer::InfiniBand
-        && (is_shared(device) || is_shared(rig.near.device()))
-    {
-        bail!(Skip(
-            "on InfiniBand the kernel needs an IPoIB address, which this check does not know"
-                .into()
-        ));
-    }
-    let address = SocketAddr::new(port.default_gid().context("the port has no GID")?.gid.into(), 0);
+    let ip = match (port.link_layer, is_shared(rig.near.device()), is_shared(device)) {
+        (LinkLayer::InfiniBand, true, true) => {
+            ipoib_address(rig.near.device())?;
+            ipoib_address(device)?.into()
+        }
+        (LinkLayer::InfiniBand, near, far) if near != far => {
+            bail!(Skip("on InfiniBand the kernel reaches only a peer that has IPoIB".into()))
+        }
+        _ => port.default_gid().context("the port has no GID")?.gid.into(),
+    };
+    let address = SocketAddr::new(ip, 0);
     let (mut near, mut far) = rig.ends()?;
     let checked = connections(&mut near, &mut far, address, port.lid)
         .and_then(|()| datagrams(&near, &mut far, address, port.lid));
@@ -34,6 +37,26 @@ pub(crate) fn cm_connect(rig: &Rig) -> Result<String> {
     }
     Ok("a request refused and one accepted, with private data; a disconnect; a UD service found"
         .into())
+}
+
+/// An IPv6 address of one of the device's IPoIB interfaces. Linux gives each a link-local one.
+fn ipoib_address(device: &Device) -> Result<Ipv6Addr> {
+    let interfaces = Path::new("/sys/class/infiniband").join(device.name()).join("device/net");
+    let table = fs::read_to_string("/proc/net/if_inet6").unwrap_or_default();
+    let found = table.lines().find_map(|line| {
+        let mut columns = line.split_whitespace();
+        let (digits, interface) = (columns.next()?, columns.next_back()?);
+        let address = Ipv6Addr::from_bits(u128::from_str_radix(digits, 16).ok()?);
+        interfaces.join(interface).exists().then_some(address)
+    });
+    let lacks = || format!("{} has no IPoIB interface that is up with IPv6", device.name());
+    found.ok_or_else(|| anyhow!(Skip(lacks())))
+}
+
+/// Where to reach a listener. The scope of a link-local address is left for the asker's device to
+/// give, as the listener's names an interface of its own.
+fn address_of<T>(listener: &Listener<T>) -> SocketAddr {
+    SocketAddr::new(listener.local_addr().ip(), listener.local_addr().port())
 }
 
 /// Runs `ask` while `answer` deals with its request, which must have `expected` as private data.
@@ -65,7 +88,7 @@ fn connections(near: &mut End, far: &mut End, address: SocketAddr, lid: u16) -> 
     let mut listener = Listener::bind(far.pd.device(), address)?;
     let [request, refusal, reply] = [56, 148, 196].map(|len| pattern(len, len));
     let connector =
-        Connector::new(listener.local_addr()).lid(lid).private_data(&request).timeout(PATIENCE);
+        Connector::new(address_of(&listener)).lid(lid).private_data(&request).timeout(PATIENCE);
 
     let qp = near.rc().create_send_only()?;
     let (asked, answered) =
@@ -108,7 +131,7 @@ fn datagrams(near: &End, far: &mut End, address: SocketAddr, lid: u16) -> Result
     let mut listener = Listener::bind_ud(far.pd.device(), address)?;
     let [request, reply] = [180, 136].map(|len| pattern(len, len));
     let connector =
-        Connector::new(listener.local_addr()).lid(lid).private_data(&request).timeout(PATIENCE);
+        Connector::new(address_of(&listener)).lid(lid).private_data(&request).timeout(PATIENCE);
     let (mut qp, _receives) = QpBuilder::ud(&near.pd, &near.cq).create()?;
     let (service, mut receives) = QpBuilder::ud(&far.pd, &far.cq).qkey(cm::QKEY).create()?;
     receives.post(far.memory.slice(0, Grh::BYTES as u64 + LEN)?, 4)?;

@@ -1,5 +1,5 @@
-//! Prints the profile of a built-in card that lacks some general capabilities, and that makes no
-//! key over a umem.
+//! Prints the profile of a built-in card that lacks some general capabilities, that makes no key
+//! over a umem, and that has several GIDs on InfiniBand.
 //!
 //! Usage: lesser_card CARD [CAPABILITY]...
 
@@ -21,6 +21,6 @@ fn main() -> Result<()> {
             field.write(page, 0).context("not a number")?;
         }
     }
-    let profile = profile.with_quirk(Quirk::NoUmemKeys);
+    let profile = profile.with_quirk(Quirk::NoUmemKeys).with_quirk(Quirk::AliasGuids);
     Ok(profile.with_page(CapType::GENERAL, &pages[0], &pages[1]).write(io::stdout())?)
 }

@@ -92,6 +92,23 @@ configure_ethernet() {
         ip neighbour add "192.0.2.$(($2 + 1))" lladdr "$(cat "/sys/class/net/eth$2/address")" dev "eth$1"
 }
 
+# load_ipoib: gives the Nth function's interface, ibN, the address 192.0.2.(N + 1), and waits until
+# it has joined its broadcast group. Both are on one host, so each must answer ARP only for itself,
+# and must accept a sender whose address is local.
+load_ipoib() {
+    local n
+    modprobe ib_ipoib || return
+    echo 1 >/proc/sys/net/ipv4/conf/all/arp_ignore
+    echo 1 >/proc/sys/net/ipv4/conf/all/accept_local
+    for n in 0 1; do
+        echo 0 >/proc/sys/net/ipv6/conf/ib$n/accept_dad
+        ip address add "192.0.2.$((n + 1))/24" dev ib$n && ip link set ib$n up || return
+    done
+    for n in 0 1; do
+        eventually grep -q ib$n /proc/net/if_inet6 || return
+    done
+}
+
 find_gid() {
     local port=/sys/class/infiniband/mlx5_$1/ports/1
     for gid in 0 1 2 3 4 5; do

@@ -1,8 +1,10 @@
 # rdma-core's own test suite, on the stock kernel driver and libmlx5.
 # links: ib roce
 # packages: python3-pyverbs python3-scapy rdma-core
+# unload: yes
 
 check load load_drivers
+[ "$LINK" = roce ] || check ipoib load_ipoib
 modprobe rdma_ucm
 modprobe ib_umad
 echo 16 >/proc/sys/vm/nr_hugepages

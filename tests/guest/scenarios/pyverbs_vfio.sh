@@ -1,5 +1,5 @@
 # The tests of rdma-core's suite that drive the second function with libmlx5's own VFIO driver.
-# links: ib roce
+# On Ethernet they skip themselves.
 # packages: python3-pyverbs python3-scapy rdma-core
 # iommu: yes
 

@@ -102,9 +102,19 @@ fn of_interface(device: &str, gid_index: u8, name: &str) -> Option<String> {
     attribute(&Path::new("/sys/class/net").join(interface).join(name))
 }
 
+/// An InfiniBand GID belongs to no interface. Of the device's IPoIB interfaces the oldest is the
+/// port's own, and the others are its partitions'.
+fn ipoib_index(device: &str) -> Option<u32> {
+    let interfaces = Path::new(CLASS).join(device).join("device/net").read_dir().ok()?;
+    interfaces.flatten().filter_map(|it| attribute(&it.path().join("ifindex"))?.parse().ok()).min()
+}
+
 /// The index of the interface that has `gid`, or else of that of the default GID; 0 if unknown.
 pub(super) fn interface_index(kernel: &Kernel, gid: Gid) -> Result<u32> {
     let port = query(kernel)?;
+    if port.link_layer == LinkLayer::InfiniBand {
+        return Ok(ipoib_index(&kernel.context.name).unwrap_or(0));
+    }
     let entry = port.gids.iter().copied().find(|entry| entry.gid == gid).or(port.default_gid());
     let text = entry.and_then(|entry| of_interface(&kernel.context.name, entry.index, "ifindex"));
     Ok(text.and_then(|text| text.parse().ok()).unwrap_or(0))
