@@ -5,7 +5,7 @@ use std::fmt::{self, Write};
 use crate::abi;
 use crate::abi::spelling::{Field, Function, Structure};
 
-const HEADERS: &[&str] = &["infiniband/mlx5dv.h"];
+const HEADERS: &[&str] = &["infiniband/mlx5dv.h", "rdma/rdma_verbs.h"];
 
 const STRUCTURES: &[&[Structure]] = &[
     abi::device::STRUCTURES,
@@ -13,9 +13,11 @@ const STRUCTURES: &[&[Structure]] = &[
     abi::queues::STRUCTURES,
     abi::tables::STRUCTURES,
     abi::vendor::STRUCTURES,
+    crate::cm::abi::STRUCTURES,
 ];
 
-const CONSTANTS: &[&[(&str, i128)]] = &[abi::constants::CONSTANTS, abi::vendor::CONSTANTS];
+const CONSTANTS: &[&[(&str, i128)]] =
+    &[abi::constants::CONSTANTS, abi::vendor::CONSTANTS, crate::cm::abi::CONSTANTS];
 
 /// The names and types of functions in a module, each with a `_` for each argument.
 #[allow(unused_macros)]
@@ -52,7 +54,7 @@ fn assertions() -> Result<String, fmt::Error> {
     for (name, value) in CONSTANTS.iter().copied().flatten() {
         writeln!(c, "HOLDS({name} == {value});")?;
     }
-    for (name, function) in functions() {
+    for (name, function) in functions().into_iter().chain(crate::cm::declared::functions()) {
         writeln!(c, "HOLDS(IS({name}, {function}));")?;
     }
     Ok(c)

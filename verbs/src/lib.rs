@@ -23,6 +23,8 @@ mod queue;
 
 mod exports;
 
+mod cm;
+
 mod preload;
 
 #[cfg(test)]

@@ -7,6 +7,7 @@ mod devices;
 mod perf;
 mod prm;
 mod probe;
+mod run;
 mod selftest;
 mod serve;
 mod wire;

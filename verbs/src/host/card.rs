@@ -49,6 +49,11 @@ impl Card {
         self.description.split([':', ',']).next() == Some("sim")
     }
 
+    /// Whether it is a model that was given its address, which only one process can have.
+    pub(crate) fn has_address(&self) -> bool {
+        self.description.contains("udp=")
+    }
+
     /// Whether the kernel drives it, and so has its files and its connection manager.
     pub(crate) fn is_kernels(&self) -> bool {
         self.name == self.description
@@ -64,7 +69,7 @@ impl Card {
         }
         let Self { name, description, .. } = self;
         let device = without_signals(|| Device::open(description)).inspect_err(|error| {
-            let advice = match description.contains("udp=") {
+            let advice = match self.has_address() {
                 true => ". Only one process can have an address; plain `udp` gives each its own",
                 false => "",
             };

@@ -66,7 +66,7 @@ pub(crate) fn failed_completion(wr_id: u64, cqe: &[u8], wqe: Option<(&[u8], Tran
     }
     let work = if entry.opcode() == CqeOpcode::REQ_ERR { "request" } else { "receive" };
     let (qp, failure) = (entry.qpn().value(), CompletionFailure::new(entry));
-    let mut text = format!("the {work} with wr_id {wr_id:#x} on QP {qp:#x} failed: {failure}");
+    let mut text = format!("the {work} with wr_id {wr_id:#x} on QP {qp:#x} failed: {failure:#}");
     if let Some((bytes, transport)) = wqe {
         _ = match SendWqe::parse(bytes, transport) {
             Ok(wqe) => write!(text, "\nIts WQE: {wqe}"),

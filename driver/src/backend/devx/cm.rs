@@ -51,7 +51,8 @@ impl Manager for Arc<Kernel> {
         let ours = IpAddr::from(call.from.gid);
         let is_source =
             call.from.gid_type != GidType::InfiniBand && ours.is_ipv4() == call.to.is_ipv4();
-        let from = is_source.then(|| scoped(self, (ours, 0).into())).transpose()?;
+        let from = call.source.or(is_source.then_some((ours, 0).into()));
+        let from = from.map(|from| scoped(self, from)).transpose()?;
         let resolving = id.resolve_address(from, scoped(self, call.to)?, milliseconds(&call));
         resolving.map_err(|cause| no_way(&call, cause))?;
         Ok(Box::new(Handle { id, kernel: self.clone(), space, call: Some(call) }))

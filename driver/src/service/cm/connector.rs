@@ -106,7 +106,19 @@ impl Connector {
         let (Self { mut to, data, timeout, lid }, (from, hop_limit)) = (self.clone(), qp.source());
         to.set_ip(to.ip().to_canonical());
         let (way, offer) = (qp.way(), qp.offer());
-        let call = Call { space, from, to, lid, hop_limit, way, offer, data, timeout };
+        let call = Call {
+            space,
+            from,
+            to,
+            source: None,
+            via: None,
+            lid,
+            hop_limit,
+            way,
+            offer,
+            data,
+            timeout,
+        };
         Ok(Held::new(qp.device(), with_manager(qp.device(), |manager| manager.call(call))?))
     }
 

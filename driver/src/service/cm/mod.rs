@@ -9,6 +9,7 @@
 //! | [`Listener`], [`Incoming`] | Accept or reject the requests that come to a port |
 //! | [`Connector`] | Ask for a connection, or for a UD queue |
 //! | [`Connection`] | Disconnect, and hear when the peer does |
+//! | [`external`] | Do all that for a queue pair that you create and connect yourself |
 //!
 //! ```
 //! use std::net::SocketAddr;
@@ -39,6 +40,7 @@
 
 mod connection;
 mod connector;
+pub mod external;
 mod held;
 mod listener;
 mod own;

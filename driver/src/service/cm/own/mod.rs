@@ -9,6 +9,7 @@ mod machine;
 mod message;
 mod qp1;
 
+use std::fmt::Debug;
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -58,8 +59,15 @@ impl Manager for Own<'_> {
 }
 
 impl Own<'_> {
-    fn route(&self, Call { from, to, lid, .. }: &Call) -> Result<Route> {
-        let (ip, gid) = (to.ip(), Gid::from(to.ip()));
+    /// Keeps the agent running until the result is dropped.
+    #[inline]
+    pub(super) fn keep(&self) -> Result<Box<dyn Debug + Send + Sync>> {
+        Ok(Box::new(Share::of(self.0, &self.0.local_address(None)?.0)?))
+    }
+
+    fn route(&self, Call { from, to, via, lid, .. }: &Call) -> Result<Route> {
+        let gid = via.unwrap_or(Gid::from(to.ip()));
+        let ip = IpAddr::from(gid);
         if ip.is_unspecified() || ip.is_multicast() {
             return Err(Error::Address(format!("{ip} is not the address of one port")));
         }

@@ -63,7 +63,10 @@ impl Machine {
         route: Route,
         now: Instant,
     ) -> io::Result<(Id, SocketAddr)> {
-        let from = SocketAddr::new(IpAddr::from(call.from.gid), self.free_port(call.space)?);
+        let mut from = call.source.unwrap_or((IpAddr::from(call.from.gid), 0).into());
+        if from.port() == 0 {
+            from.set_port(self.free_port(call.space)?);
+        }
         let (id, Call { way, offer, .. }) = (self.new_id(), call);
         // A short timeout has as many tries as a long one.
         let wait = Pow2::at_least(bounded(call.timeout / (u32::from(RETRIES) + 1)))

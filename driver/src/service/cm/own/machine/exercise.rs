@@ -49,7 +49,19 @@ pub(super) fn call(side: usize, space: Space, qp: u32) -> Call {
         retries: u3::new(5),
     };
     let (to, data, timeout) = (address(1 - side), b"hello".into(), Duration::from_secs(60));
-    Call { space, from, to, lid: 0, hop_limit: 64, way, offer: offer(qp), data, timeout }
+    Call {
+        space,
+        from,
+        to,
+        source: None,
+        via: None,
+        lid: 0,
+        hop_limit: 64,
+        way,
+        offer: offer(qp),
+        data,
+        timeout,
+    }
 }
 
 #[derive(Debug)]
