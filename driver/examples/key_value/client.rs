@@ -59,7 +59,7 @@ struct Link {
 impl Link {
     async fn connect(client: Arc<Client>, address: SocketAddr, id: u64) -> Result<Self> {
         let Client { pd, cq, inbox, .. } = &*client;
-        let replies = cq.completions(id)?;
+        let replies = cq.completions(id, 1)?;
         let builder = QpBuilder::rc(pd, cq).send_depth(2).ack_timeout(ACK_TIMEOUT).context(id);
         let mut qp = builder.create_on(inbox)?;
         let (qp, connection) = loop {

@@ -18,6 +18,10 @@ use crate::protocol::{DONE, GET, LONGEST, MALFORMED, MISSING, PUT, compose, pars
 
 /// How many requests may be in the server at once. Further clients wait and try again by themselves.
 const BUFFERS: u32 = 2047;
+/// How many requests one client may have waiting. One that sends more is cut off.
+const PIPELINE: usize = 8;
+/// How long a client may leave a reply untaken.
+const PATIENCE: Duration = Duration::from_secs(30);
 /// After this long without a request, the server asks whether the client is still there.
 const QUIET: Duration = Duration::from_secs(2);
 
@@ -66,7 +70,7 @@ struct Client {
 
 impl Server {
     fn accept(&self, incoming: Incoming, id: u64) -> Result<Client> {
-        let requests = self.cq.completions(id)?;
+        let requests = self.cq.completions(id, PIPELINE)?;
         let builder = QpBuilder::rc(&self.pd, &self.cq).send_depth(2).context(id);
         let qp = match builder.create_on(&self.inbox) {
             Err(error) if error.kind() == ErrorKind::CqTooSmall => {
@@ -103,7 +107,7 @@ impl Server {
             };
             let mut buffer = self.inbox.buffer(request?.into_message().context("no message")?);
             self.answer(&mut buffer)?;
-            qp.send(buffer).await?;
+            timeout(PATIENCE, qp.send(buffer)).await??;
         }
     }
 

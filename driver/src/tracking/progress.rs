@@ -2,7 +2,8 @@
 //!
 //! The owner numbers its requests, and files each one's number and cookie under the ring block
 //! where its WQE starts. A CQE names that block. The poller takes the cookie and publishes the
-//! number, which frees that request and all before it. Every cache line here has one writer.
+//! number, which frees that request and all before it. Every cache line here has one writer,
+//! but for the list of [lent buffers](super::lent).
 
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};

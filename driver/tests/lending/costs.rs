@@ -40,7 +40,7 @@ fn receiving_forwarding_and_waiting_for_room_allocate_nothing_once_warm() {
     let inbox = SrqBuilder::new(&a.pd, &cq, 4).create_inbox(Bytes::new(100)).unwrap();
     let qp = QpBuilder::rc(&a.pd, &cq).send_depth(2).create_on(&inbox).unwrap();
     let (qp, mut peer) = connect(qp, b.rc().create_send_only().unwrap());
-    let (qp, mut arrivals) = (cq.attach(qp).unwrap(), cq.completions(0).unwrap());
+    let (qp, mut arrivals) = (cq.attach(qp).unwrap(), cq.completions(0, 8).unwrap());
     let (pool, remote) = (BufferPool::new(&a.pd, 4, 100).unwrap(), b.remote(0, 100));
 
     let mut round = || {

@@ -121,7 +121,7 @@ async fn room_is_given_in_order_even_when_only_a_hidden_request_has_made_it() {
 async fn a_cancelled_or_forgotten_future_gives_no_buffer_back_early_and_misleads_no_heir() {
     let (fabric, a, b) = ends();
     let (cq, qp, _peer) = attached(&a, &b, new_cq(&a), 4);
-    let (pool, mut others) = (BufferPool::new(&a.pd, 3, 8).unwrap(), cq.completions(0).unwrap());
+    let (pool, mut others) = (BufferPool::new(&a.pd, 3, 8).unwrap(), cq.completions(0, 8).unwrap());
     let write = |bytes| Driven::start(qp.write(filled(&pool, bytes), b.remote(0, 8)));
     drop(write(b"dropped"));
     assert_eq!(pool.available(), 2);
@@ -161,8 +161,8 @@ async fn receives_go_by_context_and_those_of_nobody_go_back_to_the_inbox() {
     let cq = AsyncCq::new(Cq::new(a.pd.device(), 1000).unwrap()).unwrap();
     let inbox =
         SrqBuilder::new(&a.pd, &cq, 3).cookie(u64::MAX).create_inbox(Bytes::new(8)).unwrap();
-    let mut streams = [1, 2].map(|context| cq.completions(context).unwrap());
-    assert_refused(cq.completions(2), "are taken");
+    let mut streams = [1, 2].map(|context| cq.completions(context, 8).unwrap());
+    assert_refused(cq.completions(2, 8), "are taken");
     let mut links = [0, 1, 2].map(|context| {
         let qp = QpBuilder::rc(&a.pd, &cq).context(context).create_on(&inbox).unwrap();
         connect(qp, b.rc().create_send_only().unwrap())
@@ -177,7 +177,49 @@ async fn receives_go_by_context_and_those_of_nobody_go_back_to_the_inbox() {
         }
     }
     drop(streams);
-    cq.completions(2).unwrap();
+    cq.completions(2, 8).unwrap();
+}
+
+#[tokio::test]
+async fn a_flood_holds_no_more_buffers_than_its_backlog() {
+    let (fabric, a, b) = ends();
+    let cq = AsyncCq::new(new_cq(&a)).unwrap();
+    let inbox = SrqBuilder::new(&a.pd, &cq, 4).create_inbox(Bytes::new(8)).unwrap();
+    let mut stream = cq.completions(0, 3).unwrap();
+    let qp = QpBuilder::rc(&a.pd, &cq).create_on(&inbox).unwrap();
+    let (_qp, mut peer) = connect(qp, b.rc().create_send_only().unwrap());
+    for n in 0..20 {
+        peer.post(Request::send(Inline(&[n]))).unwrap();
+        fabric.run_until_idle();
+        assert_eq!(cq.poll(), 1, "the inbox has run dry");
+        if n >= 18 {
+            let message = stream.next().await.unwrap().into_message().unwrap();
+            assert_eq!(inbox.bytes(&message), [n - 18]);
+        }
+    }
+    stream.next().await.unwrap();
+    for _ in 0..2 {
+        assert_eq!(stream.next().await.unwrap_err().kind(), ErrorKind::LimitExceeded);
+    }
+}
+
+#[test]
+fn nothing_is_posted_once_the_cq_has_stopped() {
+    let (fabric, a, b) = ends();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
+    let (cq, qp, _peer) = runtime.block_on(async { attached(&a, &b, new_cq(&a), 2) });
+    let pool = BufferPool::new(&a.pd, 4, 8).unwrap();
+    let write = |n| Driven::start(qp.write(filled(&pool, &[n]), b.remote(0, 8)));
+    let mut futures = [1, 2, 3, 4].map(write);
+    drop(runtime);
+    fabric.run_until_idle();
+    assert_eq!(cq.poll(), 2);
+    let back = futures.each_mut().map(|it| it.poll().unwrap().map_err(|it| it.into_parts().1));
+    assert!(matches!(back, [Ok(_), Ok(_), Err(Some(_)), Err(Some(_))]), "{back:?}");
+
+    drop(futures);
+    assert!(qp.clone().into_inner().is_err());
+    assert_eq!(qp.into_inner().unwrap().outstanding(), 0);
 }
 
 #[tokio::test]
@@ -185,7 +227,8 @@ async fn an_overrun_fails_every_future_and_keeps_the_buffers_until_the_qp_goes()
     let (fabric, a, b) = ends();
     let cq = CqBuilder::new(a.pd.device(), 50).overcommit(true).create().unwrap();
     let (cq, qp, _peer) = attached(&a, &b, cq, 200);
-    let (pool, mut stream) = (BufferPool::new(&a.pd, 200, 8).unwrap(), cq.completions(0).unwrap());
+    let (pool, mut stream) =
+        (BufferPool::new(&a.pd, 200, 8).unwrap(), cq.completions(0, 8).unwrap());
     let write = || Driven::start(qp.write(pool.take().unwrap(), b.remote(0, 8)));
     let mut futures = Vec::from_iter((0..200).map(|_| write()));
     fabric.run_until_idle();

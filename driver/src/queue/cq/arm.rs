@@ -115,16 +115,22 @@ impl Cq {
             if self.has_entry() {
                 return Poll::Ready(Ok(()));
             }
-            let Alarm { signal, registration, .. } = self.alarm()?;
-            let registration = match registration {
-                Some(registration) if registration.is_current() => registration,
-                other => other.insert(Registration::new(signal.as_fd())?),
-            };
             // Before the arming, so that the event which ended the last sleep does not cost another.
-            if registration.poll_edge(cx)?.is_pending() {
+            if self.registration()?.poll_edge(cx)?.is_pending() {
                 return if self.arm(Wake::Any)? { Poll::Pending } else { Poll::Ready(Ok(())) };
             }
         }
+    }
+
+    /// Its descriptor, as the current runtime watches it.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn registration(&mut self) -> Result<&Registration> {
+        let Alarm { signal, registration, .. } = self.alarm()?;
+        match registration {
+            Some(registration) if registration.is_current() => {}
+            _ => *registration = Some(Registration::new(signal.as_fd())?),
+        }
+        Ok(registration.as_ref().expect("there is one by now"))
     }
 
     /// As [`Cq::health`], but it goes by events, and asks the device only if some have been lost.

@@ -155,6 +155,12 @@ impl Qp<Xrc> {
 }
 
 impl SendBatch<'_, Xrc> {
+    /// As [`Qp::fence`] on RC.
+    #[inline]
+    pub fn fence(&mut self) {
+        self.0.fence();
+    }
+
     /// Adds a request. If it is refused, those before it still go.
     ///
     /// # Errors

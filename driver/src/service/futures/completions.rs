@@ -32,11 +32,14 @@ impl AsyncCq {
     /// Starts keeping the completions of the queues that have this `context`. Call it before such a
     /// queue is connected, or its first messages may be dropped.
     ///
+    /// Up to `backlog` of them may wait unread. The one after that is dropped, and so is every later
+    /// one, so that a peer who floods cannot hold all the buffers of a shared inbox.
+    ///
     /// # Errors
     ///
     /// [`Error::InvalidArgument`] if another [`Completions`] has that context.
-    pub fn completions(&self, context: u64) -> Result<Completions> {
-        if !self.waiters().subscribe(context) {
+    pub fn completions(&self, context: u64, backlog: usize) -> Result<Completions> {
+        if !self.waiters().subscribe(context, backlog) {
             return Err(Error::invalid(format!("the completions of context {context} are taken")));
         }
         Ok(Completions { cq: self.clone(), context })
@@ -51,8 +54,9 @@ impl Completions {
     ///
     /// # Errors
     ///
-    /// [`Error::Completion`] for one that failed; more may follow it. Any other error is for good,
-    /// and is as for [`AsyncQp::submit`](crate::AsyncQp::submit).
+    /// [`Error::Completion`] for one that failed; more may follow it. Any other error is for good:
+    /// [`ErrorKind::LimitExceeded`](crate::ErrorKind::LimitExceeded) once all that came before the
+    /// backlog overflowed have been read, or one that [stops the CQ](crate::AsyncQp::submit).
     pub async fn next(&mut self) -> Result<Completion> {
         tokio::task::coop::consume_budget().await;
         poll_fn(|cx| {

@@ -17,7 +17,7 @@ const ROUND: usize = 256;
 /// A [`Cq`] that a task of the tokio runtime polls, so that other tasks can await its completions.
 ///
 /// [`AsyncCq::attach`] gives a queue pair futures for its requests, and [`AsyncCq::completions`] gives
-/// one for receives. Clones are the same CQ, and the task ends with the last handle that uses it.
+/// one for receives. Clones are the same CQ, and it lasts as long as one of these three types uses it.
 ///
 /// ```
 /// use mlx5::{Access, AsyncCq, BufferPool, Cq, Device, Pd, QpBuilder, Region};
@@ -63,7 +63,7 @@ impl Drop for Polling {
 }
 
 impl AsyncCq {
-    /// Spawns the task that polls `cq`, on the current runtime, which must have I/O enabled.
+    /// Spawns the task that polls `cq`, on the current runtime.
     ///
     /// From now on, request cookies of 2^63 and more are the futures' own. A completion that
     /// neither a future nor a [`Completions`](crate::Completions) is there for is dropped.
@@ -72,11 +72,15 @@ impl AsyncCq {
     ///
     /// [`Error::InvalidArgument`] outside a tokio runtime, and [`Error::Io`] if the process has no
     /// descriptor left.
+    ///
+    /// # Panics
+    ///
+    /// As tokio's sockets do, if the runtime has no I/O enabled.
     #[inline]
     pub fn new(mut cq: Cq) -> Result<Self> {
         let runtime = tokio::runtime::Handle::try_current()
             .map_err(|_| Error::invalid("an AsyncCq must be made inside a tokio runtime"))?;
-        cq.descriptor()?;
+        cq.registration()?;
         let handle = cq.handle();
         let polling = Mutex::new(Polling { cq, chores: Chores::default(), task: None });
         let shared = Arc::new(Shared { handle, polling, waiters: Mutex::default() });
@@ -175,7 +179,7 @@ impl Future for Task {
 impl Drop for Task {
     fn drop(&mut self) {
         if let Some(shared) = self.0.upgrade() {
-            let why = io::Error::other("its runtime has shut down, or has no I/O driver");
+            let why = io::Error::other("its runtime has shut down");
             shared.stop(Error::io("poll the CQ")(why));
         }
     }

@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::task::Poll;
 
 use super::cq::{AsyncCq, Ticket};
@@ -68,11 +68,23 @@ impl<T: Transport> AsyncQp<T> {
         work(&mut lock(&self.0.qp))
     }
 
+    /// Gives the queue pair back, as for a [reset](Qp::reset), if this is its only handle.
+    ///
+    /// # Errors
+    ///
+    /// The handle itself, if it has a clone.
+    pub fn into_inner(self) -> Result<Qp<T>, Self> {
+        let Shared { qp, .. } = Arc::try_unwrap(self.0).map_err(Self)?;
+        Ok(qp.into_inner().unwrap_or_else(PoisonError::into_inner))
+    }
+
     /// Awaits any request of any transport, such as a datagram or a scatter list.
     ///
-    /// `post` must post it signalled and with the cookie that it is given, or fail. It is called
-    /// again each time that there may be room after [`PostError::Full`]. No other task posts during
-    /// a call, so it can also put a [fence](Qp::fence) before the request.
+    /// `post` must post it signalled and with the cookie that it is given, or the future never ends.
+    /// No other task posts during a call, so it can also put a [fence](Qp::fence) before the request.
+    ///
+    /// After [`PostError::Full`] it is called again, from its start, when there may be room. If it
+    /// posts several requests, it must therefore remember which have gone.
     ///
     /// ```
     /// use mlx5::{AsyncQp, Destination, Inline, Request, Ud};
@@ -87,8 +99,8 @@ impl<T: Transport> AsyncQp<T> {
     ///
     /// [`Error::Post`] if the request is refused for good, and [`Error::Completion`] if it fails.
     /// Once the CQ completes nothing more, every future fails: with [`Error::Fatal`],
-    /// [`Error::CqOverrun`] or [`Error::CqFatal`], with [`Error::Completion`] for a corrupt CQE, or
-    /// with [`Error::Io`] if the CQ's runtime has shut down.
+    /// [`Error::CqOverrun`] or [`Error::CqFatal`], or with [`Error::Io`] after a corrupt CQE or if the
+    /// CQ's runtime has shut down.
     pub async fn submit(
         &self,
         mut post: impl FnMut(&mut Qp<T>, u64) -> Result<(), PostError>,
@@ -117,6 +129,7 @@ impl<T: Transport> AsyncQp<T> {
         let _counted = InLine(&self.0.in_line);
         let _turn = self.0.line.lock().await;
         loop {
+            self.0.cq.waiters().check()?;
             let (progress, seen) = {
                 let qp = &mut *lock(&self.0.qp);
                 let seen = qp.sender.progress.completed();

@@ -26,6 +26,9 @@ struct Slot {
 #[derive(Debug, Default)]
 pub(super) struct Stream {
     outcomes: VecDeque<Outcome>,
+    backlog: usize,
+    /// Whether one has found the backlog full. No later one is kept, so the reader meets no gap.
+    has_overflowed: bool,
     waker: Option<Waker>,
 }
 
@@ -80,7 +83,6 @@ fn again(error: &Error) -> Error {
         Error::Forked => Error::Forked,
         Error::CqOverrun { cq } => Error::CqOverrun { cq: *cq },
         Error::CqFatal { cq } => Error::CqFatal { cq: *cq },
-        Error::Completion(corrupt) => corrupt.clone().into(),
         other => Error::io("wait for completions")(io::Error::other(other.to_string())),
     }
 }
@@ -88,7 +90,7 @@ fn again(error: &Error) -> Error {
 impl Waiters {
     /// Why nothing more will complete, once for each who asks.
     #[inline]
-    fn check(&self) -> Result<()> {
+    pub(super) fn check(&self) -> Result<()> {
         self.stop.as_ref().map_or(Ok(()), |why| Err(again(why)))
     }
 
@@ -160,9 +162,9 @@ impl Waiters {
     }
 
     /// Says whether the context was free.
-    pub(super) fn subscribe(&mut self, context: u64) -> bool {
+    pub(super) fn subscribe(&mut self, context: u64, backlog: usize) -> bool {
         let Entry::Vacant(entry) = self.streams.entry(context) else { return false };
-        entry.insert(Stream::default());
+        entry.insert(Stream { backlog, ..Stream::default() });
         true
     }
 
@@ -178,6 +180,11 @@ impl Waiters {
         let stream = self.streams.get_mut(&context).expect("the context is subscribed to");
         if let Some(outcome) = stream.outcomes.pop_front() {
             return (Poll::Ready(outcome.map_err(Error::from)), None);
+        }
+        if stream.has_overflowed {
+            let most = stream.backlog as u64;
+            let error = Error::over_limit("the number of unread completions", most + 1, most, None);
+            return (Poll::Ready(Err(error)), None);
         }
         let replaced = remember(&mut stream.waker, waker);
         (self.check().err().map_or(Poll::Pending, |error| Poll::Ready(Err(error))), replaced)
@@ -203,7 +210,11 @@ impl Waiters {
             },
             None => match self.streams.get_mut(&context) {
                 Some(stream) => {
-                    stream.outcomes.push_back(outcome);
+                    stream.has_overflowed |= stream.outcomes.len() == stream.backlog;
+                    match stream.has_overflowed {
+                        false => stream.outcomes.push_back(outcome),
+                        true => chores.unwanted.push(outcome),
+                    }
                     stream.waker.take()
                 }
                 None => return chores.unwanted.push(outcome),
