@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use mlx5::{Device, DeviceInfo, GidType, LinkLayer, Port};
+use mlx5::{Device, DeviceInfo, GidType, LinkLayer, Port, PortCounters};
 use serde_json::{Value, json};
 
 use crate::output::{Output, printable};
@@ -23,17 +23,23 @@ struct Entry {
     firmware: [u16; 3],
     /// Or why the device cannot be used.
     port: mlx5::Result<Port>,
+    /// Unless the device has none, or does not give them.
+    counters: Option<PortCounters>,
 }
 
 pub(crate) fn run(args: Args, out: &mut Output) -> anyhow::Result<Verdict> {
     let mut listed = Device::list()?;
     listed.retain(|info| args.device.as_ref().is_none_or(|name| *name == info.name));
-    let mut entries = Vec::from_iter(listed.into_iter().map(|info| Entry {
-        name: info.name.clone(),
-        pci_device_id: info.pci_device_id,
-        firmware: info.firmware_version,
-        port: Device::open(&info.name).and_then(|device| device.port()),
-        info: Some(info),
+    let mut entries = Vec::from_iter(listed.into_iter().map(|info| {
+        let device = Device::open(&info.name);
+        Entry {
+            name: info.name.clone(),
+            pci_device_id: info.pci_device_id,
+            firmware: info.firmware_version,
+            counters: device.as_ref().ok().and_then(|device| device.counters().ok()),
+            port: device.and_then(|device| device.port()),
+            info: Some(info),
+        }
     }));
     if let Some(name) = args.device.filter(|_| entries.is_empty()) {
         let device = Device::open(&name)?;
@@ -43,6 +49,7 @@ pub(crate) fn run(args: Args, out: &mut Output) -> anyhow::Result<Verdict> {
             pci_device_id: device.pci_device_id(),
             firmware: device.firmware_version(),
             port: device.port(),
+            counters: device.counters().ok(),
         });
     }
 
@@ -85,6 +92,7 @@ impl Entry {
             "numa_node": self.info.as_ref().and_then(|info| info.numa_node),
             "firmware": self.firmware(),
             "port": port,
+            "counters": self.counters.as_ref().map(counters_json),
             "error": self.port.as_ref().err().map(ToString::to_string),
         })
     }
@@ -115,9 +123,34 @@ impl Entry {
                 }
             }
         }
+        if let Some(port) = &self.counters {
+            let (sent, received) = (port.sent_packets, port.received_packets);
+            let traffic = |packets, bytes, errors| {
+                format!("{packets} packets, {bytes} bytes, {errors} dropped")
+            };
+            row("sent", traffic(sent, port.sent_bytes, port.send_errors));
+            row("received", traffic(received, port.received_bytes, port.receive_errors));
+            row("retries", port.queues.retries().to_string());
+            for (name, count) in port.queues.iter().filter(|&(_, count)| count > 0) {
+                row(name, count.to_string());
+            }
+        }
         writeln!(out, "{}", printable(&self.name))?;
         out.table("  ", rows)
     }
+}
+
+fn counters_json(port: &PortCounters) -> Value {
+    let mut counters = json!({
+        "sent_packets": port.sent_packets,
+        "sent_bytes": port.sent_bytes,
+        "send_errors": port.send_errors,
+        "received_packets": port.received_packets,
+        "received_bytes": port.received_bytes,
+        "receive_errors": port.receive_errors,
+    });
+    port.queues.iter().for_each(|(name, count)| counters[name] = count.into());
+    counters
 }
 
 fn state(port: &Port) -> String {

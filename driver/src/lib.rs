@@ -7,12 +7,13 @@
 //! | Start with | For |
 //! |---|---|
 //! | [`Device`], [`Pd`] | A card, through the kernel or VFIO, or the software ConnectX (feature `sim`) |
-//! | [`Region`], [`IndirectRegion`], [`Window`] | Memory that the device may reach |
+//! | [`Region`], [`IndirectRegion`], [`Window`], [`DeviceMemory`] | Memory that the device may reach |
 //! | [`QpBuilder`], [`Qp`], [`Request`] | RC, UC, UD, XRC and DC queues, and what is posted to them |
 //! | [`RecvQueue`], [`Srq`], [`Inbox`] | Receiving |
 //! | [`Cq`] | Completions |
 //! | [`BufferPool`], [`Buffer`] | Bytes that are written in place, and lent to a request |
 //! | `AsyncCq`, `AsyncQp` | Requests as futures (feature `tokio`) |
+//! | [`Timestamp`], [`CounterSet`] | Measuring |
 //! | [`cm`] | Connecting by socket address |
 //! | [`replay`] | Failover |
 //! | [`raw`], [`prm`] | The `unsafe` rings beneath, and the hardware's layouts |
@@ -55,32 +56,32 @@ mod service;
 pub mod raw;
 
 pub use backend::DeviceInfo;
-pub use device::{Device, Events, OpenOptions, Pd};
+pub use device::{CounterSet, Device, DeviceMemory, Events, OpenOptions, Pd};
 pub use mlx5_prm as prm;
 pub use mlx5_prm::{Bytes, Strides};
 #[cfg(feature = "sim")]
 pub use mlx5_sim as sim;
 pub use queue::cq::{Cq, CqBuilder, CqHandle, EntrySize, Poll, Wake};
 pub use queue::memory::{
-    BufferPool, ExternalRegion, HugePage, IndirectRegion, Region, RegionBuilder, Window, Word,
-    WordValue,
+    BufferPool, Copier, DeviceRegion, ExternalRegion, HugePage, IndirectRegion, Region,
+    RegionBuilder, Window, Word, WordValue,
 };
 pub use queue::qp::{
     ConnectOptions, DcTarget, Destination, KeepAlive, NotLent, Qp, QpBuilder, QpState, QpStatus,
     SendBatch, ThreadQp, Transfer, Unconnected, Unpaired, XrcReceiver, XrcSrqNumber,
 };
 pub use queue::recv::{Inbox, RecvBatch, RecvQueue, Srq, SrqBuilder, SrqHandle, XrcDomain};
-pub use ring::{Buffers, Inline, InlineList, Masked, Payload, Request, op};
+pub use ring::{Buffers, Inline, InlineList, Masked, Payload, Request, Rows, op};
 #[cfg(feature = "tokio")]
 pub use service::{AsyncCq, AsyncQp, Completions};
 pub use service::{Lane, QpLane, cm, put_notify, replay};
 pub use tracking::{Buffer, Completion, CompletionKind, Message, Sender};
 pub use values::{
-    Access, Capabilities, CapabilitySet, CompletionError, Dc, Denial, Detail, Endpoint, Error,
-    ErrorKind, Event, Fault, Feature, Gid, GidEntry, GidType, Grh, LinkLayer, LocalSlice,
-    MAX_MESSAGE, Mtu, Notice, OutOfBounds, Placement, PlacementPolicy, Port, PortState, PostError,
-    Preference, Rc, Refused, RemoteSlice, Result, Striding, Topology, Transport, TransportKind, Uc,
-    Ud, Work, Xrc,
+    Access, Capabilities, CapabilitySet, CompletionError, Counters, Dc, Denial, Detail, Endpoint,
+    Error, ErrorKind, Event, Fault, Feature, Gid, GidEntry, GidType, Grh, LinkLayer, LocalSlice,
+    MAX_MESSAGE, Mtu, Notice, OutOfBounds, Placement, PlacementPolicy, Port, PortCounters,
+    PortState, PostError, Preference, Rc, Refused, RemoteSlice, Result, Striding, Timestamp,
+    Topology, Transport, TransportKind, Uc, Ud, Work, Xrc,
 };
 
 // Handles can go to other threads, and what stands for a resource cannot be duplicated.

@@ -22,7 +22,9 @@
 mod cm;
 mod datagram;
 mod lending;
+mod measuring;
 mod memory;
+mod offloads;
 mod ordering;
 pub mod probe;
 mod rc;
@@ -80,6 +82,13 @@ const CHECKS: &[Check] = checks![
     lending::lent_buffers,
     receive::cq_event,
     receive::cq_resize,
+    offloads::device_memory,
+    offloads::strided_key,
+    offloads::dma_copy,
+    measuring::timestamps,
+    measuring::counters,
+    measuring::cq_moderation,
+    measuring::padded_cqes,
 ];
 
 impl Check {

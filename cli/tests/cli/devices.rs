@@ -19,6 +19,15 @@ fn a_port_is_shown_with_the_addresses_of_its_link() {
 }
 
 #[test]
+fn a_port_is_shown_with_its_counters() {
+    let text = mlx5(&["devices", "--device", "sim"]);
+    assert!(text.has_line("sent 0 packets, 0 bytes, 0 dropped") && text.has_line("retries 0"));
+    let json = mlx5(&["devices", "--device", "sim", "--json"]).json();
+    let counters = &json["devices"][0]["counters"];
+    assert_eq!([&counters["received_bytes"], &counters["rnr_nak_retry_err"]], [0, 0]);
+}
+
+#[test]
 fn an_unknown_device_is_bad_input() {
     let run = mlx5(&["devices", "--device", "mlx5_999"]);
     assert_eq!((run.status, run.stdout.as_str()), (2, ""));

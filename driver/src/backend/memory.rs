@@ -1,13 +1,14 @@
 //! The memory side of the seam: regions, which are keys, and rings, which lie in umems.
 
+use std::any::Any;
 use std::fmt::Debug;
 use std::mem::ManuallyDrop;
 use std::os::fd::BorrowedFd;
 
-use mlx5_prm::Mkc;
+use mlx5_prm::{CommandOpcode, CommandStatus, Mkc};
 
 use super::{Resource, Span};
-use crate::values::{Result, log};
+use crate::values::{Error, Result, log};
 
 /// The largest page that a key is described in.
 const LARGEST_KEY_PAGE: usize = 1 << 30;
@@ -51,6 +52,31 @@ pub(crate) trait Domain: Resource {
     /// A context has the address, the rights and the ordering, and a tag that may be ignored. Their
     /// addresses agree modulo [`Memory::page`], and the device may write through all or none.
     fn register(&self, memory: Memory<'_>, contexts: &[Mkc]) -> Result<Keys>;
+
+    /// Makes one key over `memory`, which is of the same device, from `offset` on. Its addresses
+    /// start at 0. The context has the length and the rights.
+    fn register_on_card(&self, memory: &dyn CardMemory, offset: u64, context: &Mkc)
+    -> Result<Keys>;
+}
+
+/// Memory on the card. An access must lie within it, and be to whole, aligned dwords.
+pub(crate) trait CardMemory: Resource + Any {
+    fn read(&self, offset: u64, into: &mut [u8]) -> Result<()>;
+
+    fn write(&self, offset: u64, bytes: &[u8]) -> Result<()>;
+}
+
+/// For when the back end finds no room itself, or is not told firmware's answer.
+pub(super) fn out_of_card_memory() -> Error {
+    let (opcode, status) = (CommandOpcode::ALLOC_MEMIC, CommandStatus::EXCEED_LIMIT);
+    Error::Command { opcode, op_mod: 0, status, syndrome: 0 }
+}
+
+impl dyn CardMemory {
+    /// The memory as the type of the back end that made it.
+    pub(super) fn of_own<T: CardMemory>(&self) -> &T {
+        (self as &dyn Any).downcast_ref().expect("the memory is of the domain's device")
+    }
 }
 
 /// The values of a region's keys, and what destroys them.

@@ -28,13 +28,13 @@ use self::hub::EventHub;
 #[cfg(not(mlx5_loom))]
 pub(crate) use self::mapping::wiped_at_fork;
 pub(crate) use self::mapping::{Span, UarPage, check_len, for_good, process_id};
-pub(crate) use self::memory::{Attached, Domain, Keys, Memory};
+pub(crate) use self::memory::{Attached, CardMemory, Domain, Keys, Memory};
 #[cfg(feature = "tokio")]
 pub(crate) use self::signal::{Registration, readable};
 pub(crate) use self::signal::{Signal, deadline, wait_any, wait_readable};
 pub use self::sysfs::DeviceInfo;
 pub(crate) use self::sysfs::Identity;
-use crate::values::{Error, Gid, LocalAddress, Port, Result, log};
+use crate::values::{Counters, Error, Gid, LocalAddress, Port, Result, log};
 
 /// The device's own page size, whatever the host's.
 pub(crate) const ADAPTER_PAGE: usize = 4096;
@@ -92,9 +92,16 @@ pub(crate) trait Backend: Debug + Send + Sync {
     }
 
     /// The set of counters that the administrator sees as the port's. Set 0 needs no allocating.
-    fn counter_set(&self) -> Result<u8> {
-        Ok(0)
-    }
+    fn counter_set(&self) -> Result<u8>;
+
+    /// What that set has counted.
+    fn counters(&self) -> Result<Counters>;
+
+    /// The ticks of the free-running clock.
+    fn clock(&self) -> Result<u64>;
+
+    /// Allocates memory on the card, in whatever state its last user left it.
+    fn alloc_card_memory(&self, len: usize) -> Result<Box<dyn CardMemory>>;
 
     /// The next hop's MAC for `remote`, whose owner says that its own is `claimed`.
     fn resolve_mac(&self, local: &LocalAddress, remote: Gid, claimed: [u8; 6]) -> Result<[u8; 6]>;

@@ -42,16 +42,14 @@ impl Drop for SimBus {
 }
 
 impl Bus for SimBus {
-    fn read(&self, offset: usize) -> u32 {
-        let mut bytes = [0; 4];
-        self.0.bar_read(offset as u64, &mut bytes);
-        u32::from_be_bytes(bytes)
+    fn read_dwords(&self, offset: usize, into: &mut [u8]) {
+        self.0.bar_read(offset as u64, into);
     }
 
     #[allow(unsafe_code)]
-    fn write(&self, offset: usize, value: u32) {
+    fn write_dwords(&self, offset: usize, bytes: &[u8]) {
         // SAFETY: this is the function's only driver, which made every mapping.
-        unsafe { self.0.bar_write(offset as u64, &value.to_be_bytes()) };
+        unsafe { self.0.bar_write(offset as u64, bytes) };
     }
 
     fn read_config(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {

@@ -232,15 +232,15 @@ fn iova_ranges(mut offset: u32, capabilities: &[u8]) -> Option<Vec<Range<u64>>> 
 
 /// Registers go through the descriptor, where a function that is gone gives an error, not SIGBUS.
 impl Bus for Vfio {
-    fn read(&self, offset: usize) -> u32 {
-        let mut bytes = [0; 4];
-        let read = self.device.read_exact_at(&mut bytes, self.bar_offset + offset as u64);
-        read.map_or(u32::MAX, |()| u32::from_be_bytes(bytes))
+    fn read_dwords(&self, offset: usize, into: &mut [u8]) {
+        if self.device.read_exact_at(into, self.bar_offset + offset as u64).is_err() {
+            into.fill(u8::MAX);
+        }
     }
 
-    fn write(&self, offset: usize, value: u32) {
+    fn write_dwords(&self, offset: usize, bytes: &[u8]) {
         // As on the bus, a write to a function that is gone is lost.
-        let _ = self.device.write_all_at(&value.to_be_bytes(), self.bar_offset + offset as u64);
+        let _ = self.device.write_all_at(bytes, self.bar_offset + offset as u64);
     }
 
     fn read_config(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {

@@ -1,10 +1,12 @@
 //! An open device: its capabilities, port and events, and the objects and memory that it holds.
 
 mod caps;
+mod counters;
 mod dma;
 mod doorbell;
 mod events;
 mod lease;
+mod memory;
 mod object;
 mod open;
 mod pd;
@@ -17,10 +19,12 @@ use std::any::Any;
 use std::sync::{Arc, Mutex, Weak};
 use std::{fmt, mem};
 
+pub use counters::CounterSet;
 pub(crate) use dma::DmaBuffer;
 pub(crate) use doorbell::{Record, Register};
 pub use events::Events;
 pub(crate) use lease::{Lease, Position, SendQueue, Tenancy, Watch};
+pub use memory::DeviceMemory;
 pub(crate) use object::{FirmwareObject, Uar};
 pub use open::OpenOptions;
 pub use pd::Pd;

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use mlx5_prm::{Mkc, u24};
 
 use super::object::{Held, Kept};
-use super::{Dependency, Device, Holding};
+use super::{Dependency, Device, DeviceMemory, Holding};
 use crate::backend::{Domain, Memory};
-use crate::values::Result;
+use crate::values::{Error, Result};
 
 /// A protection domain. A queue can use only the memory keys of its own.
 ///
@@ -66,6 +66,22 @@ impl Pd {
             values,
             RegionKeys { _held: Held::new(self.device(), keys, vec![Box::new(self.clone())]) },
         ))
+    }
+
+    /// See [`Domain::register_on_card`].
+    pub(crate) fn register_on_card(
+        &self,
+        memory: &DeviceMemory,
+        offset: u64,
+        context: &Mkc,
+    ) -> Result<(u32, RegionKeys)> {
+        if memory.device() != self.device() {
+            return Err(Error::invalid("the memory and the PD belong to different devices"));
+        }
+        let domain = self.0.domain.resource()?;
+        let (values, key) = domain.register_on_card(memory.card()?, offset, context)?;
+        let kept: Kept = vec![Box::new(self.clone()), Box::new(memory.clone())];
+        Ok((values[0], RegionKeys { _held: Held::new(self.device(), key, kept) }))
     }
 }
 

@@ -98,6 +98,10 @@ impl<'a> Uses<'a> {
         Self { device, kept: Kept::new() }
     }
 
+    pub(crate) fn device(&self) -> &'a Device {
+        self.device
+    }
+
     /// Keeps `dependency`, and gives what the command is to call it.
     pub(crate) fn name<D: Dependency>(&mut self, dependency: &D) -> D::Name {
         self.hold(dependency.clone());

@@ -39,9 +39,9 @@ pub use queue::{Doorbell, cq_ring, node_guid, path_to, qp_context};
 pub use routed::{on_stream, to_xrc_srq};
 
 use crate::ring::Grant;
-use crate::ring::Request;
-use crate::ring::op::{Bind, Invalidate, Map};
+use crate::ring::op::{Bind, DmaCopy, Invalidate, Map, MapRows};
 pub use crate::ring::{CqMemory, CqRing, RecvMemory, RecvRing, SendMemory, SendRing};
+use crate::ring::{Request, Rows};
 pub use crate::values::Path;
 use crate::values::{Access, LocalSlice, RemoteSlice};
 
@@ -91,4 +91,29 @@ pub unsafe fn bind(
 pub unsafe fn map(whole: LocalSlice, parts: &[LocalSlice], access: Access) -> Request<Map<'_>, ()> {
     let grant = Grant { access, names_atomic: true };
     Request::new(Map { whole, parts, grant, lease: None }, ())
+}
+
+/// The request that makes any indirect key, from its present start on, stand for `count` rows of `parts`.
+///
+/// # Safety
+///
+/// As for [`invalidate`]; and the rows must lie within their slices.
+pub unsafe fn map_rows(
+    key: u32,
+    parts: &[Rows],
+    count: u32,
+    access: Access,
+) -> Request<MapRows<'_>, ()> {
+    let whole = LocalSlice { address: 0, len: Rows::round(parts) * u64::from(count), key };
+    let grant = Grant { access, names_atomic: true };
+    Request::new(MapRows { whole, parts, count, grant, lease: None }, ())
+}
+
+/// The request that copies `from` to the start of `to`, and lets the engine write `opaque`.
+///
+/// # Safety
+///
+/// `from` must be 1 byte to less than 2 GiB long, and `to` no shorter. `opaque` must have 64 bytes.
+pub unsafe fn copy(from: LocalSlice, to: LocalSlice, opaque: LocalSlice) -> Request<DmaCopy, ()> {
+    Request::new(DmaCopy { opaque, from, to }, ())
 }

@@ -22,7 +22,7 @@ pub(crate) use gate::{Busy, Gated, Pass};
 pub(crate) use recv::{Link, RecvWriter};
 pub use recv::{RecvMemory, RecvRing};
 pub(crate) use request::{ANY_QP, Grant, LentSlice, translation, translation_slots};
-pub use request::{Buffers, Inline, InlineList, Masked, Payload, Request, op};
+pub use request::{Buffers, Inline, InlineList, Masked, Payload, Request, Rows, op};
 pub(crate) use send::{Draft, Place, Ring};
 pub use send::{SendMemory, SendRing};
 pub(crate) use sync::{

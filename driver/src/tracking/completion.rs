@@ -32,6 +32,8 @@ pub enum CompletionKind {
     Receive,
     /// A receive, which the peer's write with immediate used up. Its buffer is untouched.
     ReceiveWrite,
+    /// A [copy](crate::Copier::copy) of ours.
+    Copy,
 }
 
 impl CompletionKind {
@@ -44,6 +46,7 @@ impl CompletionKind {
             | WqeOpcode::ATOMIC_FA
             | WqeOpcode::ATOMIC_MASKED_CS
             | WqeOpcode::ATOMIC_MASKED_FA => Self::Atomic,
+            WqeOpcode::MMO => Self::Copy,
             _ => Self::Other,
         }
     }

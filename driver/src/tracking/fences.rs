@@ -17,7 +17,7 @@ bitflags::bitflags! {
         const MAY_REORDER = 1 << 2;
         /// The peer has no strictly ordered keys.
         const RELAXED_ONLY = 1 << 3;
-        /// A read or atomic is outstanding. It is set only for [`Fences::mode`].
+        /// A read, atomic or copy is outstanding. It is set only for [`Fences::mode`].
         const FETCHING = 1 << 4;
     }
 }
@@ -51,7 +51,7 @@ impl Fences {
     #[inline(always)]
     pub(crate) fn after(self, class: Class) -> Self {
         match class {
-            Class::Write | Class::Fetch => self - Self::PENDING,
+            Class::Write | Class::Fetch | Class::Copy => self - Self::PENDING,
             Class::Send | Class::Nop => self - Self::KEY_CHANGED,
             Class::Key => self | Self::KEY_CHANGED,
         }
@@ -74,6 +74,7 @@ impl Fences {
         let modes = match class {
             Class::Write | Class::Fetch => &const { table(Class::Write) },
             Class::Send => &const { table(Class::Send) },
+            Class::Copy => &const { table(Class::Copy) },
             Class::Key => &const { table(Class::Key) },
             Class::Nop => &const { table(Class::Nop) },
         };
@@ -86,6 +87,8 @@ impl Fences {
                 self.intersects(Self::MAY_REORDER.union(Self::RELAXED_ONLY))
             }
             Class::Send => self.contains(Self::RELAXED_ONLY),
+            // Nothing else makes it wait until earlier requests have read their buffers.
+            Class::Copy => true,
             Class::Key | Class::Nop => false,
         };
         let awaits_fetch = self.holds_back(class) && self.contains(Self::FETCHING);

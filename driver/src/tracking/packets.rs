@@ -51,7 +51,7 @@ impl Replay {
     #[inline(always)]
     pub(crate) fn packets(&self, class: Class, len: u64) -> u32 {
         match class {
-            Class::Nop | Class::Key => 0,
+            Class::Nop | Class::Key | Class::Copy => 0,
             Class::Send | Class::Write | Class::Fetch => {
                 ((len as u32).saturating_sub(1) >> self.log_mtu) + 1
             }

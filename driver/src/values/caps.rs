@@ -1,7 +1,9 @@
 //! Capability pages.
 
 use mlx5_prm::zerocopy::{FromZeros, IntoBytes};
-use mlx5_prm::{AdvRdmaCap, AtomicCaps, CapType, CmdHcaCap, CmdHcaCap2, HcaCapUnion, RoceCap};
+use mlx5_prm::{
+    AdvRdmaCap, AtomicCaps, CapType, CmdHcaCap, CmdHcaCap2, DeviceMemCap, HcaCapUnion, RoceCap,
+};
 
 use super::error::{Error, Result};
 use super::feature::{Denial, Feature};
@@ -32,6 +34,7 @@ pub struct Capabilities {
     atomic: AtomicCaps,
     roce: RoceCap,
     adv_rdma: AdvRdmaCap,
+    device_memory: DeviceMemCap,
 }
 
 impl Capabilities {
@@ -48,6 +51,7 @@ impl Capabilities {
             atomic: *page(general.atomic(), CapType::ATOMIC).atomic_caps(),
             roce: *page(general.roce(), CapType::ROCE).roce_cap(),
             adv_rdma: *page(general.adv_rdma(), CapType::ADV_RDMA).adv_rdma_cap(),
+            device_memory: *page(general.device_memory(), CapType::DEV_MEM).device_mem_cap(),
         }
     }
 
@@ -83,6 +87,7 @@ impl Capabilities {
             CapType::ATOMIC => self.atomic.as_bytes(),
             CapType::ROCE => self.roce.as_bytes(),
             CapType::ADV_RDMA => self.adv_rdma.as_bytes(),
+            CapType::DEV_MEM => self.device_memory.as_bytes(),
             _ => &[],
         }
     }
@@ -107,6 +112,11 @@ impl Capabilities {
     /// works on is in its own host's order either way.
     pub fn atomics_in_host_order(&self) -> bool {
         self.atomic.atomic_req_8b_endianness_mode().value() == 1
+    }
+
+    /// Memory on the card; see [`DeviceMemory`](crate::DeviceMemory).
+    pub fn device_memory(&self) -> &DeviceMemCap {
+        &self.device_memory
     }
 
     /// RoCE.

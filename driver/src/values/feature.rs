@@ -2,7 +2,10 @@
 
 use std::fmt;
 
-use mlx5_prm::{AdvRdmaCap, AtomicCaps, AtomicSize, BitSet, CapType, CmdHcaCap, CmdHcaCap2, Field};
+use mlx5_prm::{
+    AdvRdmaCap, AtomicCaps, AtomicSize, BitSet, CapType, CmdHcaCap, CmdHcaCap2, DeviceMemCap,
+    Field, RoceCap,
+};
 
 use super::post_error::LOG_MAX_MESSAGE;
 
@@ -48,6 +51,12 @@ const fn sizes_4_and_8(field: Field) -> Need {
 
 const fn message_based(field: Field) -> Need {
     on(CapType::ADV_RDMA, field).bit_of("message_based_qp_and_striding_wq")
+}
+
+/// Of the formats that a card may offer for timestamps, only the real-time clock alone will not do.
+const fn free_running(formats: Need) -> Need {
+    const REAL_TIME_ONLY: u64 = 1;
+    formats.such_that(|formats| formats != REAL_TIME_ONLY)
 }
 
 const ATOMIC: Need = general(CmdHcaCap::ATOMIC);
@@ -213,6 +222,29 @@ features! {
     /// [`Access::REMOTE_ATOMIC`](crate::Access::REMOTE_ATOMIC) in a bind or a map.
     AtomicKeyRequests = "granting atomics by a bind or map"
         [ATOMIC, general(CmdHcaCap::UMR_MODIFY_ATOMIC_DISABLED).such_that(|disabled| disabled == 0)],
+    /// [`DeviceMemory`](crate::DeviceMemory).
+    DeviceMemory = "device memory"
+        [general(CmdHcaCap::DEVICE_MEMORY), on(CapType::DEV_MEM, DeviceMemCap::MEMIC)],
+    /// A [`Copier`](crate::Copier).
+    DmaCopy = "copying by the DMA engine" [general(CmdHcaCap::DMA_MMO_QP)],
+    /// [`Device::clock`](crate::Device::clock), and [timestamps](crate::CqBuilder::timestamps).
+    Timestamps = "the clock and timestamps" [
+        general(CmdHcaCap::DEVICE_FREQUENCY_KHZ),
+        free_running(general(CmdHcaCap::SQ_TS_FORMAT)),
+        free_running(on(CapType::ROCE, RoceCap::QP_TS_FORMAT)),
+    ],
+    /// [`Cq::moderate`](crate::Cq::moderate).
+    CqModeration = "CQ moderation" [general(CmdHcaCap::CQ_MODERATION)],
+    /// A [padded](crate::CqBuilder::padded) CQ.
+    PaddedEntries = "padded 128-byte CQEs" [general(CmdHcaCap::CQE_128_ALWAYS)],
+    /// A [`CounterSet`](crate::CounterSet), and [`Device::counters`](crate::Device::counters).
+    Counters = "counters" [
+        general(CmdHcaCap::MAX_QP_CNT),
+        general(CmdHcaCap::VPORT_COUNTERS),
+        general(CmdHcaCap::OUT_OF_SEQ_CNT),
+        general(CmdHcaCap::RETRANSMISSION_Q_COUNTERS),
+        general(CmdHcaCap::ENHANCED_ERROR_Q_COUNTERS),
+    ],
 }
 
 impl fmt::Display for Feature {

@@ -3,7 +3,10 @@
 #![allow(unsafe_code)]
 
 mod connection;
+mod copies;
+mod counters;
 mod datagram;
+mod device_memory;
 mod doorbells;
 mod dropped;
 mod fences;
@@ -14,9 +17,11 @@ mod messages;
 mod multicast;
 mod ordering;
 mod relaxed_only;
+mod rows;
 mod shared;
 mod soundness;
 mod streams;
+mod timing;
 mod unreliable;
 mod xrc;
 

@@ -91,7 +91,10 @@ impl From<Volume> for TrafficCounter {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct PortCounts {
     pub(crate) sent: Volume,
+    pub(crate) sent_to_groups: Volume,
     pub(crate) received: Volume,
+    /// For a group that has a member here.
+    pub(crate) received_for_groups: Volume,
     /// Dropped because the port was down.
     pub(crate) unsent: Volume,
     /// Reached the port, but were for another address or partition.

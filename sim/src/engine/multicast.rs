@@ -56,7 +56,9 @@ impl Engine {
         if self.halted || !well_formed || !core.port.up {
             return;
         }
-        for &qpn in self.groups.members.get(&group).into_iter().flatten() {
+        let Some(members) = self.groups.members.get(&group) else { return };
+        core.port_counts.received_for_groups.add(&packet);
+        for &qpn in members {
             let Some(qp) = self.qps.get_mut(qpn) else { continue };
             let is_echo = (route.from, packet.source_qp) == (core.port.address, qpn);
             let pkey_index = qp.context.primary_address_path().pkey_index();

@@ -264,8 +264,13 @@ impl Engine {
     /// Counts the packets that the fabric is about to take.
     pub(crate) fn count_departures(&mut self) {
         let Core { port, port_counts, outbox, .. } = &mut self.core;
-        let volume = if port.up { &mut port_counts.sent } else { &mut port_counts.unsent };
-        outbox.iter().for_each(|packet| volume.add(packet));
+        for packet in outbox {
+            match packet.route.group() {
+                _ if !port.up => port_counts.unsent.add(packet),
+                Some(_) => port_counts.sent_to_groups.add(packet),
+                None => port_counts.sent.add(packet),
+            }
+        }
     }
 
     /// The packets to be sent, for the fabric to take.

@@ -58,6 +58,8 @@ impl Firmware {
         Ok(QueryVportCounterOut::new()
             .with_received_ib_unicast(counts.received.into())
             .with_transmitted_ib_unicast(counts.sent.into())
+            .with_received_ib_multicast(counts.received_for_groups.into())
+            .with_transmitted_ib_multicast(counts.sent_to_groups.into())
             .with_received_errors(counts.refused.into())
             .with_transmit_errors(counts.unsent.into()))
     }

@@ -1,18 +1,30 @@
-//! Finding the set of counters that the kernel shows in a port's `hw_counters`.
+//! Finding and reading the set of counters that the kernel shows in a port's `hw_counters`.
 //!
 //! No call tells its number. The kernel gives it to each verbs QP that leaves the reset state, so
 //! one is made just to be queried, as UCX does.
 
 use std::sync::Arc;
-use std::{io, mem, ptr};
+use std::{fs, io, mem, ptr};
 
 use mlx5_prm::{QueryQpIn, u24};
 
 use super::context::{Handle, status};
 use super::object::{Kernel, Owned};
 use super::{PORT, sys};
+use crate::backend::sysfs::CLASS;
 use crate::backend::typed;
-use crate::values::{Error, Result};
+use crate::values::{Counters, Error, Result};
+
+/// DEVX can query only a set that it has made. The kernel's answers may be `lifespan` old.
+pub(super) fn read(device: &str) -> Result<Counters> {
+    Counters::by_name(|name| {
+        let path = format!("{CLASS}/{device}/ports/{PORT}/hw_counters/{name}");
+        let count = fs::read_to_string(&path)
+            .and_then(|text| text.trim().parse::<u64>().map_err(io::Error::other));
+        // The kernel adds in the sets that `rdma statistic` has bound, and so may pass 32 bits.
+        count.map(|count| count as u32).map_err(Error::io(format!("read {path}")))
+    })
+}
 
 pub(super) fn of_port(kernel: &Arc<Kernel>, pd: &Handle<sys::ibv_pd>) -> Result<u8> {
     let (context, api) = (&kernel.context, kernel.context.api);

@@ -32,8 +32,13 @@ fn assertions() -> Result<String, std::fmt::Error> {
     {
         let relation = if extent.is_empty() { "==" } else { ">=" };
         writeln!(c, "HOLDS(sizeof(struct {name}) {relation} {size});")?;
-        for (field, offset, size) in *fields {
-            writeln!(c, "HOLDS(offsetof(struct {name}, {field}) == {offset});")?;
+        // Ours ends where C's has its `context`.
+        let start = match *extent {
+            "suffix" => format!("offsetof(struct {name}, context) - {size} + "),
+            _ => String::new(),
+        };
+        for (field, offset, size) in fields.iter().filter(|field| !field.0.starts_with('_')) {
+            writeln!(c, "HOLDS(offsetof(struct {name}, {field}) == {start}{offset});")?;
             writeln!(c, "HOLDS(sizeof(((struct {name} *)0)->{field}) == {size});")?;
         }
     }

@@ -10,10 +10,13 @@ use mlx5_prm::Mkc;
 use rustix::io::Errno;
 
 use super::context::{Handle, errno, status};
+use super::extended::DevxMemory;
 use super::object::{Kernel, Owned};
 use super::sys;
 use crate::backend::memory::Registration;
-use crate::backend::{ADAPTER_PAGE, Attached, Domain, Keys, LARGEST_PAGE, Memory, Resource, Span};
+use crate::backend::{
+    ADAPTER_PAGE, Attached, CardMemory, Domain, Keys, LARGEST_PAGE, Memory, Resource, Span,
+};
 use crate::values::{Error, LocalSlice, RemoteSlice, Result, log};
 
 #[derive(Debug)]
@@ -83,6 +86,20 @@ impl Domain for DevxDomain {
     fn register(&self, memory: Memory<'_>, contexts: &[Mkc]) -> Result<Keys> {
         let kept = if let Memory::Host(span) = memory { Some(span.clone()) } else { None };
         Registration::of_keys(kept, contexts, |context| self.region(memory, context))
+    }
+
+    fn register_on_card(
+        &self,
+        memory: &dyn CardMemory,
+        offset: u64,
+        context: &Mkc,
+    ) -> Result<Keys> {
+        // The kernel refuses that flag for device memory.
+        let access = access(context) & !sys::IBV_ACCESS_RELAXED_ORDERING;
+        let (memory, range) = (memory.of_own::<DevxMemory>(), (offset, context.len()));
+        // SAFETY: `self` keeps the domain alive, and the memory is of its device.
+        let (value, key) = unsafe { memory.register(self.parts().0, range, access) }?;
+        Ok((vec![value], Box::new(key)))
     }
 }
 

@@ -13,6 +13,7 @@ mod counters;
 #[cfg(test)]
 mod declared;
 mod events;
+mod extended;
 mod memory;
 mod object;
 mod port;
@@ -32,10 +33,10 @@ use self::memory::{DevxAttached, DevxDomain};
 use self::object::{DevxObject, Kernel, Owned};
 use super::cm::Manager;
 use super::hub::EventHub;
-use super::{Attached, Backend, Domain, RawObject, Resource, Server, Span, UarPage};
+use super::{Attached, Backend, CardMemory, Domain, RawObject, Resource, Server, Span, UarPage};
 use crate::backend::{Writers, typed};
 use crate::values::lock;
-use crate::values::{Error, Gid, LocalAddress, Port, Result};
+use crate::values::{Counters, Error, Gid, LocalAddress, Port, Result};
 
 /// Each port of a card is a device of its own.
 const PORT: u8 = 1;
@@ -189,6 +190,18 @@ impl Backend for Devx {
 
     fn counter_set(&self) -> Result<u8> {
         self.with_own_pd(|pd| counters::of_port(&self.kernel, pd))
+    }
+
+    fn counters(&self) -> Result<Counters> {
+        counters::read(self.name())
+    }
+
+    fn clock(&self) -> Result<u64> {
+        extended::clock(&self.kernel)
+    }
+
+    fn alloc_card_memory(&self, len: usize) -> Result<Box<dyn CardMemory>> {
+        Ok(Box::new(extended::DevxMemory::new(&self.kernel, len)?))
     }
 
     fn resolve_mac(&self, local: &LocalAddress, remote: Gid, _: [u8; 6]) -> Result<[u8; 6]> {

@@ -18,13 +18,14 @@ use crate::values::{Error, Result};
 pub(super) struct Structure {
     pub(super) name: &'static str,
     pub(super) size: usize,
-    /// Empty if we declare all of it.
+    /// Empty if we declare all of it, and otherwise "prefix" or "suffix".
     pub(super) extent: &'static str,
     /// Name, offset and size.
     pub(super) fields: &'static [(&'static str, usize, usize)],
 }
 
-/// Declares structures. One marked "prefix" goes on, in C, past the fields that we read.
+/// Declares structures. One marked "prefix" goes on, in C, past the fields that we read. One
+/// marked "suffix" starts earlier in C. A field whose name starts with `_` stands for several of C's.
 macro_rules! structures {
     ($(struct $name:ident $($partial:literal)? { $($field:ident $(as $c:literal)?: $ty:ty,)* })*) => {
         $(
@@ -90,6 +91,31 @@ structures! {
         cmd_fd: c_int,
         async_fd: c_int,
         num_comp_vectors: c_int,
+    }
+    // It ends where the `ibv_context` starts, and new calls are added at its start.
+    struct verbs_context "suffix" {
+        reg_dm_mr: Option<unsafe extern "C" fn(*mut ibv_pd, *mut ibv_dm, u64, usize, u32) -> *mut ibv_mr>,
+        alloc_dm: Option<unsafe extern "C" fn(*mut ibv_context, *mut ibv_alloc_dm_attr) -> *mut ibv_dm>,
+        free_dm: Option<unsafe extern "C" fn(*mut ibv_dm) -> c_int>,
+        _newer: [usize; 14],
+        query_rt_values: Option<unsafe extern "C" fn(*mut ibv_context, *mut ibv_values_ex) -> c_int>,
+        _older: [usize; 14],
+        sz: usize,
+    }
+    struct ibv_alloc_dm_attr {
+        length: usize,
+        log_align_req: u32,
+        comp_mask: u32,
+    }
+    struct ibv_dm "prefix" {
+        context: *mut ibv_context,
+        memcpy_to_dm: unsafe extern "C" fn(*mut ibv_dm, u64, *const c_void, usize) -> c_int,
+        memcpy_from_dm: unsafe extern "C" fn(*mut c_void, *mut ibv_dm, u64, usize) -> c_int,
+    }
+    struct ibv_values_ex {
+        comp_mask: u32,
+        seconds as "raw_clock.tv_sec": i64,
+        ticks as "raw_clock.tv_nsec": u64,
     }
     struct ibv_pd "prefix" {
         context: *mut ibv_context,
@@ -273,6 +299,8 @@ constants! {
     IBV_ACCESS_REMOTE_WRITE: u32 = 1 << 1;
     IBV_ACCESS_REMOTE_READ: u32 = 1 << 2;
     IBV_ACCESS_REMOTE_ATOMIC: u32 = 1 << 3;
+    IBV_ACCESS_ZERO_BASED: u32 = 1 << 5;
+    IBV_VALUES_MASK_RAW_CLOCK: u32 = 1;
     IBV_ACCESS_RELAXED_ORDERING: u32 = 1 << 20;
     IBV_LINK_LAYER_ETHERNET: u8 = 2;
     IBV_QPF_GRH_REQUIRED: u8 = 1;

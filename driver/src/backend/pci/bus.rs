@@ -26,10 +26,22 @@ pub(crate) struct PciCommand {
 /// A PCI function that nobody else drives, behind an IOMMU.
 pub(crate) trait Bus: Debug + Send + Sync {
     /// Reads a big-endian dword of BAR0. A function that is gone reads as all ones.
-    fn read(&self, offset: usize) -> u32;
+    fn read(&self, offset: usize) -> u32 {
+        let mut bytes = [0; 4];
+        self.read_dwords(offset, &mut bytes);
+        u32::from_be_bytes(bytes)
+    }
 
     /// Writes a big-endian dword of BAR0.
-    fn write(&self, offset: usize, value: u32);
+    fn write(&self, offset: usize, value: u32) {
+        self.write_dwords(offset, &value.to_be_bytes());
+    }
+
+    /// Reads whole dwords of BAR0, as they lie there.
+    fn read_dwords(&self, offset: usize, into: &mut [u8]);
+
+    /// Writes whole dwords of BAR0, as they are to lie there.
+    fn write_dwords(&self, offset: usize, bytes: &[u8]);
 
     fn read_config(&self, offset: u64, bytes: &mut [u8]) -> Result<()>;
 

@@ -80,6 +80,17 @@ impl Function {
         field.extract(self.bus.read(field.dword_offset()))
     }
 
+    /// The free-running clock, whose low half may wrap between the reads.
+    pub(super) fn clock(&self) -> Result<u64> {
+        let high = || self.register(InitialSeg::INTERNAL_TIMER_H);
+        let low = || self.register(InitialSeg::INTERNAL_TIMER_L);
+        let (before, first, after) = (high(), low(), high());
+        let low = if before == after { first } else { low() };
+        if after == u32::MAX { self.check_present() } else { self.check() }?;
+        let halves = InitialSeg::new().with_internal_timer_h(after).with_internal_timer_l(low);
+        Ok(halves.internal_timer())
+    }
+
     fn health_register(&self, field: Field) -> u32 {
         field.extract(self.bus.read(InitialSeg::HEALTH_BUFFER.byte_offset() + field.dword_offset()))
     }

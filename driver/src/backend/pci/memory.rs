@@ -8,11 +8,14 @@ use mlx5_prm::{
     AccessMode, Bytes, CreateMkeyIn, CreateUmemIn, Klm, Log2, Mkc, Mkey, Mtt, Pow2, u24,
 };
 
+use super::card_memory::PciMemory;
 use super::firmware::Firmware;
 use super::function::Mapping;
 use super::object::PciObject;
 use crate::backend::memory::Registration;
-use crate::backend::{ADAPTER_PAGE, Attached, Domain, Keys, LARGEST_PAGE, Memory, Resource, Span};
+use crate::backend::{
+    ADAPTER_PAGE, Attached, CardMemory, Domain, Keys, LARGEST_PAGE, Memory, Resource, Span,
+};
 use crate::values::Result;
 
 /// A key's list of pages is counted in entries of an indirect key's size.
@@ -69,6 +72,23 @@ impl Domain for PciDomain {
             let value = Mkey::new().with_index(u24::new(key.number())).with_tag(context.mkey_7_0());
             Ok((value.key(), key))
         })
+    }
+
+    /// As Linux's `mlx5_ib_reg_dm_mr`.
+    fn register_on_card(
+        &self,
+        memory: &dyn CardMemory,
+        offset: u64,
+        context: &Mkc,
+    ) -> Result<Keys> {
+        let context = context
+            .with_pd(u24::new(self.0.number()))
+            .with_access_mode(AccessMode::MEMIC)
+            .with_start_addr(memory.of_own::<PciMemory>().start + offset);
+        let command = CreateMkeyIn::new().with_memory_key_mkey_entry(context);
+        let key = PciObject::own(self.0.firmware(), &command, &[])?;
+        let value = Mkey::new().with_index(u24::new(key.number())).with_tag(context.mkey_7_0());
+        Ok((vec![value.key()], Box::new(key)))
     }
 }
 

@@ -7,6 +7,7 @@
 
 mod boot;
 pub(crate) mod bus;
+mod card_memory;
 mod command;
 mod eq;
 mod firmware;
@@ -22,17 +23,20 @@ mod speed;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use mlx5_prm::{AllocPdIn, AllocUarIn};
+use mlx5_prm::{AllocPdIn, AllocQCounterIn, AllocUarIn, QueryQCounterIn};
 
 use self::bus::Bus;
+use self::card_memory::{PciMemory, TakenPages};
 use self::firmware::Firmware;
 use self::memory::{PciAttached, PciDomain};
 use self::object::PciObject;
 use self::port::Link;
 use super::hub::EventHub;
-use super::{ADAPTER_PAGE, Attached, Backend, Domain, RawObject, Resource, Server, Span, UarPage};
+use super::{
+    ADAPTER_PAGE, Attached, Backend, CardMemory, Domain, RawObject, Resource, Server, Span, UarPage,
+};
 use crate::backend::{Identity, Writers};
-use crate::values::{Error, Gid, LocalAddress, Port, Result};
+use crate::values::{Counters, Error, Gid, LocalAddress, Port, Result};
 
 /// What the caller chooses for a function that no kernel driver runs.
 #[derive(Debug, Clone)]
@@ -50,6 +54,9 @@ pub(crate) struct Pci {
     firmware: Arc<Firmware>,
     link: Link,
     neighbours: HashMap<Gid, [u8; 6]>,
+    /// The port's set of counters, on a card that has any.
+    counters: Option<PciObject>,
+    card_pages: TakenPages,
     server: Server,
 }
 
@@ -61,7 +68,17 @@ impl Pci {
         let server = Server::spawn(move || served.serve())?;
         // From here on any command may need pages, which the thread gives.
         let neighbours = options.neighbours.clone();
-        let mut pci = Self { firmware, link: Link::InfiniBand, neighbours, server };
+        let mut pci = Self {
+            firmware,
+            link: Link::InfiniBand,
+            neighbours,
+            counters: None,
+            card_pages: TakenPages::default(),
+            server,
+        };
+        if pci.firmware.caps.max_qp_cnt().value() > 0 {
+            pci.counters = Some(PciObject::own(&pci.firmware, &AllocQCounterIn::new(), &[])?);
+        }
         pci.link = Link::open(&pci.firmware, options.ip_address)?;
         Ok(pci)
     }
@@ -74,6 +91,8 @@ impl Pci {
 impl Drop for Pci {
     fn drop(&mut self) {
         self.link.close(&self.firmware);
+        // If this fails, stopping the firmware frees the set.
+        let _ = self.counters.as_ref().map(PciObject::destroy);
         self.firmware.stop_serving();
         self.server.join();
         // If firmware will not stop in good order, dropping it resets the function.
@@ -128,6 +147,23 @@ impl Backend for Pci {
 
     fn pkeys(&self) -> Result<Vec<u16>> {
         port::pkeys(&self.firmware)
+    }
+
+    fn counter_set(&self) -> Result<u8> {
+        Ok(self.counters.as_ref().map_or(0, |set| set.number() as u8))
+    }
+
+    fn counters(&self) -> Result<Counters> {
+        let query = QueryQCounterIn::new().with_counter_set_id(self.counter_set()?);
+        Ok(Counters::of(&self.firmware.queue.run(&query)?))
+    }
+
+    fn clock(&self) -> Result<u64> {
+        self.firmware.function().clock()
+    }
+
+    fn alloc_card_memory(&self, len: usize) -> Result<Box<dyn CardMemory>> {
+        Ok(Box::new(PciMemory::new(&self.firmware, &self.card_pages, len)?))
     }
 
     fn resolve_mac(&self, local: &LocalAddress, remote: Gid, claimed: [u8; 6]) -> Result<[u8; 6]> {

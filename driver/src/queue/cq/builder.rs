@@ -21,9 +21,10 @@ pub enum EntrySize {
 }
 
 impl EntrySize {
-    pub(super) fn field(self) -> CqeSize {
+    pub(super) fn field(self, padded: bool) -> CqeSize {
         match self {
             Self::Bytes64 => CqeSize::BYTES_64,
+            Self::Bytes128 if padded => CqeSize::BYTES_128_PADDED,
             Self::Bytes128 => CqeSize::BYTES_128,
         }
     }
@@ -45,7 +46,9 @@ pub struct CqBuilder {
     device: Device,
     capacity: u32,
     entry_size: EntrySize,
+    padded: bool,
     compressed: bool,
+    timestamps: bool,
     context: u64,
     overcommit: bool,
     vector: u32,
@@ -58,7 +61,9 @@ impl CqBuilder {
             device: device.clone(),
             capacity,
             entry_size: EntrySize::default(),
+            padded: false,
             compressed: false,
+            timestamps: false,
             context: 0,
             overcommit: false,
             vector: 0,
@@ -68,6 +73,18 @@ impl CqBuilder {
     /// The size of an entry. The default is 64 bytes.
     pub fn entry_size(self, entry_size: EntrySize) -> Self {
         Self { entry_size, ..self }
+    }
+
+    /// Has the device write all of each [128-byte](EntrySize::Bytes128) entry, and not only the half
+    /// that it uses. A CPU with cache lines of that size then need not merge them. Off by default.
+    pub fn padded(self, padded: bool) -> Self {
+        Self { padded, ..self }
+    }
+
+    /// Allows [`Cq::poll_timed`], and has the CQ's queues use the [device's clock](Device::clock).
+    /// A compressed CQ cannot have timestamps. Off by default.
+    pub fn timestamps(self, timestamps: bool) -> Self {
+        Self { timestamps, ..self }
     }
 
     /// Lets the device pack up to seven completions into one entry. That saves PCI bandwidth and
@@ -105,7 +122,7 @@ impl CqBuilder {
     /// the device's limit, [`Error::Unsupported`] if the device lacks [`Feature::CompletionQueues`]
     /// or the compression that was asked for, or a [device error](crate::Error#device-errors).
     pub fn create(&self) -> Result<Cq> {
-        let Self { ref device, capacity, entry_size, compressed, .. } = *self;
+        let Self { ref device, capacity, entry_size, padded, compressed, .. } = *self;
         self.check()?;
         let entries = ring_entries(device.caps(), capacity)?;
         let entry_bytes = entry_size as usize;
@@ -118,7 +135,7 @@ impl CqBuilder {
 
         let mut context = Cqc::new()
             .with_log_cq_size(log2(entries))
-            .with_cqe_sz(entry_size.field())
+            .with_cqe_sz(entry_size.field(padded))
             .with_c_eqn_or_apu_element(device.completion_eqn(self.vector)?)
             .with_uar_page(uses.name(&register))
             .with_dbr_umem_id(record_umem)
@@ -137,7 +154,18 @@ impl CqBuilder {
         if self.overcommit {
             roster.overcommit();
         }
-        let shared = Shared { object, number, entry_size, compressed, roster, ring, record };
+        let clock_khz = self.timestamps.then(|| device.caps().general().device_frequency_khz());
+        let shared = Shared {
+            object,
+            number,
+            entry_size,
+            padded,
+            compressed,
+            clock_khz,
+            roster,
+            ring,
+            record,
+        };
         Ok(Cq { poller, handle: CqHandle(Arc::new(shared)), alarm: None })
     }
 
@@ -149,6 +177,18 @@ impl CqBuilder {
                 EntrySize::Bytes64 => Feature::Compression,
                 EntrySize::Bytes128 => Feature::Compression128,
             })?;
+        }
+        if self.padded {
+            if self.entry_size != EntrySize::Bytes128 {
+                return Err(Error::invalid("only entries of 128 bytes can be padded"));
+            }
+            caps.require(Feature::PaddedEntries)?;
+        }
+        if self.timestamps {
+            if self.compressed {
+                return Err(Error::invalid("a compressed CQ has no room for timestamps"));
+            }
+            caps.require(Feature::Timestamps)?;
         }
         match self.device.completion_vectors() {
             count if self.vector < count => Ok(()),

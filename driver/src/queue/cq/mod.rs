@@ -5,6 +5,7 @@ mod builder;
 mod claim;
 mod poll;
 mod resize;
+mod timing;
 
 use std::sync::Arc;
 
@@ -119,7 +120,10 @@ struct Shared {
     object: FirmwareObject,
     number: u32,
     entry_size: EntrySize,
+    padded: bool,
     compressed: bool,
+    /// The rate of its timestamps, if they were asked for.
+    clock_khz: Option<u32>,
     roster: Arc<Roster>,
     /// Shared with `object`, which keeps every ring that the device may have.
     ring: Exchangeable<DmaBuffer>,
@@ -145,6 +149,10 @@ impl CqHandle {
 
     pub(crate) fn is_compressed(&self) -> bool {
         self.0.compressed
+    }
+
+    pub(crate) fn has_timestamps(&self) -> bool {
+        self.0.clock_khz.is_some()
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {

@@ -36,7 +36,7 @@ impl Cq {
     /// [device error](crate::Error#device-errors). After [`Error::Timeout`] it may complete nothing
     /// more, and cannot be resized again.
     pub fn resize(&mut self, capacity: u32) -> Result<()> {
-        let Shared { object, entry_size, ring, record, .. } = &*self.handle.0;
+        let Shared { object, entry_size, padded, ring, record, .. } = &*self.handle.0;
         let device = object.device();
         device.caps().require(Feature::CqResize)?;
         if !ring.is_settled() {
@@ -47,7 +47,8 @@ impl Cq {
             return Ok(());
         }
         let buffer = DmaBuffer::new(device, entries as usize * *entry_size as usize, true)?;
-        let context = Cqc::new().with_log_cq_size(log2(entries)).with_cqe_sz(entry_size.field());
+        let context =
+            Cqc::new().with_log_cq_size(log2(entries)).with_cqe_sz(entry_size.field(*padded));
         let command = (ModifyCqIn::new().with_cqn(self.handle.id()))
             .with_operation(ModifyCqOp::RESIZE)
             .with_resize_log_cq_size(true)

@@ -5,8 +5,8 @@ use mlx5_prm::{AccessMode, CreateMkeyIn, Klm, Mkc, Mkey};
 use super::key::{self, MAX_TRANSLATION, fresh_address};
 use crate::backend::ADAPTER_PAGE;
 use crate::device::{FirmwareObject, Pd, Tenancy};
-use crate::ring::op::{Bind, Invalidate, Map};
-use crate::ring::{Grant, Request, translation, translation_slots};
+use crate::ring::op::{Bind, Invalidate, Map, MapRows};
+use crate::ring::{Grant, Request, Rows, translation, translation_slots};
 use crate::values::{Access, Error, Feature, LocalSlice, OutOfBounds, RemoteSlice, Result};
 
 /// The start of an indirect key's creation, with room for `entries`.
@@ -97,6 +97,15 @@ enum IndirectKey {
     Mappable { capacity: usize, key: Tenancy },
 }
 
+impl IndirectKey {
+    fn mappable(&self) -> (usize, Option<&Tenancy>) {
+        match self {
+            Self::Fixed { .. } => (0, None),
+            Self::Mappable { capacity, key } => (*capacity, Some(key)),
+        }
+    }
+}
+
 impl IndirectRegion {
     /// Joins `parts` for good, by a firmware command.
     ///
@@ -169,10 +178,7 @@ impl IndirectRegion {
         parts: &'a [LocalSlice],
         access: Access,
     ) -> Result<Request<Map<'a>, ()>> {
-        let (capacity, key) = match &self.key {
-            IndirectKey::Fixed { .. } => (0, None),
-            IndirectKey::Mappable { capacity, key } => (*capacity, Some(key)),
-        };
+        let (capacity, key) = self.key.mappable();
         let count = parts.len();
         let Some(key) = key.filter(|_| (1..=capacity).contains(&count)) else {
             let why = format!("cannot map {count} parts into a region with capacity {capacity}");
@@ -182,6 +188,51 @@ impl IndirectRegion {
         parts.iter().try_for_each(check_part)?;
         self.whole = lay_out(parts, self.whole.key)?;
         Ok(Request::new(Map { whole: self.whole, parts, grant, lease: Some(key.lease()) }, ()))
+    }
+
+    /// As [`IndirectRegion::map`], for the first row of each of `parts` in turn, then the second of
+    /// each, and so on for `count` rows. However many that is, the request stays small.
+    ///
+    /// It counts as one part more than it has, both here and in the queue's
+    /// [`max_key_parts`](crate::QpBuilder::max_key_parts).
+    ///
+    /// ```
+    /// use mlx5::{Access, IndirectRegion, Qp, Region, RemoteSlice, Request, Rows};
+    ///
+    /// /// Writes the first 16 columns of a matrix of 1,000 by 256 `f32`, packed.
+    /// fn put(qp: &mut Qp, key: &mut IndirectRegion, matrix: &Region, to: RemoteSlice) -> mlx5::Result<()> {
+    ///     let columns = [Rows::new(matrix.local(), 16 * 4, 256 * 4)?];
+    ///     qp.post(key.map_rows(&columns, 1000, Access::empty())?)?;
+    ///     Ok(qp.post(Request::write(key.local(), to).signalled())?)
+    /// }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As there, and if `count` is 0 or a part has fewer rows.
+    pub fn map_rows<'a>(
+        &mut self,
+        parts: &'a [Rows],
+        count: u32,
+        access: Access,
+    ) -> Result<Request<MapRows<'a>, ()>> {
+        let (capacity, key) = self.key.mappable();
+        let Some(key) = key.filter(|_| (1..capacity).contains(&parts.len())) else {
+            return Err(Error::invalid(format!(
+                "cannot map the rows of {} parts into a region with capacity {capacity}, as they \
+                 count as one more",
+                parts.len()
+            )));
+        };
+        if count == 0 {
+            return Err(Error::at_least("the count of rows", 1));
+        }
+        let grant = grant(key, access.completed())?;
+        parts.iter().try_for_each(|part| part.check(count))?;
+        let len = Rows::round(parts).saturating_mul(count.into());
+        self.whole = lay_out(&[LocalSlice { len, ..parts[0].first() }], self.whole.key)?;
+        let lease = Some(key.lease());
+        Ok(Request::new(MapRows { whole: self.whole, parts, count, grant, lease }, ()))
     }
 
     /// All of it, for requests.

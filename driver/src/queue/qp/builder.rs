@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::create::{Receives, create};
 use super::{DcTarget, Options, Qp, Unconnected, Unpaired, XrcReceiver, flush};
-use crate::device::Pd;
+use crate::device::{CounterSet, Pd};
 use crate::queue::cq::CqHandle;
 use crate::queue::recv::{RecvQueue, SrqHandle, XrcDomain};
 use crate::tracking::{NoReplay, Replay, Tracking};
@@ -47,6 +47,7 @@ pub struct QpBuilder<T = Rc, R = NoReplay> {
     cq: CqHandle,
     recv_cq: CqHandle,
     options: Options,
+    counters: Option<CounterSet>,
     kind: PhantomData<(T, R)>,
 }
 
@@ -63,11 +64,16 @@ macro_rules! setters {
 impl<T: Transport, R: Tracking> QpBuilder<T, R> {
     fn new(pd: &Pd, cq: &CqHandle) -> Self {
         let (pd, options) = (pd.clone(), Options::DEFAULT);
-        Self { pd, cq: cq.clone(), recv_cq: cq.clone(), options, kind: PhantomData }
+        Self { pd, cq: cq.clone(), recv_cq: cq.clone(), options, counters: None, kind: PhantomData }
     }
 
     fn build(&self, receives: Receives<'_>) -> Result<(Qp<T, R>, Option<RecvQueue>)> {
-        create(&self.pd, &self.cq, &self.options, receives)
+        create(&self.pd, &self.cq, &self.options, self.counters.as_ref(), receives)
+    }
+
+    /// Counts what happens to the queue in `set`, and not in its [port's](crate::Device::counters).
+    pub fn counters(self, set: &CounterSet) -> Self {
+        Self { counters: Some(set.clone()), ..self }
     }
 
     setters! {
@@ -177,8 +183,8 @@ impl QpBuilder<Rc> {
 
     /// Keeps failed requests for [`replay`](crate::replay), at the cost of counting packets.
     pub fn replay(self) -> QpBuilder<Rc, Replay> {
-        let Self { pd, cq, recv_cq, options, .. } = self;
-        QpBuilder { pd, cq, recv_cq, options, kind: PhantomData }
+        let Self { pd, cq, recv_cq, options, counters, .. } = self;
+        QpBuilder { pd, cq, recv_cq, options, counters, kind: PhantomData }
     }
 }
 
@@ -190,6 +196,8 @@ impl<R: Tracking> QpBuilder<Rc, R> {
         /// How many parts a request may [map](crate::IndirectRegion::map); binding a
         /// [`Window`](crate::Window) takes 1. The default is 0.
         max_key_parts: usize,
+        /// Whether it takes the requests of a [`Copier`](crate::Copier). Off by default.
+        copies: bool,
     }
 
     /// Creates a queue pair with a receive queue of its own, which can be filled at once.
@@ -311,7 +319,7 @@ impl QpBuilder<Dc> {
     /// [The usual ones](Self#errors), and [`Error::InvalidArgument`](crate::Error::InvalidArgument)
     /// if `srq` is on another device, or its topology does not suit the transport or the placement.
     pub fn create_target(&self, srq: &impl AsRef<SrqHandle>) -> Result<DcTarget> {
-        DcTarget::new(&self.pd, &self.options, srq.as_ref())
+        DcTarget::new(&self.pd, &self.options, self.counters.as_ref(), srq.as_ref())
     }
 }
 
@@ -378,6 +386,7 @@ impl QpBuilder<Xrc> {
     ///
     /// If the domain is another device's, an option exceeds the device's limits, or the device refuses.
     pub fn create_receiver(&self, domain: &XrcDomain) -> Result<Unpaired<XrcReceiver>> {
-        XrcReceiver::new(&self.pd, &self.cq, &self.options, domain).map(Unpaired::new)
+        XrcReceiver::new(&self.pd, &self.cq, &self.options, self.counters.as_ref(), domain)
+            .map(Unpaired::new)
     }
 }

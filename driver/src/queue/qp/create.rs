@@ -13,7 +13,7 @@ use mlx5_prm::{
 
 use super::sender::Sender;
 use super::{Core, Options, Qp, Setup};
-use crate::device::{DmaBuffer, FirmwareObject, Pd, Record, Register, Uses};
+use crate::device::{CounterSet, DmaBuffer, FirmwareObject, Pd, Record, Register, Uses};
 use crate::queue::cq::{Claim, CqHandle, EntrySize};
 use crate::queue::recv::{RecvQueue, SrqHandle, XrcDomain, placeholder, xrc_placeholder};
 use crate::ring::{
@@ -106,6 +106,7 @@ pub(super) fn create<T: Transport, R: Tracking>(
     pd: &Pd,
     cq: &CqHandle,
     options: &Options,
+    counters: Option<&CounterSet>,
     receives: Receives<'_>,
 ) -> Result<(Qp<T, R>, Option<RecvQueue>)> {
     let (device, caps) = (pd.device(), pd.device().caps());
@@ -118,6 +119,7 @@ pub(super) fn create<T: Transport, R: Tracking>(
     let [streams, failed_streams] = options.streams(caps)?;
 
     let mut uses = Uses::new(device);
+    setup.count_in(&mut uses, counters)?;
     let cqn = uses.name(cq);
     let mut context = Qpc::new()
         .with_st(setup.service_type())
@@ -175,6 +177,11 @@ pub(super) fn create<T: Transport, R: Tracking>(
             Some(claim)
         }
     };
+
+    if cq.has_timestamps() || recv_claim.as_ref().is_some_and(|claim| claim.cq.has_timestamps()) {
+        // The default may be a real-time clock.
+        context.set_ts_format(TimestampFormat::FREE_RUNNING);
+    }
 
     let buffer = Arc::new(DmaBuffer::new(device, rings.bytes(), false)?);
     let record = Record::new(device)?;

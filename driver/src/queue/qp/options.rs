@@ -45,6 +45,7 @@ pub(super) struct Options {
     pub(super) recv_slices: usize,
     pub(super) blueflame: bool,
     pub(super) masked_atomics: bool,
+    pub(super) copies: bool,
     pub(super) replies_in_completions: bool,
     pub(super) placement: Option<PlacementPolicy>,
     pub(super) key: Option<u64>,
@@ -77,6 +78,7 @@ impl Options {
         recv_slices: 1,
         blueflame: true,
         masked_atomics: false,
+        copies: false,
         replies_in_completions: false,
         placement: None,
         key: None,
@@ -122,6 +124,9 @@ impl Options {
         let properties = transport.properties();
         caps.require(properties.feature)?;
         caps.require(Feature::LongMessages)?;
+        if self.copies {
+            caps.require(Feature::DmaCopy)?;
+        }
         if self.replies_in_completions {
             caps.require(Feature::ScatterToCqe)?;
         }

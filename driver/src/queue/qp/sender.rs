@@ -34,7 +34,7 @@ pub(crate) struct Sender {
     room: Serial,
     /// The last signalled request.
     pub(super) signalled: Serial,
-    /// The last read or atomic.
+    /// The last read, atomic or copy.
     pub(super) fetched: Serial,
     pub(crate) ring: SendRing,
     pub(crate) progress: SendProgress,
@@ -213,7 +213,7 @@ impl Sender {
     fn record(&mut self, place: Place, number: Serial, mark: Mark, class: Class, cookie: u64) {
         // SAFETY: `new` checked that there is an entry for each block.
         unsafe { self.progress.entries.borrow().get_scaled(place.block) }.set(mark, cookie);
-        if class == Class::Fetch {
+        if matches!(class, Class::Fetch | Class::Copy) {
             self.fetched = number;
         }
     }

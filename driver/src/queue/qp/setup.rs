@@ -7,7 +7,7 @@ use mlx5_prm::{GlobalIdentifier, Ipv4Header, ServiceType, u2, u4, u6, u20, u24};
 use super::flush::Landing;
 use super::handshake::ConnectOptions;
 use super::options::Options;
-use crate::device::{Device, FirmwareObject, Pd};
+use crate::device::{CounterSet, Device, FirmwareObject, Pd, Uses};
 use crate::values::{
     Access, Addressing, DEFAULT_QKEY, Endpoint, Error, Gid, GidType, LocalAddress, Path, PeerKey,
     Placement, Resolved, Result, TransportKind, is_among, pkey_index,
@@ -166,6 +166,16 @@ impl Setup {
             *self = *built;
         }
         self.endpoint.psn = psn;
+    }
+
+    /// Has it count in `set`, if there is one.
+    pub(super) fn count_in(&mut self, uses: &mut Uses<'_>, set: Option<&CounterSet>) -> Result<()> {
+        let Some(set) = set else { return Ok(()) };
+        if set.device() != uses.device() {
+            return Err(Error::invalid("the counters and the PD belong to different devices"));
+        }
+        self.counter_set = uses.name(set);
+        Ok(())
     }
 
     pub(super) fn service_type(&self) -> ServiceType {

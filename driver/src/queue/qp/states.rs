@@ -4,8 +4,9 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use mlx5_prm::{
-    Ads, AtomicMode, Init2rtrQpIn, Log2, PmState, Qp2errIn, Qp2rstIn, QpOptParams, Qpc, QueryQpIn,
-    Rst2initQpIn, Rtr2rtsQpIn, Sqerr2rtsQpIn, u3, u4, u24,
+    Ads, AtomicMode, Init2initQpIn, Init2rtrQpIn, Log2, PmState, Qp2errIn, Qp2rstIn,
+    QpExtOptParams, QpOptParams, Qpc, QpcExt, QueryQpIn, Rst2initQpIn, Rtr2rtsQpIn, Sqerr2rtsQpIn,
+    u3, u4, u24,
 };
 
 use super::options::ENDLESS;
@@ -123,7 +124,15 @@ impl Core {
                 PeerKey::Queue => setup.endpoint.key as u32,
                 PeerKey::Access | PeerKey::Unused => 0,
             });
-        self.object.modify(&Rst2initQpIn::new().with_qpn(self.number).with_qpc(context)).map(drop)
+        self.object.modify(&Rst2initQpIn::new().with_qpn(self.number).with_qpc(context))?;
+        if setup.options.copies { self.allow_copies() } else { Ok(()) }
+    }
+
+    /// In INIT, as libmlx5's `qp_enable_mmo`.
+    fn allow_copies(&self) -> Result<()> {
+        let command = (Init2initQpIn::new().with_qpn(self.number).with_qpc_ext(true))
+            .with_optional_ext(QpExtOptParams::new().with_mmo(true));
+        self.object.modify_with(&command, &QpcExt::new().with_mmo(true).to_array()).map(drop)
     }
 
     /// From INIT to RTS, for a queue that has no peer of its own.

@@ -4,7 +4,7 @@ use mlx5_prm::{AtomicMode, CqeGranularity, CreateDctIn, Dctc, QueryDctIn, u20, u
 
 use super::flush;
 use super::{Options, Setup};
-use crate::device::{FirmwareObject, Pd, Uses};
+use crate::device::{CounterSet, FirmwareObject, Pd, Uses};
 use crate::queue::memory::Region;
 use crate::queue::recv::SrqHandle;
 use crate::values::{
@@ -37,8 +37,13 @@ pub struct DcTarget {
 }
 
 impl DcTarget {
-    pub(super) fn new(pd: &Pd, options: &Options, srq: &SrqHandle) -> Result<Self> {
-        let setup = Setup::new(pd, options, TransportKind::Dc)?;
+    pub(super) fn new(
+        pd: &Pd,
+        options: &Options,
+        counters: Option<&CounterSet>,
+        srq: &SrqHandle,
+    ) -> Result<Self> {
+        let mut setup = Setup::new(pd, options, TransportKind::Dc)?;
         let Setup { local, placement, endpoint, .. } = setup;
         // On a bond, Linux spreads targets by naming the bond's own ports here.
         let port = pd.device().next_port(setup.bond_ports).map_or(local.port, |port| port.value());
@@ -47,6 +52,7 @@ impl DcTarget {
             srq.claim(pd.device(), TransportKind::Dc, placement)?.attach(options.context)?;
         let atomic_mode = options.atomic_mode(pd.device().caps());
         let mut uses = Uses::new(pd.device());
+        setup.count_in(&mut uses, counters)?;
         let mut context = Dctc::new()
             .with_user_index(uses.name(&user_index))
             .with_pd(uses.name(pd))

@@ -5,7 +5,7 @@ use mlx5_prm::{CreateQpIn, PmState, Qpc, u24};
 
 use super::create::{in_domain, timestamp_format};
 use super::{Core, Options, Qp, QpStatus, SendBatch, Setup};
-use crate::device::{DmaBuffer, Numbered, Pd, Record, Uses};
+use crate::device::{CounterSet, DmaBuffer, Numbered, Pd, Record, Uses};
 use crate::queue::cq::CqHandle;
 use crate::queue::recv::XrcDomain;
 use crate::ring::op::{Encode, RemoteOperation, ToXrcSrq};
@@ -62,6 +62,7 @@ impl XrcReceiver {
         pd: &Pd,
         cq: &CqHandle,
         options: &Options,
+        counters: Option<&CounterSet>,
         domain: &XrcDomain,
     ) -> Result<Self> {
         let device = pd.device();
@@ -74,6 +75,7 @@ impl XrcReceiver {
         let tag = Tag::new()?;
 
         let mut uses = Uses::new(device);
+        setup.count_in(&mut uses, counters)?;
         let (cqn, (record_umem, record_offset)) = (uses.name(cq), uses.name(&record));
         let context = Qpc::new()
             .with_st(setup.service_type())

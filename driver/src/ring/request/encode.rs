@@ -17,6 +17,8 @@ pub enum Class {
     Write,
     /// A read or an atomic.
     Fetch,
+    /// A local copy. It has no packets, and later requests can pass it as they can a read.
+    Copy,
     /// Changes a local memory key.
     Key,
     Nop,

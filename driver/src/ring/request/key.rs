@@ -29,7 +29,7 @@ const HEADER_SEGMENTS: usize = (WqeUmrCtrlSeg::BYTES + Mkc::BYTES) / size_of::<S
 
 /// What a request names in place of a key that is gone. The card reserves this value, so no key has
 /// its index, and the request fails.
-const NO_KEY: u32 = TERMINATOR_LKEY;
+pub(super) const NO_KEY: u32 = TERMINATOR_LKEY;
 
 /// The rights that a request gives a key.
 #[derive(Debug, Clone, Copy)]
@@ -39,7 +39,7 @@ pub(crate) struct Grant {
     pub(crate) names_atomic: bool,
 }
 
-fn control(key: u32) -> WqeCtrlSeg {
+pub(super) fn control(key: u32) -> WqeCtrlSeg {
     WqeCtrlSeg::new().with_opcode(WqeOpcode::UMR).with_imm(key)
 }
 

@@ -1,16 +1,19 @@
 //! Requests for a send queue: what to do, with which bytes, and how to complete.
 
+mod copy;
 mod encode;
 mod key;
 mod lent;
 pub mod op;
 mod payload;
 mod routed;
+mod strided;
 
 pub(crate) use key::{ANY_QP, Grant, translation, translation_slots};
 pub(crate) use lent::LentSlice;
 pub(crate) use payload::put;
 pub use payload::{Buffers, Inline, InlineList, Payload};
+pub use strided::Rows;
 
 use mlx5_prm::FenceMode;
 
@@ -87,7 +90,7 @@ impl<O, P> Request<O, P> {
         Self { solicited: true, ..self }
     }
 
-    /// Holds it back until the queue's earlier reads and atomics have completed, as verbs'
+    /// Holds it back until the queue's earlier reads, atomics and copies have completed, as verbs'
     /// `IBV_SEND_FENCE` does. To order writes, see [`Qp::fence`](crate::Qp::fence).
     #[inline(always)]
     pub fn fenced(self) -> Self {

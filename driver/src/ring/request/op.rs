@@ -8,10 +8,12 @@ use mlx5_prm::{
 use zerocopy::{Immutable, IntoBytes, transmute};
 
 pub(crate) use self::sealed::Word;
+pub use super::copy::DmaCopy;
 pub use super::encode::Operation;
 pub(crate) use super::encode::{Class, Encode};
 pub use super::key::{Bind, Invalidate, Map};
 pub use super::routed::{OnStream, ToXrcSrq};
+pub use super::strided::MapRows;
 use super::{Masked, Segment, put};
 use crate::ring::vector::remote_segment;
 use crate::values::{PostError, RemoteSlice};

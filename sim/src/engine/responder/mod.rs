@@ -130,14 +130,7 @@ impl Responder {
                 Ok(packets) => {
                     self.expected = self.expected + packets;
                     self.waiting = false;
-                    match packet.body {
-                        Body::Write { part, .. } if part.last => {
-                            target.count(core, Counter::RX_WRITE_REQUESTS)
-                        }
-                        Body::Read(_) => target.count(core, Counter::RX_READ_REQUESTS),
-                        Body::Atomic { .. } => target.count(core, Counter::RX_ATOMIC_REQUESTS),
-                        _ => {}
-                    }
+                    target.count_request(core, packet);
                     let replied = matches!(packet.body, Body::Read(_) | Body::Atomic { .. });
                     self.due = (!replied).then_some((Verdict::Ack, packet.psn));
                 }

@@ -17,7 +17,7 @@ use crate::memory::{Order, Stream};
 use crate::profile::Quirk;
 use crate::table::Table;
 use crate::transport::{Arrivals, Transport};
-use crate::wire::packet::{Disorder, Extra, Packet, Service, Verdict};
+use crate::wire::packet::{Body, Disorder, Extra, Packet, Service, Verdict};
 
 /// A DC target has no limit on reads and atomics, so this is the most that an initiator can have.
 const DCT_REPLIES: usize = 128;
@@ -156,6 +156,16 @@ impl Target {
 
     pub(in crate::engine) fn count(&self, core: &mut Core, counter: Field) {
         core.counters.count(self.counter_set, counter);
+    }
+
+    /// Counts the request that a packet which has been executed ends.
+    pub(super) fn count_request(&self, core: &mut Core, packet: &Packet) {
+        match packet.body {
+            Body::Write { part, .. } if part.last => self.count(core, Counter::RX_WRITE_REQUESTS),
+            Body::Read(_) => self.count(core, Counter::RX_READ_REQUESTS),
+            Body::Atomic { .. } => self.count(core, Counter::RX_ATOMIC_REQUESTS),
+            _ => {}
+        }
     }
 
     /// The packets in a message of `len` bytes.

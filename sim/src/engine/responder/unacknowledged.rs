@@ -2,6 +2,7 @@
 
 use super::{Inbound, Rejection, Responder, Target};
 use crate::engine::Core;
+use crate::engine::counters::Counter;
 use crate::wire::packet::{Body, Packet};
 
 impl Responder {
@@ -13,12 +14,15 @@ impl Responder {
         packet: &Packet,
     ) {
         let (Body::Send { part, .. } | Body::Write { part, .. }) = packet.body else { return };
+        if packet.psn != self.expected {
+            target.count(core, Counter::OUT_OF_SEQUENCE);
+        }
         if part.first || packet.psn != self.expected {
             self.drop_message();
         }
         self.expected = packet.psn + 1;
         match self.execute(target, core, packet) {
-            Ok(_) => {}
+            Ok(_) => target.count_request(core, packet),
             Err(refusal @ Rejection::Reported(_)) => self.fatal = Some(refusal),
             Err(Rejection::NotReady | Rejection::Invalid | Rejection::Access) => {
                 self.drop_message()
