@@ -28,7 +28,7 @@ pub(crate) fn timestamps(rig: &Rig) -> Result<String> {
     let times = [first, write()?].concat();
     let ticks = Vec::from_iter(times.iter().map(|time| time.ticks()));
     ensure!(times.is_sorted(), "clock, completion and clock, twice, are out of order: {ticks:?}");
-    // A wrong rate would be off by far more than these bounds allow.
+    // There is no lower bound, as a busy model's clock falls behind.
     let (counted, passed) = (times[5].since(times[0]), began.elapsed());
     ensure!(
         counted > Duration::ZERO && counted < 2 * passed,

@@ -8,7 +8,9 @@ use mlx5_selftest::{Check, Outcome, SelfTest};
 fn a_check_that_moves_data_fails_when_the_link_corrupts_one_byte() {
     // These carry their values in headers, or have none.
     let without_payload = ["rc_atomic", "masked_atomic", "error_completion", "cq_event"];
-    for check in Check::all().filter(|check| !without_payload.contains(&check.name())) {
+    // And these look at when and how often data moved.
+    let exempt = [&without_payload[..], &["timestamps", "counters", "cq_moderation"]].concat();
+    for check in Check::all().filter(|check| !exempt.contains(&check.name())) {
         let fabric = Fabric::threaded();
         let functions = [0; 2].map(|_| fabric.add(Profile::cx8()));
         let [near, far] = functions.each_ref().map(|function| Device::on_sim(function).unwrap());
