@@ -46,7 +46,7 @@ both_ways! {
     send_counter: "sim:cx8", "lazy-send-counter";
     forced_order: "sim:cx8", "refuses-forced-order";
     bond_affinity: "sim:cx8,bonded", "bond-ignores-affinity";
-    counter_set: "sim:cx8", "refuses-counter-set-0";
+    counter_set: "sim:cx8", "no-buffer-count";
     ud_transitions: "sim:cx8", "ud-refuses-repeats";
     ud_nop: "sim:cx8", "no-ud-nop";
     strong_ordering: "sim:cx8", "strong-order-passes-reads";
@@ -76,6 +76,7 @@ fn how_a_card_takes_the_old_way_is_reported_and_is_no_difference() {
         ("high_addresses", "no-umem-keys", "a key over a umem at 2^60 fails"),
         ("ud_transitions", "ud-repeats-fields", "a QP that sends each field once fails"),
         ("bond_affinity", "bond-needs-affinity", "a QP without affinity fails"),
+        ("counter_set", "refuses-counter-set-0", "set 0 fails"),
     ] {
         let finding = run(Probe::new(), name, &format!("sim:cx8,{quirk}"));
         assert!(finding.verdict == Verdict::Held && finding.detail.contains(remark), "{finding:?}");

@@ -312,35 +312,3 @@ impl Claim {
         Ok(unsafe { raw::execute_bytes(device, &input, CommandOut::new().as_mut_bytes()) }?)
     }
 }
-
-/// A set of queue counters, on a function that no kernel drives. It must outlast its QPs.
-pub(super) struct CounterSet {
-    device: Device,
-    number: u8,
-}
-
-impl CounterSet {
-    pub(super) fn new(device: &Device) -> Result<Self> {
-        // SAFETY: counters reach no memory.
-        let number = unsafe { raw::execute(device, &AllocQCounterIn::new()) }?.counter_set_id();
-        Ok(Self { device: device.clone(), number })
-    }
-
-    pub(super) fn number(&self) -> u8 {
-        self.number
-    }
-
-    pub(super) fn out_of_buffer(&self) -> Result<u64> {
-        let query = QueryQCounterIn::new().with_counter_set_id(self.number);
-        // SAFETY: a query changes nothing.
-        Ok(unsafe { raw::execute(&self.device, &query) }?.out_of_buffer().into())
-    }
-}
-
-impl Drop for CounterSet {
-    fn drop(&mut self) {
-        let command = DeallocQCounterIn::new().with_counter_set_id(self.number);
-        // SAFETY: the set is this value's own. If firmware refuses, it goes with the device.
-        _ = unsafe { raw::execute(&self.device, &command) };
-    }
-}

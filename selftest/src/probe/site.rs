@@ -1,13 +1,12 @@
 //! The port, and what surrounds it: a subnet, a switch, a bond and counters.
 
-use std::fs;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use mlx5::prm::{CqeSyndrome, DpOrdering, PortStatus, u4};
 use mlx5::{Feature, Inline, LinkLayer, Pd, PortState, Qp, Rc, Request};
 
-use super::bare::{self, Claim, CounterSet};
+use super::bare::{self, Claim};
 use super::lab::{Lab, Skip, is_refused, only_if, within};
 use crate::rig::{End, Link, connect, pattern};
 
@@ -152,17 +151,9 @@ pub(super) fn bond_affinity(lab: &Lab) -> Result<()> {
 }
 
 pub(super) fn counter_set(lab: &Lab) -> Result<()> {
-    // Without a kernel the port has no set, so the experiment makes one.
-    let own = lab.owns_function().then(|| CounterSet::new(lab.device())).transpose()?;
-    let count = || match &own {
-        Some(set) => set.out_of_buffer(),
-        None => {
-            let (name, port) = (lab.device().name(), lab.device().port()?.number);
-            let path =
-                format!("/sys/class/infiniband/{name}/ports/{port}/hw_counters/out_of_buffer");
-            let count = fs::read_to_string(path).context(Skip("the port has no `hw_counters`"))?;
-            Ok(count.trim().parse()?)
-        }
+    let count = || -> Result<u32> {
+        let counters = lab.device().counters().context(Skip("the port shows no counters"))?;
+        Ok(counters.queues.out_of_buffer)
     };
     // Sends to an empty receive queue in this set, and gives the set and whether the count moved.
     let counted = |set: Option<u8>, patience| {
@@ -170,7 +161,7 @@ pub(super) fn counter_set(lab: &Lab) -> Result<()> {
         set.map_or(Ok(()), |set| {
             bare::reconnect(&peer, |context| context.with_counter_set_id(set))
         })?;
-        let before: u64 = count()?;
+        let before = count()?;
         qp.post(Request::send(()).signalled())?;
         let error = near.failure()?;
         ensure!(
@@ -192,7 +183,8 @@ pub(super) fn counter_set(lab: &Lab) -> Result<()> {
             "`out_of_buffer` does not move with it"
         });
     }
-    let (set, moved) = counted(own.as_ref().map(CounterSet::number), lab.patience)?;
+    let (set, moved) = counted(None, lab.patience)?;
+    lab.quirk("no-buffer-count", !moved);
     ensure!(moved, "`out_of_buffer` does not move with set {set}");
     lab.note(format_args!("it moves with set {set}"));
     Ok(())

@@ -148,6 +148,8 @@ quirks! {
     // Released quirks keep their numbers, so later ones follow here.
     /// An InfiniBand port has four GIDs, as its subnet manager has given it three alias GUIDs.
     AliasGuids = "alias-guids",
+    /// A message that finds no receive does not count in `out_of_buffer`.
+    NoBufferCount = "no-buffer-count",
 }
 
 impl Quirk {

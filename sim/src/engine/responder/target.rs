@@ -217,7 +217,9 @@ impl Target {
         }
         self.check_limit(core);
         slot.ok_or_else(|| {
-            self.count(core, Counter::OUT_OF_BUFFER);
+            if !core.has(Quirk::NoBufferCount) {
+                self.count(core, Counter::OUT_OF_BUFFER);
+            }
             Rejection::NotReady
         })
     }
