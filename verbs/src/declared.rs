@@ -20,7 +20,6 @@ const CONSTANTS: &[&[(&str, i128)]] =
     &[abi::constants::CONSTANTS, abi::vendor::CONSTANTS, crate::cm::abi::CONSTANTS];
 
 /// The names and types of functions in a module, each with a `_` for each argument.
-#[allow(unused_macros)]
 macro_rules! functions {
     ($abi:literal in $module:ident: $($name:ident($($argument:tt),*))*) => {
         vec![$((stringify!($name), type_of(crate::$module::$name as unsafe extern $abi fn($($argument),*) -> _)),)*]
@@ -31,8 +30,33 @@ fn type_of<F: Function>(_: F) -> String {
     F::in_c()
 }
 
+/// The exports that the installed headers declare.
 fn functions() -> Vec<(&'static str, String)> {
-    Vec::new()
+    let mut all = functions! { "C" in exports:
+        ibv_import_dm(_, _) ibv_unimport_dm(_) ibv_query_device(_, _) ibv_query_port(_, _, _)
+        ibv_query_gid(_, _, _, _) _ibv_query_gid_ex(_, _, _, _, _, _) _ibv_query_gid_table(_, _, _, _, _)
+        ibv_query_pkey(_, _, _, _) ibv_get_pkey_index(_, _, _) ibv_ack_async_event(_) ibv_alloc_pd(_)
+        ibv_dealloc_pd(_) ibv_reg_mr(_, _, _, _) ibv_reg_mr_iova(_, _, _, _, _)
+        ibv_reg_mr_iova2(_, _, _, _, _) ibv_reg_dmabuf_mr(_, _, _, _, _, _) ibv_rereg_mr(_, _, _, _, _, _)
+        ibv_dereg_mr(_) ibv_import_pd(_, _) ibv_unimport_pd(_) ibv_import_mr(_, _)
+        ibv_unimport_mr(_) ibv_fork_init() ibv_is_fork_initialized() ibv_create_ah(_, _)
+        ibv_init_ah_from_wc(_, _, _, _, _) ibv_create_ah_from_wc(_, _, _, _) ibv_destroy_ah(_)
+        ibv_resolve_eth_l2_from_gid(_, _, _, _) ibv_node_type_str(_) ibv_port_state_str(_)
+        ibv_event_type_str(_) ibv_wc_status_str(_) ibv_rate_to_mbps(_) ibv_rate_to_mult(_)
+        mbps_to_ibv_rate(_) mult_to_ibv_rate(_) ibv_get_device_list(_) ibv_free_device_list(_)
+        ibv_get_device_name(_) ibv_get_device_index(_) ibv_get_device_guid(_) ibv_open_device(_)
+        ibv_import_device(_) ibv_close_device(_) ibv_create_comp_channel(_)
+        ibv_destroy_comp_channel(_) ibv_ack_cq_events(_, _) ibv_create_cq(_, _, _, _, _)
+        ibv_resize_cq(_, _) ibv_destroy_cq(_) ibv_create_srq(_, _) ibv_modify_srq(_, _, _)
+        ibv_query_srq(_, _) ibv_destroy_srq(_) ibv_create_qp(_, _) ibv_qp_to_qp_ex(_)
+        ibv_modify_qp(_, _, _) ibv_query_qp(_, _, _, _) ibv_query_qp_data_in_order(_, _, _)
+        ibv_destroy_qp(_) ibv_attach_mcast(_, _, _) ibv_detach_mcast(_, _, _) mlx5dv_is_supported(_)
+        mlx5dv_query_device(_, _) mlx5dv_init_obj(_, _)
+    };
+    all.extend(functions! { "C-unwind" in exports:
+        ibv_get_async_event(_, _) ibv_get_cq_event(_, _, _)
+    });
+    all
 }
 
 fn assertions() -> Result<String, fmt::Error> {
@@ -55,6 +79,11 @@ fn assertions() -> Result<String, fmt::Error> {
         writeln!(c, "HOLDS({name} == {value});")?;
     }
     for (name, function) in functions().into_iter().chain(crate::cm::declared::functions()) {
+        // The kernel's 64-bit types are `long long`, which gcc tells from `long`.
+        let function = match name {
+            "ibv_get_device_guid" => function.replace("uint64_t", "__be64"),
+            _ => function,
+        };
         writeln!(c, "HOLDS(IS({name}, {function}));")?;
     }
     Ok(c)

@@ -29,3 +29,5 @@ mod preload;
 
 #[cfg(test)]
 mod declared;
+#[cfg(test)]
+mod tests;

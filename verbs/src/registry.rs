@@ -136,7 +136,7 @@ pub(crate) fn destroy<T: Object>(public: *mut T::C) -> Result {
         0 => object.check_idle(),
         _ => Err(refuse(
             Errno::BUSY,
-            format_args!("a {} cannot be destroyed before the objects that use it", T::KIND),
+            format_args!("the {} cannot be destroyed before the objects that use it", T::KIND),
         )),
     })?;
     if let Some(object) = taken {

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use mlx5::{Capabilities, Feature, LinkLayer, Port, PortState, raw};
 use mlx5_prm::wqe::SEGMENT_BYTES;
-use mlx5_prm::{QueryHcaVportContextIn, u4};
+use mlx5_prm::{QueryHcaVportContextIn, u4, u12};
 
 use super::{Context, c_text};
 use crate::abi::*;
@@ -107,8 +107,12 @@ impl Context {
             (true, IBV_DEVICE_RC_RNR_NAK_GEN | IBV_DEVICE_CURR_QP_STATE_MOD),
             (windows, IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B),
             (windows, IBV_DEVICE_MEM_MGT_EXTENSIONS),
+            (has(Feature::Xrc), IBV_DEVICE_XRC),
         ]);
         let (qps, keys) = (caps.log_max_qp().count(), int(caps.log_max_mkey().count()));
+        let granted = |feature, value: u64| if has(feature) { value } else { 0 };
+        let groups = granted(Feature::Multicast, caps.log_max_mcg().count());
+        let members = granted(Feature::Multicast, caps.max_qp_mcg().into());
         let orig_attr = ibv_device_attr {
             fw_ver: c_text(&format!("{major}.{minor}.{subminor:04}")),
             node_guid: guid,
@@ -131,6 +135,9 @@ impl Context {
             max_qp_init_rd_atom: limits.reads_issued.into(),
             atomic_cap: if has(Feature::Atomics) { IBV_ATOMIC_HCA } else { IBV_ATOMIC_NONE },
             max_mw: if windows { keys } else { 0 },
+            max_mcast_grp: int(groups),
+            max_mcast_qp_attach: int(members),
+            max_total_mcast_qp_attach: int(groups.saturating_mul(members)),
             max_ah: c_int::MAX,
             max_srq: if has(Feature::SharedReceiveQueues) {
                 int(caps.log_max_rmp().count())
@@ -147,6 +154,14 @@ impl Context {
         Ok(ibv_device_attr_ex {
             orig_attr,
             device_cap_flags_ex: device_cap_flags.into(),
+            completion_timestamp_mask: granted(Feature::Timestamps, i64::MAX as u64),
+            hca_core_clock: granted(Feature::Timestamps, caps.device_frequency_khz().into()),
+            max_cq_count: granted(Feature::CqModeration, u16::MAX.into()) as u16,
+            max_cq_period: granted(Feature::CqModeration, u12::MASK.into()) as u16,
+            max_dm_size: granted(
+                Feature::DeviceMemory,
+                device.caps().device_memory().max_memic_size().into(),
+            ),
             phys_port_cnt_ex: 1,
             ..Default::default()
         })

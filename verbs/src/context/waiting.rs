@@ -44,7 +44,7 @@ impl Unacknowledged {
         let (count, _) = waited.unwrap_or_else(PoisonError::into_inner);
         if *count > 0 {
             crate::host::note(format_args!(
-                "destroying a {kind} waits until the program has acknowledged its events; {count} are left"
+                "destroying the {kind} waits until the program has acknowledged its events; {count} are left"
             ));
             drop(self.changed.wait_while(count, some));
         }

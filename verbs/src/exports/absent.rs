@@ -27,7 +27,7 @@ absent! {
         ibv_read_comp_cntr ibv_read_err_comp_cntr ibv_set_comp_cntr ibv_set_err_comp_cntr;
     c_int = |_| -1 => ibv_dm_export_dmabuf_fd ibv_export_buf_dmabuf_fd;
     *mut c_void = |_| std::ptr::null_mut() =>
-        ibv_import_dm ibv_alloc_dmah ibv_reg_mr_ex ibv_alloc_buf ibv_reg_buf_mr ibv_create_comp_cntr
+        ibv_alloc_dmah ibv_reg_mr_ex ibv_alloc_buf ibv_reg_buf_mr ibv_create_comp_cntr
         mlx5dv_open_device mlx5dv_create_qp mlx5dv_create_cq mlx5dv_qp_ex_from_ibv_qp_ex;
-    () = |_| () => ibv_unimport_dm ibv_free_buf;
+    () = |_| () => ibv_free_buf;
 }

@@ -88,6 +88,25 @@ pub(crate) unsafe extern "C" fn ibv_query_port(
     }
 }
 
+/// Gives the clock's ticks as nanoseconds, as libmlx5 does.
+pub(crate) extern "C" fn query_rt_values(
+    context: *mut ibv_context,
+    values: Option<&mut ibv_values_ex>,
+) -> c_int {
+    code(|| {
+        let values = given(values)?;
+        require(
+            values.comp_mask & !IBV_VALUES_MASK_RAW_CLOCK == 0,
+            "the only value to ask for is the raw clock",
+        )?;
+        if values.comp_mask != 0 {
+            let ticks = find::<Context>(context)?.device.clock()?.ticks();
+            (values.raw_clock.tv_sec, values.raw_clock.tv_nsec) = (0, ticks.cast_signed());
+        }
+        Ok(())
+    })
+}
+
 fn port_of(
     context: *mut ibv_context,
     number: impl Into<u32>,

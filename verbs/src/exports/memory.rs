@@ -44,7 +44,10 @@ pub(crate) extern "C" fn dealloc_td(td: *mut ibv_td) -> c_int {
 }
 
 /// Makes an object in a domain.
-fn in_domain<T: Object>(pd: *mut ibv_pd, make: impl FnOnce(Arc<Pd>) -> Result<T>) -> *mut T::C {
+pub(super) fn in_domain<T: Object>(
+    pd: *mut ibv_pd,
+    make: impl FnOnce(Arc<Pd>) -> Result<T>,
+) -> *mut T::C {
     pointer(|| {
         let pd = find::<Pd>(pd)?;
         Ok(enter::<T>(pd.context.public(), make(pd)?))
@@ -136,7 +139,7 @@ pub(crate) extern "C" fn ibv_dereg_mr(mr: *mut ibv_mr) -> c_int {
     code(|| destroy::<Mr>(mr))
 }
 
-fn no_such(kind: &str, handle: u32) -> Failure {
+pub(super) fn no_such(kind: &str, handle: u32) -> Failure {
     refuse(Errno::NOENT, format_args!("the context has no {kind} with the handle {handle}"))
 }
 

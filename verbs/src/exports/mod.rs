@@ -6,6 +6,7 @@
 #![allow(clippy::missing_safety_doc, reason = "the manual pages are the contracts")]
 
 mod absent;
+mod card_memory;
 mod device;
 mod memory;
 mod names;
@@ -16,4 +17,6 @@ mod queues;
 mod vendor;
 
 #[allow(unused_imports, reason = "some are named only by the test of their types")]
-pub(crate) use self::{absent::*, device::*, memory::*, names::*, open::*, queues::*, vendor::*};
+pub(crate) use self::{
+    card_memory::*, device::*, memory::*, names::*, open::*, queues::*, vendor::*,
+};

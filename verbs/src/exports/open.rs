@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use super::{device, memory, poll, post, queues};
+use super::{card_memory, device, memory, poll, post, queues};
 use crate::abi::*;
 use crate::boundary::{Errno, Result, given, guarded, lacks, negative, pointer};
 use crate::context::{Context, c_text, identity_of};
@@ -102,6 +102,15 @@ fn open(device: *mut ibv_device, identity: OwnedFd) -> Result<*mut ibv_context> 
         alloc_parent_domain: Some(memory::alloc_parent_domain),
         alloc_td: Some(memory::alloc_td),
         dealloc_td: Some(memory::dealloc_td),
+        alloc_dm: Some(card_memory::alloc_dm),
+        free_dm: Some(card_memory::free_dm),
+        reg_dm_mr: Some(card_memory::reg_dm_mr),
+        query_rt_values: Some(device::query_rt_values),
+        modify_cq: Some(queues::modify_cq),
+        open_xrcd: Some(queues::open_xrcd),
+        close_xrcd: Some(queues::close_xrcd),
+        get_srq_num: Some(queues::get_srq_num),
+        open_qp: Some(queues::open_qp),
         create_cq_ex: Some(queues::create_cq_ex),
         create_qp_ex: Some(queues::create_qp_ex),
         create_srq_ex: Some(queues::create_srq_ex),

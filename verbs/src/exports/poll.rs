@@ -86,6 +86,10 @@ pub(super) fn table() -> ibv_cq_ex {
             Some(read)
         }};
     }
+    unsafe extern "C" fn read_wall_clock(cq: *mut ibv_cq_ex) -> u64 {
+        // SAFETY: it is called between `start_poll` and `end_poll`.
+        unsafe { Cq::at(cq).wall_clock(started(cq).cqe().timestamp()) }
+    }
     unsafe extern "C" fn read_tm_info(_: *mut ibv_cq_ex, out: *mut ibv_wc_tm_info) {
         // SAFETY: the program has room for it.
         unsafe { out.write(ibv_wc_tm_info::default()) };
@@ -106,7 +110,7 @@ pub(super) fn table() -> ibv_cq_ex {
         read_sl: reader!(|_, cqe| -> u8 { cqe.sl().value() }),
         read_dlid_path_bits: reader!(|_, cqe| -> u8 { path_bits(cqe) }),
         read_completion_ts: reader!(|_, cqe| -> u64 { cqe.timestamp() }),
-        read_completion_wallclock_ns: reader!(|_, _| -> u64 { 0 }),
+        read_completion_wallclock_ns: Some(read_wall_clock),
         // No CQ can be made with these three, but a program that reads them should not crash.
         read_cvlan: reader!(|_, _| -> u16 { 0 }),
         read_flow_tag: reader!(|_, _| -> u32 { 0 }),

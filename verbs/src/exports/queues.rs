@@ -3,14 +3,17 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
+use mlx5::Gid;
+
 use super::{poll, post};
 use crate::abi::*;
-use crate::boundary::{Failure, Result, code, given, guarded, lacks, pointer, require};
-use crate::context::wait_readable;
+use crate::boundary::{Failure, Result, code, given, guarded, pointer, require};
+use crate::context::{Context, wait_readable};
 use crate::memory::Pd;
 use crate::queue::cq::{Channel, Cq};
 use crate::queue::qp::Qp;
 use crate::queue::srq::Srq;
+use crate::queue::xrc::Xrcd;
 use crate::registry::{Object, destroy, enter, find};
 
 #[unsafe(no_mangle)]
@@ -80,6 +83,13 @@ pub(crate) extern "C" fn create_cq_ex(
     })
 }
 
+pub(crate) extern "C" fn modify_cq(
+    cq: *mut ibv_cq,
+    attr: Option<&mut ibv_modify_cq_attr>,
+) -> c_int {
+    code(|| find::<Cq>(cq)?.modify(given(attr)?))
+}
+
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn ibv_resize_cq(cq: *mut ibv_cq, cqe: c_int) -> c_int {
     code(|| find::<Cq>(cq)?.resize(cqe.cast_unsigned()))
@@ -96,23 +106,57 @@ pub(crate) extern "C" fn ibv_create_srq(
     attr: Option<&mut ibv_srq_init_attr>,
 ) -> *mut ibv_srq {
     pointer(|| {
-        let (pd, attr) = (find::<Pd>(pd)?, given(attr)?);
-        Ok(enter::<Srq>(pd.context.public(), Srq::new(pd, attr.srq_context, &mut attr.attr)?))
+        let (context, attr) = (find::<Pd>(pd)?.context.public(), given(attr)?);
+        let (srq_context, comp_mask) = (attr.srq_context, IBV_SRQ_INIT_ATTR_PD);
+        let mut extended = ibv_srq_init_attr_ex {
+            srq_context,
+            attr: attr.attr,
+            comp_mask,
+            pd,
+            ..Default::default()
+        };
+        create_srq(context, &mut extended).inspect(|_| attr.attr = extended.attr)
     })
+}
+
+fn create_srq(context: *mut ibv_context, attr: &mut ibv_srq_init_attr_ex) -> Result<*mut ibv_srq> {
+    require(attr.comp_mask & IBV_SRQ_INIT_ATTR_PD != 0, "an SRQ needs a PD")?;
+    let pd = find::<Pd>(attr.pd)?;
+    find::<Context>(context)?.check_owns(&pd.context, Pd::KIND)?;
+    Ok(enter::<Srq>(context, Srq::new(pd, attr)?))
 }
 
 pub(crate) extern "C" fn create_srq_ex(
     context: *mut ibv_context,
     attr: Option<&mut ibv_srq_init_attr_ex>,
 ) -> *mut ibv_srq {
-    pointer(|| {
-        let attr = given(attr)?;
-        require(attr.comp_mask & IBV_SRQ_INIT_ATTR_PD != 0, "an SRQ needs a PD")?;
-        if attr.comp_mask & IBV_SRQ_INIT_ATTR_TYPE != 0 && attr.srq_type != IBV_SRQT_BASIC {
-            return Err(lacks("this type of SRQ"));
-        }
-        Ok(enter::<Srq>(context, Srq::new(find(attr.pd)?, attr.srq_context, &mut attr.attr)?))
+    pointer(|| create_srq(context, given(attr)?))
+}
+
+pub(crate) extern "C" fn get_srq_num(srq: *mut ibv_srq, out: Option<&mut u32>) -> c_int {
+    code(|| {
+        *given(out)? = find::<Srq>(srq)?.number.value();
+        Ok(())
     })
+}
+
+pub(crate) unsafe extern "C" fn open_xrcd(
+    context: *mut ibv_context,
+    attr: Option<&mut ibv_xrcd_init_attr>,
+) -> *mut ibv_xrcd {
+    // SAFETY: the program keeps its descriptor open during the call.
+    pointer(|| Ok(enter::<Xrcd>(context, unsafe { Xrcd::open(find(context)?, given(attr)?) }?)))
+}
+
+pub(crate) extern "C" fn close_xrcd(xrcd: *mut ibv_xrcd) -> c_int {
+    code(|| destroy::<Xrcd>(xrcd))
+}
+
+pub(crate) extern "C" fn open_qp(
+    context: *mut ibv_context,
+    attr: Option<&mut ibv_qp_open_attr>,
+) -> *mut ibv_qp {
+    pointer(|| Ok(enter::<Qp>(context, Qp::open(find(context)?, given(attr)?)?)))
 }
 
 #[unsafe(no_mangle)]
@@ -219,11 +263,19 @@ pub(crate) extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
 }
 
 #[unsafe(no_mangle)]
-pub(crate) extern "C" fn ibv_attach_mcast(_: *mut ibv_qp, _: Option<&ibv_gid>, _lid: u16) -> c_int {
-    code(|| Err(lacks("multicast")))
+pub(crate) extern "C" fn ibv_attach_mcast(
+    qp: *mut ibv_qp,
+    gid: Option<&ibv_gid>,
+    lid: u16,
+) -> c_int {
+    code(|| find::<Qp>(qp)?.attach(Gid(given(gid)?.raw), lid))
 }
 
 #[unsafe(no_mangle)]
-pub(crate) extern "C" fn ibv_detach_mcast(_: *mut ibv_qp, _: Option<&ibv_gid>, _lid: u16) -> c_int {
-    code(|| Err(lacks("multicast")))
+pub(crate) extern "C" fn ibv_detach_mcast(
+    qp: *mut ibv_qp,
+    gid: Option<&ibv_gid>,
+    _lid: u16,
+) -> c_int {
+    code(|| find::<Qp>(qp)?.detach(Gid(given(gid)?.raw)))
 }

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use mlx5::raw::Key;
 use mlx5::{Access, Feature};
 
-use super::Pd;
+use super::{Dm, Pd};
 use crate::abi::*;
 use crate::boundary::{Errno, Result, lacks, lock, require};
 use crate::registry::{self, Object, Public};
@@ -136,6 +136,27 @@ impl Mr {
             public.addr = ptr::without_provenance_mut(offset as usize);
         }
         Ok(Self { public: Public::new(public), handle, state: state.into() })
+    }
+
+    /// A region of device memory, whose addresses start at 0.
+    pub(crate) fn on_card(
+        pd: Arc<Pd>,
+        dm: Arc<Dm>,
+        offset: u64,
+        len: usize,
+        flags: u32,
+    ) -> Result<Self> {
+        require(
+            flags & IBV_ACCESS_ZERO_BASED != 0,
+            "a region of device memory needs IBV_ACCESS_ZERO_BASED",
+        )?;
+        pd.context.check_owns(&dm.context, Dm::KIND)?;
+        dm.check_range(offset, len, Errno::INVAL)?;
+        let access = region_rights(&pd, flags)? - Access::RELAXED_ORDERING;
+        let region = dm.memory.register(&pd.domain, offset, len as u64, access)?;
+        let (value, handle) = (region.remote().key(), registry::next_handle());
+        let state = State { _key: Some(Box::new((region, dm))), value, len, origin: None, pd };
+        Ok(Self { public: Public::new(state.public(handle)), handle, state: state.into() })
     }
 
     /// Another handle to the same key, for a context that was imported from this region's.

@@ -10,3 +10,4 @@ pub(crate) mod receive;
 mod route;
 pub(crate) mod send;
 pub(crate) mod srq;
+pub(crate) mod xrc;

@@ -1,21 +1,25 @@
 //! Completion queues.
 
 mod channel;
+mod clock;
 mod completion;
 mod poller;
 
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use mlx5::raw::CqMemory;
 use mlx5::{CqBuilder, CqHandle};
 
 use self::channel::Alarm;
 pub(crate) use self::channel::Channel;
+use self::clock::WallClock;
 pub(crate) use self::completion::path_bits;
 pub(crate) use self::poller::Poller;
 use super::lock::Lock;
+use super::route::Route;
 use crate::abi::*;
 use crate::boundary::{Result, lacks, require};
 use crate::context::{Context, Subject, Unacknowledged};
@@ -24,18 +28,23 @@ use crate::registry::{self, Object, Public};
 
 #[repr(C)]
 pub(crate) struct Cq {
-    pub(crate) public: Public<ibv_cq_ex>,
+    public: Public<ibv_cq_ex>,
     /// Entries that later releases add to the table stay null.
     _later: [usize; 4],
     pub(crate) poller: Lock<Poller>,
     pub(super) handle: CqHandle,
     pub(super) number: u32,
+    pub(super) has_timestamps: bool,
+    wall_clock: Option<WallClock>,
     pub(crate) unacknowledged: Arc<Unacknowledged>,
     alarm: OnceLock<Arc<Alarm>>,
     channel: Option<Arc<Channel>>,
     _parent: Option<Arc<Pd>>,
     pub(crate) context: Arc<Context>,
 }
+
+const STAMPS: u64 =
+    IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
 
 fn check_size(context: &Context, cqe: u32) -> Result {
     let most = context.limits.cqe;
@@ -57,7 +66,7 @@ impl Cq {
         if flags & !IBV_CREATE_CQ_ATTR_SINGLE_THREADED != 0 {
             return Err(lacks(format_args!("a CQ with the `flags` {flags:#x}")));
         }
-        let unknown = attr.wc_flags & !IBV_WC_STANDARD_FLAGS;
+        let unknown = attr.wc_flags & !(IBV_WC_STANDARD_FLAGS | STAMPS);
         if unknown != 0 {
             return Err(lacks(format_args!("a CQ with the `wc_flags` {unknown:#x}")));
         }
@@ -67,7 +76,13 @@ impl Cq {
         let channel = registry::find_optional::<Channel>(attr.channel)?;
         channel.iter().try_for_each(|it| context.check_owns(&it.context, Channel::KIND))?;
 
-        let queue = CqBuilder::new(&context.device, attr.cqe).vector(attr.comp_vector).create()?;
+        let has_timestamps = attr.wc_flags & STAMPS != 0;
+        let has_wall_clock = attr.wc_flags & IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK != 0;
+        let wall_clock = has_wall_clock.then(|| WallClock::read(&context.device)).transpose()?;
+        let queue = CqBuilder::new(&context.device, attr.cqe)
+            .vector(attr.comp_vector)
+            .timestamps(has_timestamps)
+            .create()?;
         let cq = ibv_cq {
             context: context.public(),
             channel: attr.channel,
@@ -83,6 +98,8 @@ impl Cq {
             _later: [0; _],
             handle: queue.handle(),
             number: queue.number(),
+            has_timestamps,
+            wall_clock,
             poller: Lock::new(Poller::new(queue, context.card.is_model()), needs_lock),
             unacknowledged: Arc::default(),
             alarm: OnceLock::new(),
@@ -125,6 +142,20 @@ impl Cq {
         Ok(())
     }
 
+    pub(crate) fn modify(&self, attr: &ibv_modify_cq_attr) -> Result {
+        require(
+            attr.attr_mask == IBV_CQ_ATTR_MODERATE,
+            "only the moderation of a CQ can be changed",
+        )?;
+        let period = Duration::from_micros(attr.cq_period.into());
+        Ok(self.poller.lock().queue.moderate(attr.cq_count, period)?)
+    }
+
+    /// The time of day of a timestamp, in nanoseconds since 1970; 0 unless the CQ was made for that.
+    pub(crate) fn wall_clock(&self, ticks: u64) -> u64 {
+        self.wall_clock.map_or(0, |clock| clock.at(ticks))
+    }
+
     pub(crate) fn resize(&self, cqe: u32) -> Result {
         check_size(&self.context, cqe)?;
         let mut poller = self.poller.lock();
@@ -156,5 +187,29 @@ impl Object for Cq {
         if patiently {
             self.unacknowledged.wait(Self::KIND);
         }
+    }
+}
+
+/// Where a queue's CQEs are. Dropping this takes them out, so the queue must be gone by then.
+pub(super) struct Completions {
+    route: Arc<Route>,
+    cqs: Vec<Arc<Cq>>,
+}
+
+impl Completions {
+    pub(super) fn new(route: Arc<Route>, mut cqs: Vec<Arc<Cq>>) -> Self {
+        cqs.dedup_by(|a, b| Arc::ptr_eq(a, b));
+        Self { route, cqs }
+    }
+
+    /// For a queue that makes no more.
+    pub(super) fn purge(&self) {
+        self.cqs.iter().for_each(|cq| cq.poller.lock().purge(&self.route));
+    }
+}
+
+impl Drop for Completions {
+    fn drop(&mut self) {
+        self.purge();
     }
 }

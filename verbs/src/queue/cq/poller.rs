@@ -146,7 +146,7 @@ impl Poller {
     }
 
     /// Takes out the CQEs of a queue that makes no more, and gives their WQEs back to its SRQ.
-    pub(in crate::queue) fn purge(&mut self, route: &Route) {
+    pub(super) fn purge(&mut self, route: &Route) {
         self.drain_all();
         self.backlog.retain(|cqe| {
             let is_its = cqe.user_index() == route.user_index();

@@ -1,64 +1,94 @@
 //! Queue pairs.
 
 mod create;
+mod multicast;
 mod rules;
 mod sizes;
 mod states;
+mod target;
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::ffi::c_void;
+use std::sync::{Arc, Mutex};
+
+use mlx5::{Gid, raw};
 
 use self::states::Core;
-use super::cq::Cq;
+use super::cq::Completions;
 use super::lock::Lock;
 use super::receive::Receiver;
-use super::route::Route;
 use super::send::Sender;
 use super::srq::Srq;
+use super::xrc::Xrcd;
 use crate::abi::*;
-use crate::boundary::Result;
+use crate::boundary::{Errno, Result, lock, refuse};
 use crate::context::{Context, Subject, Unacknowledged};
 use crate::memory::Pd;
-use crate::registry::{Object, Public};
+use crate::registry::{self, Object, Public};
 
 #[repr(C)]
 pub(crate) struct Qp {
-    pub(crate) public: Public<ibv_qp_ex>,
+    public: Public<ibv_qp_ex>,
     /// Entries that later releases add to the table stay null. Their operations cannot be asked for.
     _later: [usize; 8],
     pub(crate) sender: Lock<Option<Sender>>,
     pub(crate) receiver: Lock<Option<Receiver>>,
-    /// The fields from here on are dropped in this order: first the QP in firmware, then its CQEs.
+    /// These three must be dropped in this order: the attachments, the QP in firmware, and its CQEs.
+    groups: Mutex<HashMap<Gid, raw::Object>>,
     core: Arc<Core>,
     completions: Option<Completions>,
     pub(crate) unacknowledged: Arc<Unacknowledged>,
     /// Whether it has the table of `ibv_wr_*`.
     pub(crate) is_extended: bool,
+    /// Whether the QP's events come to this handle.
+    listens: bool,
     cap: ibv_qp_cap,
     signals_all: bool,
     _srq: Option<Arc<Srq>>,
+    xrcd: Option<Arc<Xrcd>>,
     _pd: Option<Arc<Pd>>,
     context: Arc<Context>,
 }
 
-/// Where a QP's CQEs are.
-struct Completions {
-    route: Arc<Route>,
-    cqs: Vec<Arc<Cq>>,
-}
-
-impl Completions {
-    fn purge(&self) {
-        self.cqs.iter().for_each(|cq| cq.poller.lock().purge(&self.route));
-    }
-}
-
-impl Drop for Completions {
-    fn drop(&mut self) {
-        self.purge();
-    }
-}
-
 impl Qp {
+    /// A handle that has no rings.
+    fn bare(context: Arc<Context>, core: Arc<Core>, qp_context: *mut c_void) -> Self {
+        let qp_base = ibv_qp {
+            context: context.public(),
+            qp_context,
+            handle: registry::next_handle(),
+            qp_num: core.number.value(),
+            state: IBV_QPS_RESET,
+            qp_type: core.qp_type,
+            ..Default::default()
+        };
+        Self {
+            public: Public::new(ibv_qp_ex { qp_base, ..Default::default() }),
+            _later: [0; _],
+            sender: Lock::new(None, true),
+            receiver: Lock::new(None, true),
+            groups: Mutex::default(),
+            core,
+            completions: None,
+            unacknowledged: Arc::default(),
+            is_extended: false,
+            listens: false,
+            cap: ibv_qp_cap::default(),
+            signals_all: false,
+            _srq: None,
+            xrcd: None,
+            _pd: None,
+            context,
+        }
+    }
+
+    /// Gives it its address, and has its events delivered.
+    fn listening(self) -> Arc<Self> {
+        let qp = Arc::new(Self { listens: true, ..self });
+        qp.context.listen(qp.subject(), qp.public(), &qp.unacknowledged);
+        qp
+    }
+
     /// # Safety
     ///
     /// It must be the `ibv_qp` or `ibv_qp_ex` of a QP of this library that stays alive.
@@ -113,8 +143,19 @@ impl Object for Qp {
         self.public.get().cast()
     }
 
+    fn check_idle(&self) -> Result {
+        match lock(&self.groups).is_empty() {
+            true => Ok(()),
+            false => {
+                Err(refuse(Errno::BUSY, "a QP cannot be destroyed while it is attached to a group"))
+            }
+        }
+    }
+
     fn retire(&self, patiently: bool) {
-        self.context.ignore(self.subject());
+        if self.listens {
+            self.context.ignore(self.subject());
+        }
         if patiently {
             self.unacknowledged.wait(Self::KIND);
         }

@@ -22,7 +22,7 @@ const ACK_INTERVAL: u32 = 256;
 pub(super) struct Core {
     pub(super) object: raw::Object,
     pub(super) number: u24,
-    qp_type: u32,
+    pub(super) qp_type: u32,
     /// What every transition's context starts from.
     base: Qpc,
     /// All that the program has set, and the state in which the QP was last seen.

@@ -104,14 +104,27 @@ impl Sender {
         }
         // SAFETY: there is room, and the sizes are checked before each WQE is written.
         unsafe {
-            match (opcode, data) {
+            match (opcode, self.terms.qp_type) {
                 (IBV_WR_BIND_MW | IBV_WR_LOCAL_INV, _) => self.change_key(work),
-                (_, Data::Inline(bytes)) => {
-                    self.any_message(work, Inline(bytes), bytes.len() as u32)
+                (_, IBV_QPT_XRC_SEND) => self.with_data::<true>(work, data),
+                _ => self.with_data::<false>(work, data),
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Sender::push_any`]; and the queue must have room.
+    unsafe fn with_data<const XRC: bool>(&mut self, work: &ibv_send_wr, data: Data<'_>) -> Result {
+        // SAFETY: as the caller has it; and the entries are counted first.
+        unsafe {
+            match data {
+                Data::Inline(bytes) => {
+                    self.any_message::<XRC>(work, Inline(bytes), bytes.len() as u32)
                 }
-                (_, Data::Entries(entries)) => {
+                Data::Entries(entries) => {
                     self.check_entries(entries.len())?;
-                    with_slices(entries, |slices| self.transfer(work, slices))
+                    with_slices(entries, |slices| self.transfer::<XRC>(work, slices))
                 }
             }
         }
@@ -120,12 +133,16 @@ impl Sender {
     /// # Safety
     ///
     /// As for [`Sender::push`].
-    unsafe fn transfer(&mut self, work: &ibv_send_wr, slices: &[LocalSlice]) -> Result {
+    unsafe fn transfer<const XRC: bool>(
+        &mut self,
+        work: &ibv_send_wr,
+        slices: &[LocalSlice],
+    ) -> Result {
         let len = slices.iter().map(LocalSlice::len).sum::<u64>() as u32;
         // SAFETY: as the caller has it.
         unsafe {
             match work.opcode {
-                IBV_WR_RDMA_READ => self.read(work, slices, len),
+                IBV_WR_RDMA_READ => self.read::<XRC>(work, slices, len),
                 IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD => {
                     // libmlx5 gives the device 8 bytes, whatever the entry says.
                     let [result] = slices else {
@@ -134,9 +151,9 @@ impl Sender {
                             "an atomic needs one scatter entry for its result",
                         ));
                     };
-                    self.atomic(work, raw::local_slice(result.address(), 8, result.key()));
+                    self.atomic::<XRC>(work, raw::local_slice(result.address(), 8, result.key()));
                 }
-                _ => return self.any_message(work, slices, len),
+                _ => return self.any_message::<XRC>(work, slices, len),
             }
         }
         Ok(())
@@ -145,7 +162,7 @@ impl Sender {
     /// # Safety
     ///
     /// As for [`Sender::push`]; and an address handle must be null or alive.
-    unsafe fn any_message(
+    unsafe fn any_message<const XRC: bool>(
         &mut self,
         work: &ibv_send_wr,
         payload: impl Payload,
@@ -163,11 +180,11 @@ impl Sender {
             if work.opcode == IBV_WR_SEND_WITH_INV {
                 let request =
                     Request::send_invalidate(payload, RemoteSlice::new(0, 0, work.imm_data));
-                self.push(None, work, request, Kind::new(IBV_WC_SEND, 0), len);
+                self.push::<XRC>(None, work, request, Kind::new(IBV_WC_SEND, 0), len);
                 return Ok(());
             }
             require(
-                self.message(to.as_ref(), work, payload, len),
+                self.message::<XRC>(to.as_ref(), work, payload, len),
                 "a read or an atomic cannot be inline",
             )
         }
@@ -184,10 +201,10 @@ impl Sender {
         unsafe {
             if work.opcode == IBV_WR_LOCAL_INV {
                 let kind = Kind::new(IBV_WC_LOCAL_INV, 0);
-                self.push(None, work, raw::invalidate(work.imm_data), kind, 0);
+                self.push::<false>(None, work, raw::invalidate(work.imm_data), kind, 0);
             } else if work.bind_mw.bind_info.length == 0 {
                 let window = given(work.bind_mw.mw.as_ref())?;
-                self.push(None, work, raw::invalidate(window.rkey), bound, 0);
+                self.push::<false>(None, work, raw::invalidate(window.rkey), bound, 0);
             } else {
                 let BindMw { mw, rkey, bind_info } = work.bind_mw;
                 let ibv_mw_bind_info { mr, addr, length, mw_access_flags } = bind_info;
@@ -200,10 +217,16 @@ impl Sender {
                     (raw::local_slice(addr, length, region.lkey), rights(mw_access_flags));
                 if window.kind == IBV_MW_TYPE_2 {
                     let view = RemoteSlice::new(start, length, rkey);
-                    self.push(None, work, raw::bind(window.rkey, view, memory, access), bound, 0);
+                    self.push::<false>(
+                        None,
+                        work,
+                        raw::bind(window.rkey, view, memory, access),
+                        bound,
+                        0,
+                    );
                 } else {
                     let view = raw::local_slice(start, length, rkey);
-                    self.push(None, work, raw::map(view, &[memory], access), bound, 0);
+                    self.push::<false>(None, work, raw::map(view, &[memory], access), bound, 0);
                 }
             }
         }

@@ -11,9 +11,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use mlx5::op::Operation;
-use mlx5::raw::{SendMemory, SendRing};
+use mlx5::raw::{self, SendMemory, SendRing};
 use mlx5::{Inline, LocalSlice, Payload, RemoteSlice, Request};
-use mlx5_prm::{FenceMode, WqeAv};
+use mlx5_prm::{FenceMode, WqeAv, u24};
 
 use self::batch::Batch;
 use super::receive::{blame, ordinary};
@@ -146,11 +146,11 @@ impl Sender {
                 return false;
             };
             match work.opcode {
-                IBV_WR_RDMA_READ => self.read(work, slice, entry.length),
+                IBV_WR_RDMA_READ => self.read::<false>(work, slice, entry.length),
                 IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD if entry.length == 8 => {
-                    self.atomic(work, slice)
+                    self.atomic::<false>(work, slice)
                 }
-                _ => return self.message(None, work, slice, entry.length),
+                _ => return self.message::<false>(None, work, slice, entry.length),
             }
         }
         true
@@ -167,7 +167,7 @@ impl Sender {
             && self.takes_quickly(work.opcode)
             // SAFETY: there is room, and every WQE of the queue has room for so many bytes.
             && unsafe {
-                self.message(None, work, Inline(std::slice::from_raw_parts(start, len)), len as u32)
+                self.message::<false>(None, work, Inline(std::slice::from_raw_parts(start, len)), len as u32)
             }
     }
 
@@ -177,7 +177,7 @@ impl Sender {
     ///
     /// As for [`Sender::push`].
     #[inline(always)]
-    unsafe fn message(
+    unsafe fn message<const XRC: bool>(
         &mut self,
         to: Option<&WqeAv>,
         work: &ibv_send_wr,
@@ -190,15 +190,17 @@ impl Sender {
         // SAFETY: as the caller has it.
         unsafe {
             match work.opcode {
-                IBV_WR_RDMA_WRITE => self.push(to, work, write(), kind(IBV_WC_RDMA_WRITE, 0), len),
-                IBV_WR_SEND => self.push(to, work, send, kind(IBV_WC_SEND, 0), len),
+                IBV_WR_RDMA_WRITE => {
+                    self.push::<XRC>(to, work, write(), kind(IBV_WC_RDMA_WRITE, 0), len)
+                }
+                IBV_WR_SEND => self.push::<XRC>(to, work, send, kind(IBV_WC_SEND, 0), len),
                 IBV_WR_RDMA_WRITE_WITH_IMM => {
                     let kind = kind(IBV_WC_RDMA_WRITE, IBV_WC_WITH_IMM);
-                    self.push(to, work, write().immediate(immediate()), kind, len)
+                    self.push::<XRC>(to, work, write().immediate(immediate()), kind, len)
                 }
                 IBV_WR_SEND_WITH_IMM => {
                     let kind = kind(IBV_WC_SEND, IBV_WC_WITH_IMM);
-                    self.push(to, work, send.immediate(immediate()), kind, len)
+                    self.push::<XRC>(to, work, send.immediate(immediate()), kind, len)
                 }
                 _ => return false,
             }
@@ -210,42 +212,48 @@ impl Sender {
     ///
     /// As for [`Sender::push`].
     #[inline(always)]
-    unsafe fn read(&mut self, work: &ibv_send_wr, buffers: impl mlx5::Buffers, len: u32) {
+    unsafe fn read<const XRC: bool>(
+        &mut self,
+        work: &ibv_send_wr,
+        buffers: impl mlx5::Buffers,
+        len: u32,
+    ) {
         let request = Request::read(buffers, remote(work));
         // SAFETY: as the caller has it.
-        unsafe { self.push(None, work, request, Kind::new(IBV_WC_RDMA_READ, 0), len) };
+        unsafe { self.push::<XRC>(None, work, request, Kind::new(IBV_WC_RDMA_READ, 0), len) };
     }
 
     /// # Safety
     ///
     /// As for [`Sender::push`].
     #[inline(always)]
-    unsafe fn atomic(&mut self, work: &ibv_send_wr, result: LocalSlice) {
+    unsafe fn atomic<const XRC: bool>(&mut self, work: &ibv_send_wr, result: LocalSlice) {
         // SAFETY: any bytes are a value of the operands; the rest is as the caller has it.
         unsafe {
             let Atomic { remote_addr, compare_add, swap, rkey } = work.wr.atomic;
             let word = RemoteSlice::new(remote_addr, 0, rkey);
             if work.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD {
                 let request = Request::fetch_add(result, word, compare_add);
-                self.push(None, work, request, Kind::new(IBV_WC_FETCH_ADD, 0), 8);
+                self.push::<XRC>(None, work, request, Kind::new(IBV_WC_FETCH_ADD, 0), 8);
             } else {
                 let request = Request::compare_swap(result, word, compare_add, swap);
-                self.push(None, work, request, Kind::new(IBV_WC_COMP_SWAP, 0), 8);
+                self.push::<XRC>(None, work, request, Kind::new(IBV_WC_COMP_SWAP, 0), 8);
             }
         }
     }
 
-    /// Gives a request its flags, files what its completion will say, and writes its WQE.
+    /// Gives a request its flags, files what its completion will say, and writes its WQE. With
+    /// `XRC`, that names the SRQ of `work`.
     ///
     /// # Safety
     ///
     /// The queue must have room, and the WQE must be within the size that the queue was made for.
     #[inline(always)]
-    unsafe fn push<O: Operation, P: Payload>(
+    unsafe fn push<const XRC: bool>(
         &mut self,
         to: Option<&WqeAv>,
         work: &ibv_send_wr,
-        request: Request<O, P>,
+        request: Request<impl Operation, impl Payload>,
         kind: Kind,
         len: u32,
     ) {
@@ -263,7 +271,12 @@ impl Sender {
                 limit,
                 kind,
             });
-            self.ring.push(to, request);
+            match XRC {
+                true => self
+                    .ring
+                    .push(None, raw::to_xrc_srq(request, u24::extract_u32(work.remote_srqn, 0))),
+                false => self.ring.push(to, request),
+            }
         }
     }
 }

@@ -1,0 +1,72 @@
+//! Completion channels, and asynchronous events.
+
+use super::*;
+
+fn stop_blocking(fd: c_int) {
+    assert_eq!(unsafe { libc::fcntl(fd, libc::F_SETFL, libc::O_NONBLOCK) }, 0);
+}
+
+#[test]
+fn a_channel_gives_one_event_for_each_arming_of_each_cq() {
+    let rig = Rig::new();
+    let second = made(ibv_create_cq(rig.context, 100, rig.memory.cast(), rig.channel, 0));
+    let on_second =
+        rig.started(&mut ibv_qp_init_attr_ex { send_cq: second, ..rig.attributes(IBV_QPT_RC) });
+    let (on_first, entries) = (rig.rc(), [rig.entry(0, 8)]);
+    let event = || {
+        let (mut cq, mut context) = (null_mut(), null_mut());
+        (ibv_get_cq_event(rig.channel, Some(&mut cq), Some(&mut context)) == 0)
+            .then_some((cq, context))
+    };
+    // More rounds than an arming has sequence numbers.
+    for _ in 0..6 {
+        for (qp, cq, context) in
+            [(on_first, rig.cq, null_mut()), (on_second, second, rig.memory.cast())]
+        {
+            assert_eq!(unsafe { rig.ops().req_notify_cq.unwrap()(cq, 0) }, 0);
+            rig.post(qp, &mut [request(1, IBV_WR_RDMA_WRITE, &entries, rig.remote(64)); 2])
+                .unwrap();
+            assert_eq!(event(), Some((cq, context)));
+            for _ in 0..2 {
+                let poll = || unsafe { rig.ops().poll_cq.unwrap()(cq, 1, &mut ibv_wc::default()) };
+                eventually(|| (poll() == 1).then_some(()));
+            }
+        }
+    }
+    stop_blocking(unsafe { (*rig.channel).fd });
+    assert_eq!((event(), errno()), (None, Errno::AGAIN));
+}
+
+#[test]
+fn an_event_goes_to_its_own_context_and_holds_its_queue_until_it_is_acknowledged() {
+    let (rig, bystander) = (Rig::new(), Rig::new());
+    let (_, qp) = rig.on_srq();
+    assert_eq!(rig.force(qp, IBV_QPS_ERR), 0);
+    let mut event = ibv_async_event::default();
+    assert_eq!(ibv_get_async_event(rig.context, Some(&mut event)), 0);
+    assert_eq!((event.element, event.event_type), (qp.addr(), IBV_EVENT_QP_LAST_WQE_REACHED));
+    assert!(!is_readable(unsafe { (*bystander.context).async_fd }));
+
+    let address = qp.expose_provenance();
+    let destroyer =
+        std::thread::spawn(move || ibv_destroy_qp(std::ptr::with_exposed_provenance_mut(address)));
+    std::thread::sleep(Duration::from_millis(50));
+    assert!(!destroyer.is_finished());
+    unsafe { ibv_ack_async_event(Some(&mut event)) };
+    assert_eq!(destroyer.join().unwrap(), 0);
+}
+
+#[test]
+fn the_unread_events_of_a_queue_go_with_it() {
+    let rig = Rig::new();
+    let ((_, qp), fd) = (rig.on_srq(), unsafe { (*rig.context).async_fd });
+    assert_eq!(rig.force(qp, IBV_QPS_ERR), 0);
+    eventually(|| is_readable(fd).then_some(()));
+    assert_eq!(ibv_destroy_qp(qp), 0);
+    assert!(!is_readable(fd));
+    stop_blocking(fd);
+    assert_eq!(
+        (ibv_get_async_event(rig.context, Some(&mut Default::default())), errno()),
+        (-1, Errno::AGAIN)
+    );
+}
