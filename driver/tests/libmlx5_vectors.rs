@@ -8,7 +8,7 @@ use std::ptr::NonNull;
 
 use mlx5::op::Operation;
 use mlx5::prm::wqe::{self, Address, Data, ReceiveQueue, ReceiveWqe, SendWqe, Transport};
-use mlx5::prm::{FenceMode, WqeAv, WqeSrqNextSeg, u4, u7, u20, u24};
+use mlx5::prm::{FenceMode, WqeAv, WqeSrqNextSeg, WqeXrcSeg, u4, u7, u20, u24};
 use mlx5::raw::{self, Path, RecvMemory, RecvRing, SendMemory, SendRing};
 use mlx5::{Access, Gid, GidType, InlineList, LocalSlice, Payload, RemoteSlice, Request};
 use serde_json::Value;
@@ -107,6 +107,10 @@ fn address_vector(vector: &Value) -> Option<WqeAv> {
     Some(path.address_vector(u24::new(number(queue) as u32), key))
 }
 
+fn xrc_srq(vector: &Value) -> Option<u24> {
+    vector.get("remote_srqn").map(|srq| u24::new(number(srq) as u32))
+}
+
 fn post<O: Operation, P: Payload>(ring: &mut SendRing, vector: &Value, request: Request<O, P>) {
     let mut request = request.signalled_if(vector["signalled"] == true);
     if vector["solicited"] == true {
@@ -117,8 +121,15 @@ fn post<O: Operation, P: Payload>(ring: &mut SendRing, vector: &Value, request: 
     } else if vector["after_umr"] == true {
         request = request.fence_mode(FenceMode::INITIATOR_SMALL);
     }
+    let to = address_vector(vector);
     // SAFETY: the ring is empty, and no device reads it.
-    unsafe { ring.post(address_vector(vector).as_ref(), request) };
+    unsafe {
+        match (xrc_srq(vector), vector.get("stream").map(number)) {
+            (Some(srq), _) => ring.post(None, raw::to_xrc_srq(request, srq)),
+            (_, Some(stream)) => ring.post(to.as_ref(), raw::on_stream(request, stream as u16)),
+            (None, None) => ring.post(to.as_ref(), request),
+        }
+    }
 }
 
 fn post_operation(ring: &mut SendRing, vector: &Value, payload: impl Payload) {
@@ -206,7 +217,8 @@ fn write_send(vector: &Value, stale: u8) {
 
 fn transport(vector: &Value) -> Transport {
     match vector["qp_type"].as_str().unwrap() {
-        "rc" => Transport::Rc,
+        "rc" | "uc" => Transport::Rc,
+        "xrc" => Transport::Xrc,
         "ud" => Transport::Ud,
         _ => Transport::Dc,
     }
@@ -250,7 +262,12 @@ fn parse_send(vector: &Value, wqe: &SendWqe<'_>) {
     for (name, value) in found {
         assert_eq!(value, number(&vector[name]), "{name} of {vector}");
     }
-    assert_eq!(wqe.address(), address_vector(vector).as_ref().map(Address::Long), "{vector}");
+    let (to, srq) = (address_vector(vector), xrc_srq(vector));
+    let srq = srq.map(|number| WqeXrcSeg::new().with_xrc_srqn(number));
+    let address = to.as_ref().map(Address::Long).or(srq.as_ref().map(Address::Xrc));
+    assert_eq!(wqe.address(), address, "{vector}");
+    let stream = u64::from(control.dci_stream_channel_id());
+    assert_eq!(stream, vector.get("stream").map_or(0, number), "{vector}");
 
     let (mut inline, mut slices) = (Vec::new(), Vec::new());
     for data in wqe.data() {

@@ -15,6 +15,15 @@ pub(crate) const REQUIRED: &[(&[&str], &[&str])] = &[
         &["devx", "libmlx5", "ucx"],
     ),
     (&["CREATE_CQ compressed", "CREATE_RMP CYCLIC"], &["devx", "ucx"]),
+    (
+        &["CREATE_QP UC", "RST2INIT_QP UC", "INIT2RTR_QP UC", "RTR2RTS_QP UC", "ATTACH_TO_MCG", "RTS2RTS_QP DCI"],
+        &["devx", "vfio", "libmlx5"],
+    ),
+    // Linux makes XRC's objects in its own name, as processes may share them.
+    (
+        &["ALLOC_XRCD", "CREATE_XRC_SRQ", "CREATE_QP XRC", "RST2INIT_QP XRC", "INIT2RTR_QP XRC", "RTR2RTS_QP XRC"],
+        &["devx", "vfio", "kernel"],
+    ),
     (&["MODIFY_CQ"], &["devx", "vfio", "libmlx5"]),
     (
         &["CREATE_QP QP1", "RST2INIT_QP QP1", "INIT2RTR_QP QP1", "RTR2RTS_QP QP1"],
@@ -36,7 +45,8 @@ pub(crate) const CHOSEN: &[&str] = &[
     "dc_access_key", "q_key", "rgid_rip", "rlid", "rmac_47_32", "rmac_31_0", "udp_sport",
     "hop_limit", "min_rnr_nak", "log_sq_size", "log_rq_size", "log_cq_size", "log_wq_sz",
     "log_eq_size", "log_max_qp", "num_of_mtt", "input_num_entries", "translations_octword_size",
-    "translations_octword_actual_size", "counter_set_id",
+    "translations_octword_actual_size", "counter_set_id", "xrcd", "xrc_srqn", "xrc_srq_umem_id",
+    "log_xrc_srq_size", "multicast_gid",
 ];
 
 /// Choices of which zero is as good as any other, or that depend on where memory happens to lie.
@@ -44,7 +54,8 @@ pub(crate) const CHOSEN: &[&str] = &[
 pub(crate) const ARBITRARY: &[&str] = &[
     "uid", "user_index", "mkey_7_0", "next_rcv_psn", "next_send_psn", "flow_label",
     "gid_index", "src_addr_index", "my_addr_index", "roce_address_index", "intr", "log_rq_stride",
-    "dbr_addr", "page_offset", "log_page_size", "log_wq_pg_sz",
+    "dbr_addr", "page_offset", "log_page_size", "log_wq_pg_sz", "db_record_addr_h",
+    "db_record_addr_l",
 ];
 
 /// Differences that share a reason.

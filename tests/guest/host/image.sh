@@ -82,7 +82,7 @@ pack_python() {
 # Builds what the guest runs of ours into $scratch/ours, and sets `mlx5` to the program.
 build_programs() {
     local profile=${GUEST_PROFILE:-dev} bin=$scratch/ours/usr/bin
-    local built=$target/${profile/#dev/debug} examples=(embedder multi_lane rc_pingpong rping transfer_engine) example
+    local built=$target/${profile/#dev/debug} examples=(embedder multi_lane rc_pingpong rping transfer_engine uc_xrc_pingpong) example
     cargo build --quiet --manifest-path "$repo/Cargo.toml" --profile "$profile" --workspace --bin mlx5 \
         "${examples[@]/#/--example=}" --example={command_comparison,lesser_card}
     mkdir -p "$bin"

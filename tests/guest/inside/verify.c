@@ -4,6 +4,7 @@
 #define _GNU_SOURCE
 #include <errno.h>
 #include <infiniband/mlx5dv.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -228,7 +229,7 @@ static void memory_window(void)
     REQUIRE(transfer(IBV_WR_RDMA_WRITE, 1, rkey) == IBV_WC_REM_ACCESS_ERR);
 }
 
-static struct ibv_qp *create_dc(const struct side *side, struct ibv_srq *srq)
+static struct ibv_qp *create_dc(const struct side *side, struct ibv_srq *srq, bool streams)
 {
     struct ibv_qp_init_attr_ex init = {
         .send_cq = side->cq, .recv_cq = side->cq, .srq = srq, .qp_type = IBV_QPT_DRIVER,
@@ -245,19 +246,30 @@ static struct ibv_qp *create_dc(const struct side *side, struct ibv_srq *srq)
         init.send_ops_flags = IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_READ;
         dc.dc_init_attr = (struct mlx5dv_dc_init_attr){.dc_type = MLX5DV_DCTYPE_DCI};
     }
+    if (streams) {
+        dc.comp_mask |= MLX5DV_QP_INIT_ATTR_MASK_DCI_STREAMS;
+        dc.dc_init_attr.dci_streams = (struct mlx5dv_dci_streams){1, 1};
+    }
     return mlx5dv_create_qp(side->context, &init, &dc);
 }
 
-static void dc(void)
+// Returns the way from a's initiator to b's target.
+static struct ibv_ah *connect_dc(bool streams)
 {
     struct ibv_srq *srq = ibv_create_srq(b.pd, &(struct ibv_srq_init_attr){.attr = {16, 1}});
     struct ibv_ah *ah = ibv_create_ah(a.pd, &b.address);
 
-    REQUIRE(srq && ah && (a.qp = create_dc(&a, NULL)) && (b.qp = create_dc(&b, srq)));
+    REQUIRE(srq && ah && (a.qp = create_dc(&a, NULL, streams)) && (b.qp = create_dc(&b, srq, false)));
     bring_up(a.qp, &b, 0, 0, requester);
     bring_up(b.qp, &a, IBV_QP_ACCESS_FLAGS, IBV_QP_MIN_RNR_TIMER, 0);
+    return ah;
+}
 
+static void dc(void)
+{
+    struct ibv_ah *ah = connect_dc(false);
     struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(a.qp);
+
     EACH_LENGTH(n) {
         for (int read = 0; read < 2; read++) {
             uint8_t *region = read ? a.memory : b.memory;
@@ -270,6 +282,73 @@ static void dc(void)
             ibv_wr_set_sge(qp, a.mr->lkey, (uintptr_t)a.memory, *n);
             REQUIRE(!ibv_wr_complete(qp) && !completion(&a).status && !memcmp(expected, region, REGION));
         }
+    }
+}
+
+static enum ibv_wc_status write_on(uint16_t stream, struct ibv_ah *ah, uint32_t rkey)
+{
+    struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(a.qp);
+
+    prepare(a.memory, b.memory, 0, 2000);
+    ibv_wr_start(qp);
+    qp->wr_flags = IBV_SEND_SIGNALED;
+    ibv_wr_rdma_write(qp, rkey, (uintptr_t)b.memory);
+    mlx5dv_wr_set_dc_addr_stream(mlx5dv_qp_ex_from_ibv_qp_ex(qp), ah, b.qp->qp_num, DC_KEY, stream);
+    ibv_wr_set_sge(qp, a.mr->lkey, (uintptr_t)a.memory, 2000);
+    REQUIRE(!ibv_wr_complete(qp));
+    enum ibv_wc_status status = completion(&a).status;
+    REQUIRE(!status == !memcmp(expected, b.memory, REGION));
+    return status;
+}
+
+// A failed stream is flushed until it is reset, and another goes on meanwhile.
+static void dc_streams(void)
+{
+    struct ibv_ah *ah = connect_dc(true);
+
+    REQUIRE(write_on(1, ah, b.mr->rkey ^ 1) == IBV_WC_REM_ACCESS_ERR);
+    REQUIRE(write_on(1, ah, b.mr->rkey) == IBV_WC_WR_FLUSH_ERR && !write_on(2, ah, b.mr->rkey));
+    REQUIRE(!mlx5dv_dci_stream_id_reset(a.qp, 1) && !write_on(1, ah, b.mr->rkey));
+}
+
+// A datagram for a group reaches a member on each function, of which one is its sender.
+static void multicast(void)
+{
+    enum { QKEY = 0x1234, LID = 0xc123, GRH = 40, AT = 4096 };
+    const union ibv_gid ipv4 = {.raw = {[10] = 0xff, 0xff, 239, 1, 2, 3}}, other = {.raw = {0xff, 0x12, [15] = 3}};
+    const union ibv_gid *group = a.address.is_global ? &ipv4 : &other;
+    struct ibv_ah_attr address = a.address;
+
+    for (struct side *side = &a; side; side = side == &a ? &b : NULL) {
+        struct ibv_qp_init_attr init = {
+            .send_cq = side->cq, .recv_cq = side->cq, .qp_type = IBV_QPT_UD, .cap = {16, 16, 1, 1},
+        };
+        struct ibv_qp_attr attr = {.qp_state = IBV_QPS_INIT, .port_num = 1, .qkey = QKEY};
+        struct ibv_sge sge = {(uintptr_t)side->memory + AT, 1024, side->mr->lkey};
+        struct ibv_recv_wr receive = {.sg_list = &sge, .num_sge = 1}, *bad;
+
+        REQUIRE(side->qp = ibv_create_qp(side->pd, &init));
+        REQUIRE(!ibv_modify_qp(side->qp, &attr, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY));
+        attr.qp_state = IBV_QPS_RTR;
+        REQUIRE(!ibv_modify_qp(side->qp, &attr, IBV_QP_STATE));
+        attr.qp_state = IBV_QPS_RTS;
+        REQUIRE(!ibv_modify_qp(side->qp, &attr, IBV_QP_STATE | IBV_QP_SQ_PSN));
+        REQUIRE(!ibv_attach_mcast(side->qp, group, LID) && !ibv_post_recv(side->qp, &receive, &bad));
+    }
+    address.is_global = address.grh.hop_limit = 1;
+    address.dlid = LID;
+    address.grh.dgid = *group;
+    struct ibv_sge sge = {(uintptr_t)a.memory, 500, a.mr->lkey};
+    struct ibv_send_wr *bad, send = {
+        .opcode = IBV_WR_SEND, .sg_list = &sge, .num_sge = 1, .wr.ud = {ibv_create_ah(a.pd, &address), 0xffffff, QKEY},
+    };
+    prepare(a.memory, b.memory, 0, sge.length);
+    REQUIRE(send.wr.ud.ah && !ibv_post_send(a.qp, &send, &bad));
+    for (struct side *side = &a; side; side = side == &a ? &b : NULL) {
+        struct ibv_wc wc = completion(side);
+
+        REQUIRE(!wc.status && wc.wc_flags & IBV_WC_GRH && wc.src_qp == a.qp->qp_num && wc.byte_len == GRH + sge.length);
+        REQUIRE(!memcmp(side->memory + AT + GRH, a.memory, sge.length) && !ibv_detach_mcast(side->qp, group, LID));
     }
 }
 
@@ -322,6 +401,7 @@ int main(int argc, char **argv)
     } cases[] = {
         {"rc", rc}, {"atomics", atomics}, {"stale_key", stale_key}, {"memory_window", memory_window},
         {"indirect_key", indirect_key}, {"dc", dc}, {"resize_cq", resize_cq}, {"teardown", teardown},
+        {"dc_streams", dc_streams}, {"multicast", multicast},
     };
 
     for (size_t i = 0; argc > 1 && i < sizeof cases / sizeof *cases; i++) {
