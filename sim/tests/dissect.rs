@@ -119,6 +119,40 @@ fn tshark_finds_the_opcodes_psns_and_headers_and_nothing_malformed() {
 }
 
 #[test]
+fn tshark_reads_uc_and_the_datagram_of_an_ipv4_group() {
+    let (fabric, path) = (Fabric::stepped(0), format!("{}/uc.pcap", env!("CARGO_TARGET_TMPDIR")));
+    fabric.start_capture(File::create(&path).unwrap()).unwrap();
+    let profile = Profile::cx8().with_link_layer(LinkLayer::Ethernet);
+    let [mut uc, mut ud] = [ServiceType::UC, ServiceType::UD].map(|service| {
+        let end = Setup { service, ..RC }.end(Scene::on(&fabric, profile.clone()));
+        end.write(end.address(0), &[0x55; 3 * MTU as usize]);
+        end.connect(&end);
+        end
+    });
+    uc.post(uc.put(&uc, 0, 2 * MTU + 32));
+    uc.post(uc.send(0, 32));
+    fabric.run_until_idle();
+    let group = std::net::Ipv4Addr::new(239, 1, 2, 3).to_ipv6_mapped().octets();
+    let to = ud
+        .vector()
+        .with_rgid(group)
+        .with_rmac([1, 0, 0x5e, 1, 2, 3])
+        .with_dqp_dct(u24::new(u24::MASK));
+    ud.post(Wqe::new(WqeOpcode::SEND).with(to).with(ud.local(0, 37)));
+    fabric.run_until_idle();
+    fabric.finish_capture().unwrap();
+
+    let sound = "!_ws.malformed && !_ws.expert && infiniband.bth.a == 0";
+    assert_eq!(
+        tshark(&path, sound, "bth.opcode"),
+        [0x26, 0x27, 0x28, 0x24, 0x64].map(|code| code.to_string())
+    );
+    assert_eq!(tshark(&path, "infiniband.reth", "reth.dmalen"), [(2 * MTU + 32).to_string()]);
+    let of_group = "ip.dst == 239.1.2.3 && eth.dst == 01:00:5e:01:02:03";
+    assert_eq!(tshark(&path, of_group, "bth.destqp"), ["0xffffff"]);
+}
+
+#[test]
 fn scapy_computes_the_same_invariant_crcs() {
     const SCRIPT: &str = "
 import sys

@@ -51,7 +51,8 @@ impl Firmware {
             Place::Umem { id: call.wq_umem_id(), offset: call.wq_umem_offset() }
         } else {
             Place::Pages {
-                list,
+                // Linux gives an XRC receiver, which has neither queue, no page. None is ever read.
+                list: if send_len + receive_len == 0 { &[U64::ZERO] } else { list },
                 page_size: qpc.page_size(),
                 page_offset: qpc.page_offset().value(),
             }

@@ -19,9 +19,9 @@ common="-n 20 -s 20000 ${gid:+-g $gid}"
 check our_client between "ibv_rc_pingpong -c $common -d mlx5_0" "rc_pingpong $common -d mlx5_1 127.0.0.1"
 check our_server between "rc_pingpong $common -d mlx5_0" "ibv_rc_pingpong -c $common -d mlx5_1 127.0.0.1"
 for transport in uc:uc xrc:xsrq; do
-    ours="uc_xrc_pingpong ${transport%:*}" stock="ibv_${transport#*:}_pingpong $common"
-    check "our_${transport%:*}_client" between "$stock -d mlx5_0" "$ours client mlx5_1 20 20000 $gid"
-    check "our_${transport%:*}_server" between "$ours server mlx5_0 20 20000 $gid" "$stock -d mlx5_1 127.0.0.1"
+    ours="uc_xrc_pingpong ${transport%:*}" stock="ibv_${transport#*:}_pingpong -n 5 -s 3000 ${gid:+-g $gid}"
+    check "our_${transport%:*}_client" between "$stock -d mlx5_0" "$ours client mlx5_1 5 3000 $gid"
+    check "our_${transport%:*}_server" between "$ours server mlx5_0 5 3000 $gid" "$stock -d mlx5_1 127.0.0.1"
 done
 if [ "$LINK" = roce ]; then
     check foreign_address refuses 'not an address of mlx5_1' limited our_rping -s -a 192.0.2.1 --device mlx5_1

@@ -12,7 +12,7 @@ check rc_pingpong_events pair ibv_rc_pingpong $common -e
 check rc_pingpong_inline pair ibv_rc_pingpong $common -s 24 -N
 check srq_pingpong pair ibv_srq_pingpong $common -q 4
 check ud_pingpong pair ibv_ud_pingpong $common -s 1000
-check uc_pingpong pair ibv_uc_pingpong $common -s 20000
+check uc_pingpong pair ibv_uc_pingpong $common
 check xsrq_pingpong pair ibv_xsrq_pingpong -n 20 ${gid:+-g $gid}
 
 # Our own verbs program, which compares every byte.

@@ -11,6 +11,7 @@ mod port;
 mod qp;
 mod queues;
 mod stock;
+mod transports;
 mod unsupported;
 
 use std::fmt::Debug;

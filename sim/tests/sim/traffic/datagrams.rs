@@ -94,3 +94,25 @@ fn a_datagram_qp_has_no_rdma() {
     assert_eq!(a.outcomes(), [(0, MALFORMED)]);
     violated(&a, "does not suit the QP");
 }
+
+#[test]
+fn a_qp_that_blocks_loopback_hears_all_of_its_group_but_itself() {
+    let (_, mut a, mut b) = Setup { qp: |qpc| qpc.with_block_lb_mc(true), ..UD }.pair();
+    let group = [0xff; 16];
+    for end in [&mut a, &mut b] {
+        end.run(&AttachToMcgIn::new().with_qpn(end.qpn).with_multicast_gid(group)).unwrap();
+        end.receive(end.local(0, 64));
+    }
+    let to = b
+        .vector()
+        .with_grh(true)
+        .with_rgid(group)
+        .with_rlid(0xc000)
+        .with_dqp_dct(u24::new(u24::MASK));
+    for astray in [to.with_grh(false), to.with_rlid(0xbfff), to.with_dqp_dct(b.qpn)] {
+        a.post(datagram(&a, astray, 8).unsignalled());
+    }
+    assert_eq!(b.outcomes(), []);
+    a.post(datagram(&a, to, 8).unsignalled());
+    assert_eq!((a.outcomes(), b.outcomes()), (vec![], vec![(0, OK)]));
+}
