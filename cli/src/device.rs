@@ -27,19 +27,19 @@ impl DeviceArg {
 
     /// The name of the device to use. If that is the model only for want of a card, says so.
     pub(crate) fn name(&self, out: &mut Output) -> anyhow::Result<String> {
+        if out.wants_json() { self.name_noting(&mut io::stderr()) } else { self.name_noting(out) }
+    }
+
+    /// The same, with that notice going to `notices`.
+    pub(crate) fn name_noting(&self, notices: &mut dyn Write) -> anyhow::Result<String> {
         if let Some(name) = &self.device {
             return Ok(name.clone());
         }
         if let Some(first) = Device::list()?.into_iter().next() {
             return Ok(first.name);
         }
-        let notice = format!("No ConnectX card found: using the software model, {FALLBACK}.");
-        if out.wants_json() {
-            writeln!(io::stderr(), "{notice}")?;
-        } else {
-            writeln!(out, "{notice}")?;
-            out.flush()?;
-        }
+        writeln!(notices, "No ConnectX card found: using the software model, {FALLBACK}.")?;
+        notices.flush()?;
         Ok(FALLBACK.into())
     }
 

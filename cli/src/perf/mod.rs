@@ -2,27 +2,41 @@
 
 mod control;
 mod end;
+mod figures;
+mod foreign;
+mod load;
+mod managed;
 mod plan;
+mod queues;
 mod report;
+mod route;
+mod saved;
+mod session;
 mod traffic;
+mod work;
 
 use std::io::{self, Write};
-use std::net::{IpAddr, Ipv4Addr, TcpListener, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::os::unix::net::UnixStream;
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
 use mlx5::Device;
+use socket2::{Domain, Socket, Type};
 
-use self::control::{Control, Message, VERSION, out_of_turn};
-use self::end::{End, Route};
-use self::plan::{Plan, Test};
-use self::report::Report;
+use self::control::Control;
+use self::foreign::Foreign;
+use self::plan::Plan;
+use self::report::{Form, Report};
+use self::route::Route;
+use self::session::{drive, serve};
 use crate::Verdict;
 use crate::device::{DeviceArg, is_model};
 use crate::output::Output;
 
 #[derive(Debug, clap::Args)]
+// perftest takes any unambiguous start of an option, and people rely on that.
+#[command(infer_long_args = true, args_override_self = true)]
 #[command(after_help = "Examples:
   mlx5 perf write_bw --loopback --all
   mlx5 perf send_lat                        the server
@@ -33,42 +47,43 @@ pub(crate) struct Args {
     /// The server's host. Without it or --loopback, be the server
     server: Option<String>,
     /// Be both ends, on one device
-    #[arg(long, conflicts_with_all = ["server", "bind", "port"])]
+    #[arg(long, conflicts_with_all = ["server", "bind", "port", "ipv6_addr"])]
     loopback: bool,
     /// The server's TCP port; 0 takes a free one
     #[arg(short, long, default_value_t = 18515)]
     port: u16,
-    /// Where the server listens [default: 0.0.0.0, or 127.0.0.1 on the model]
-    #[arg(long, value_name = "ADDRESS", conflicts_with = "server")]
+    /// This end's address for TCP [default for the server: all of them, or loopback on the model]
+    #[arg(long, alias = "bind_source_ip", value_name = "ADDRESS")]
     bind: Option<IpAddr>,
+    /// Use IPv6 for the TCP connection between the ends
+    #[arg(long)]
+    ipv6_addr: bool,
     #[command(flatten)]
     device: DeviceArg,
     #[command(flatten)]
+    foreign: Foreign,
+    #[command(flatten)]
     route: Route,
-    /// Give bandwidth in Gb/sec, not MiB/sec
-    #[arg(long, alias = "report_gbits")]
-    report_gbits: bool,
-    /// perftest's command lines often have it; the clock used here does not follow the CPU's.
-    #[arg(short = 'F', long = "CPU-freq", hide = true)]
-    _ignore_cpu_frequency: bool,
-    /// As in perftest, though there is only one choice.
-    #[arg(short = 'c', long = "connection", value_parser = ["RC"], ignore_case = true, hide = true)]
-    _connection: Option<String>,
-    /// Likewise: each port of a card is a device of its own.
-    #[arg(short = 'i', long = "ib-port", value_parser = ["1"], hide = true)]
-    _ib_port: Option<String>,
+    #[command(flatten)]
+    form: Form,
 }
 
 pub(crate) fn run(args: Args, out: &mut Output) -> Result<Verdict> {
-    let Args { ref plan, route, port, .. } = args;
+    let Args { plan, route, form, .. } = &args;
+    args.foreign.check()?;
     plan.check()?;
-    let mut name = args.device.name(out)?;
+    form.check(plan, out.wants_json())?;
+    let mut name = match form.output {
+        Some(_) => args.device.name_noting(&mut io::stderr())?,
+        None => args.device.name(out)?,
+    };
     if is_model(&name) && !args.loopback && !name.contains(",udp") {
         ensure!(!name.contains(",ib"), "models in two processes talk RoCE; for ib, use --loopback");
         name += ",udp";
     }
     let device = Device::open(&name)?;
-    let report = Report::new(out, &name, args.report_gbits);
+    route.check(&device.port()?)?;
+    let report = Report::new(out, &name, form);
 
     if args.loopback {
         let (near, far) = UnixStream::pair()?;
@@ -77,76 +92,46 @@ pub(crate) fn run(args: Args, out: &mut Output) -> Result<Verdict> {
             // If it fails, it tells the client.
             scope.spawn(|| serve(&device, plan.test, route, far, None));
             drive(&device, plan, route, near, report)
-        })?;
+        })
     } else if let Some(host) = &args.server {
-        let stream = TcpStream::connect((host.as_str(), port));
-        let stream = stream.with_context(|| format!("no server at {host}, port {port}"))?;
-        drive(&device, plan, route, Control::new(stream)?, report)?;
+        let socket =
+            args.call(host).with_context(|| format!("no server at {host}, port {}", args.port))?;
+        drive(&device, plan, route, Control::new(socket)?, report)
     } else {
-        let anywhere = if is_model(&name) { Ipv4Addr::LOCALHOST } else { Ipv4Addr::UNSPECIFIED };
-        let listener = TcpListener::bind((args.bind.unwrap_or(anywhere.into()), port));
-        let listener = listener.with_context(|| format!("cannot listen on port {port}"))?;
-        writeln!(io::stderr(), "Waiting for a client at {}", listener.local_addr()?)?;
-        let control = Control::new(listener.accept()?.0)?;
-        drop(listener);
-        serve(&device, plan.test, route, control, Some(report))?;
+        let control = args.listen(is_model(&name))?;
+        serve(&device, plan.test, route, control, Some(report))
     }
-    Ok(Verdict::Fine)
 }
 
-fn drive(
-    device: &Device,
-    plan: &Plan,
-    route: Route,
-    mut control: Control,
-    mut report: Report,
-) -> Result<()> {
-    let mut session = |control: &mut Control| {
-        control.send(&Message::Hello { version: VERSION, plan: plan.clone() })?;
-        let mut end = End::connect(device, plan, route, control, false)?;
-        report.begin(plan)?;
-        for size in plan.sizes() {
-            let Message::Ready = control.receive()? else { return Err(out_of_turn()) };
-            let row = traffic::measure(&mut end, size, control)?;
-            control.send(&Message::Measured(row.clone()))?;
-            report.add(row)?;
+impl Args {
+    /// Connects to the first of the server's addresses that answers.
+    fn call(&self, host: &str) -> io::Result<Socket> {
+        let mut outcome = Err(io::Error::other("it has no IPv6 address"));
+        for address in (host, self.port).to_socket_addrs()? {
+            if outcome.is_err() && (address.is_ipv6() || !self.ipv6_addr) {
+                outcome = Socket::new(Domain::for_address(address), Type::STREAM, None).and_then(
+                    |socket| {
+                        self.bind
+                            .map_or(Ok(()), |ip| socket.bind(&SocketAddr::new(ip, 0).into()))?;
+                        socket.connect(&address.into()).map(|()| socket)
+                    },
+                );
+            }
         }
-        Ok(())
-    };
-    let result = session(&mut control);
-    control.conclude(result)?;
-    Ok(report.end(plan)?)
-}
+        outcome
+    }
 
-fn serve(
-    device: &Device,
-    test: Test,
-    route: Route,
-    mut control: Control,
-    mut report: Option<Report>,
-) -> Result<()> {
-    let mut session = |control: &mut Control| {
-        let Message::Hello { version: VERSION, plan } = control.receive()? else {
-            return Err(out_of_turn().context("the client is another version of mlx5 perf"));
+    /// Waits for one client.
+    fn listen(&self, is_model: bool) -> Result<Control> {
+        let anywhere: IpAddr = match (self.ipv6_addr, is_model) {
+            (false, false) => Ipv4Addr::UNSPECIFIED.into(),
+            (false, true) => Ipv4Addr::LOCALHOST.into(),
+            (true, false) => Ipv6Addr::UNSPECIFIED.into(),
+            (true, true) => Ipv6Addr::LOCALHOST.into(),
         };
-        ensure!(
-            plan.test == test,
-            "the server runs {}, and the client {}",
-            test.name(),
-            plan.test.name()
-        );
-        plan.check()?;
-        let mut end = End::connect(device, &plan, route, control, true)?;
-        report.iter_mut().try_for_each(|report| report.begin(&plan))?;
-        for size in plan.sizes() {
-            control.send(&Message::Ready)?;
-            traffic::answer(&mut end, size, control)?;
-            let Message::Measured(row) = control.receive()? else { return Err(out_of_turn()) };
-            report.iter_mut().try_for_each(|report| report.add(row.clone()))?;
-        }
-        Ok(plan)
-    };
-    let result = session(&mut control);
-    let plan = control.conclude(result)?;
-    Ok(report.map_or(Ok(()), |report| report.end(&plan))?)
+        let listener = TcpListener::bind((self.bind.unwrap_or(anywhere), self.port));
+        let listener = listener.with_context(|| format!("cannot listen on port {}", self.port))?;
+        writeln!(io::stderr(), "Waiting for a client at {}", listener.local_addr()?)?;
+        Ok(Control::new(listener.accept()?.0)?)
+    }
 }

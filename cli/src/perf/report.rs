@@ -1,70 +1,89 @@
-//! Figures, and perftest's columns for them.
+//! Prints the figures in perftest's columns, as one number, or as JSON.
 
 use std::io::{self, Write};
-use std::time::Duration;
+use std::path::PathBuf;
 
-use serde::{Deserialize, Serialize};
-use serde_json::json;
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use mlx5::Mtu;
+use serde_json::{Value, json};
 
+use super::figures::{Outcome, Row};
 use super::plan::Plan;
+use super::{load, saved};
+use crate::Verdict;
 use crate::device::is_model;
 use crate::output::{Output, printable};
 
-/// The result for one size.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(untagged)]
-pub(super) enum Row {
-    Bandwidth {
-        bytes: u64,
-        iterations: u64,
-        peak_bytes_per_second: f64,
-        average_bytes_per_second: f64,
-        messages_per_second: f64,
-    },
-    Latency {
-        bytes: u64,
-        iterations: u64,
-        min_us: f64,
-        max_us: f64,
-        median_us: f64,
-        average_us: f64,
-        stdev_us: f64,
-        p99_us: f64,
-        p99_9_us: f64,
-    },
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub(super) enum Figure {
+    Bandwidth,
+    MessageRate,
+    Latency,
 }
 
-impl Row {
-    /// `peak` is the best rate, in messages a second, over a part of the run.
-    pub(super) fn bandwidth(bytes: u64, iterations: u64, took: Duration, peak: f64) -> Self {
-        let rate = iterations as f64 / took.as_secs_f64();
-        Self::Bandwidth {
-            bytes,
-            iterations,
-            peak_bytes_per_second: peak.max(rate) * bytes as f64,
-            average_bytes_per_second: rate * bytes as f64,
-            messages_per_second: rate,
+impl Figure {
+    /// Its place among [`Row::columns`].
+    pub(super) fn column(self) -> usize {
+        match self {
+            Self::Bandwidth => 1,
+            Self::MessageRate => 2,
+            Self::Latency => 3,
         }
     }
+}
 
-    /// From at least one sample, in microseconds. Percentiles go by the nearest rank.
-    pub(super) fn latency(bytes: u64, mut samples: Vec<f32>) -> Self {
-        samples.sort_unstable_by(f32::total_cmp);
-        let (count, values) = (samples.len(), samples.iter().copied().map(f64::from));
-        let average_us = values.clone().sum::<f64>() / count as f64;
-        let variance = values.map(|value| (value - average_us).powi(2)).sum::<f64>() / count as f64;
-        let at = |per_mille: usize| samples[(count * per_mille).div_ceil(1000).max(1) - 1].into();
-        Self::Latency {
-            bytes,
-            iterations: count as u64,
-            min_us: at(0),
-            max_us: at(1000),
-            median_us: at(500),
-            average_us,
-            stdev_us: variance.sqrt(),
-            p99_us: at(990),
-            p99_9_us: at(999),
-        }
+#[derive(Debug, Clone, clap::Args)]
+#[command(next_help_heading = "This end's output")]
+pub(super) struct Form {
+    /// Give bandwidth in Gb/sec, not MiB/sec
+    #[arg(long, alias = "report_gbits")]
+    pub(super) report_gbits: bool,
+    /// Print only this average, one number for each size
+    #[arg(long, value_name = "FIGURE")]
+    pub(super) output: Option<Figure>,
+    /// With --bidirectional, also print each direction by itself
+    #[arg(long)]
+    report_both: bool,
+    /// Add a column for how busy this machine's CPUs were
+    #[arg(long, alias = "cpu_util")]
+    cpu_util: bool,
+    /// Also save the latest figures in a file, with the keys of perftest's
+    #[arg(long, alias = "out_json")]
+    out_json: bool,
+    /// The name of that file [default: perftest_out.json]
+    #[arg(long, alias = "out_json_file", value_name = "FILE")]
+    out_json_file: Option<PathBuf>,
+    /// End with status 1 if the average bandwidth is below this, in the unit that is printed
+    #[arg(short = 'w', long, alias = "limit_bw", value_name = "LEAST")]
+    limit_bw: Option<f64>,
+    /// End with status 1 if fewer million messages go in a second
+    #[arg(short = 'y', long, alias = "limit_msgrate", value_name = "LEAST")]
+    limit_msgrate: Option<f64>,
+}
+
+impl Form {
+    pub(super) fn check(&self, plan: &Plan, is_json: bool) -> Result<()> {
+        let (test, is_latency) = (plan.test.name(), plan.test.is_latency());
+        ensure!(
+            self.output.is_none_or(|figure| (figure == Figure::Latency) == is_latency),
+            "--output names a figure that {test} does not measure"
+        );
+        ensure!(
+            !is_latency || self.limit_bw.or(self.limit_msgrate).is_none(),
+            "--limit_bw and --limit_msgrate are for bandwidth tests"
+        );
+        ensure!(!is_json || self.output.is_none(), "give either --json or --output");
+        ensure!(
+            !is_json || !plan.run_infinitely,
+            "--json prints when the run ends, which --run_infinitely never does; use --out_json"
+        );
+        Ok(())
+    }
+
+    fn file(&self) -> Option<PathBuf> {
+        self.out_json_file.clone().or_else(|| self.out_json.then(|| "perftest_out.json".into()))
     }
 }
 
@@ -72,29 +91,39 @@ impl Row {
 pub(super) struct Report<'a> {
     out: &'a mut Output,
     device: String,
-    gigabits: bool,
+    form: &'a Form,
+    /// What is measured, and with which MTU, once the ends have met.
+    subject: Option<(Plan, Mtu)>,
     headings: Vec<String>,
-    rows: Vec<Row>,
+    rows: Vec<Value>,
+    load: Option<load::Meter>,
+    is_below_limit: bool,
 }
 
 impl<'a> Report<'a> {
-    pub(super) fn new(out: &'a mut Output, device: &str, gigabits: bool) -> Self {
-        Self { out, device: device.into(), gigabits, headings: Vec::new(), rows: Vec::new() }
+    pub(super) fn new(out: &'a mut Output, device: &str, form: &'a Form) -> Self {
+        let (device, headings, rows) = (device.into(), Vec::new(), Vec::new());
+        Self { out, device, form, subject: None, headings, rows, load: None, is_below_limit: false }
     }
 
-    pub(super) fn begin(&mut self, plan: &Plan) -> io::Result<()> {
-        if self.out.wants_json() {
-            return Ok(());
-        }
-        let (test, device) = (plan.test.name(), printable(&self.device));
-        writeln!(self.out, "{test} on {device}: RC, {} QP, tx depth {}", plan.qp, plan.tx_depth)?;
-        if is_model(&self.device) {
+    pub(super) fn begin(&mut self, plan: &Plan, mtu: Mtu) -> Result<()> {
+        self.form.check(plan, self.out.wants_json())?;
+        self.subject = Some((plan.clone(), mtu));
+        self.load = self.form.cpu_util.then(load::Meter::start).transpose()?;
+        if self.is_table() {
+            let (test, device, transport) =
+                (plan.test.name(), printable(&self.device), plan.connection.name());
+            let both = if plan.bidirectional { ", both directions" } else { "" };
+            let (qps, depth) = (plan.qp, plan.tx_depth);
             writeln!(
                 self.out,
-                "These figures are the software model's. They say nothing about a card."
+                "{test} on {device}: {transport}, {qps} QP, tx depth {depth}{both}"
             )?;
         }
-        let unit = if self.gigabits { "Gb/sec" } else { "MiB/sec" };
+        if is_model(&self.device) && !self.out.wants_json() {
+            self.remark("These figures are the software model's. They say nothing about a card.")?;
+        }
+        let unit = if self.form.report_gbits { "Gb/sec" } else { "MiB/sec" };
         let figures = if plan.test.is_latency() {
             let names = [
                 "t_min",
@@ -110,93 +139,103 @@ impl<'a> Report<'a> {
             vec![format!("BW peak[{unit}]"), format!("BW average[{unit}]"), "MsgRate[Mpps]".into()]
         };
         self.headings = [vec!["#bytes    ".into(), "#iterations".into()], figures].concat();
-        self.line(self.headings.clone())
-    }
-
-    pub(super) fn add(&mut self, row: Row) -> io::Result<()> {
-        if self.out.wants_json() {
-            self.rows.push(row);
-            return Ok(());
+        self.headings.extend(self.form.cpu_util.then(|| "CPU_Util[%]".into()));
+        if self.is_table() {
+            self.line(self.headings.clone(), "")?;
         }
-        let scale = if self.gigabits { 8e-9 } else { 1.0 / f64::from(1 << 20) };
-        let rounded = |figure: f64| format!("{figure:.2}");
-        let (bytes, iterations, figures) = match row {
-            Row::Bandwidth {
-                bytes,
-                iterations,
-                peak_bytes_per_second: peak,
-                average_bytes_per_second: average,
-                messages_per_second,
-            } => {
-                let rate = format!("{:.6}", messages_per_second / 1e6);
-                (bytes, iterations, vec![rounded(peak * scale), rounded(average * scale), rate])
-            }
-            Row::Latency {
-                bytes,
-                iterations,
-                min_us,
-                max_us,
-                median_us,
-                average_us,
-                stdev_us,
-                p99_us,
-                p99_9_us,
-            } => {
-                let figures = [min_us, max_us, median_us, average_us, stdev_us, p99_us, p99_9_us];
-                (bytes, iterations, figures.map(rounded).into())
-            }
-        };
-        self.line([vec![bytes.to_string(), iterations.to_string()], figures].concat())
+        Ok(())
     }
 
-    fn line(&mut self, cells: Vec<String>) -> io::Result<()> {
+    fn is_table(&self) -> bool {
+        !self.out.wants_json() && self.form.output.is_none()
+    }
+
+    /// A sentence for people, which stays out of what programs read.
+    fn remark(&mut self, text: &str) -> io::Result<()> {
+        if self.is_table() {
+            writeln!(self.out, "{text}")
+        } else {
+            writeln!(io::stderr(), "{text}")
+        }
+    }
+
+    pub(super) fn add(&mut self, outcome: &Outcome) -> Result<()> {
+        let (row, form) = (outcome.total(), self.form);
+        let (.., figures) = row.columns(form.report_gbits);
+        let figure = |figure: Figure| figures.get(figure.column()).copied().unwrap_or(0.0);
+        let load = self.load.as_mut().map(load::Meter::lap).transpose()?;
+        if let (Some(file), Some((plan, mtu))) = (form.file(), &self.subject) {
+            saved::write(&file, plan, *mtu, &self.device, form, &row, load)?;
+        }
+        if self.out.wants_json() {
+            let mut entry = json!(row);
+            if self.subject.as_ref().is_some_and(|(plan, _)| plan.may_lose_messages()) {
+                entry["lost"] = outcome.lost.into();
+            }
+            if let Some(load) = load {
+                entry["cpu_percent"] = load.into();
+            }
+            self.rows.push(entry);
+        } else if let Some(wanted) = form.output {
+            writeln!(self.out, "{:.6}", figure(wanted))?;
+        } else {
+            self.row(&row, load, "")?;
+            if let (true, Some(ours), Some(theirs)) =
+                (form.report_both, &outcome.ours, &outcome.theirs)
+            {
+                self.row(ours, load, "  sent")?;
+                self.row(theirs, load, "  received")?;
+            }
+        }
+        if outcome.lost > 0 {
+            self.remark(&format!(
+                "{} messages did not arrive; the figures count those sent.",
+                outcome.lost
+            ))?;
+        }
+        for (limit, wanted, option) in [
+            (form.limit_bw, Figure::Bandwidth, "--limit_bw"),
+            (form.limit_msgrate, Figure::MessageRate, "--limit_msgrate"),
+        ] {
+            if let Some(limit) = limit.filter(|&limit| figure(wanted) < limit) {
+                self.is_below_limit = true;
+                self.remark(&format!("That is below {option} {limit}."))?;
+            }
+        }
+        Ok(self.out.flush()?)
+    }
+
+    fn row(&mut self, row: &Row, load: Option<f64>, ending: &str) -> io::Result<()> {
+        let (bytes, iterations, figures) = row.columns(self.form.report_gbits);
+        let rate = matches!(row, Row::Bandwidth { .. }).then(|| Figure::MessageRate.column());
+        let figures = figures.into_iter().chain(load).enumerate().map(|(column, figure)| {
+            format!("{figure:.*}", if Some(column) == rate { 6 } else { 2 })
+        });
+        self.line(
+            [bytes.to_string(), iterations.to_string()].into_iter().chain(figures).collect(),
+            ending,
+        )
+    }
+
+    fn line(&mut self, cells: Vec<String>, ending: &str) -> io::Result<()> {
         let cells = cells.iter().zip(&self.headings);
         let padded =
             Vec::from_iter(cells.map(|(cell, heading)| format!("{cell:<0$}", heading.len())));
-        writeln!(self.out, " {}", padded.join("  ").trim_end())?;
+        writeln!(self.out, " {}", (padded.join("  ") + ending).trim_end())?;
         self.out.flush()
     }
 
-    pub(super) fn end(self, plan: &Plan) -> io::Result<()> {
-        if !self.out.wants_json() {
-            return Ok(());
+    pub(super) fn end(self) -> Result<Verdict> {
+        if let (true, Some((plan, _))) = (self.out.wants_json(), &self.subject) {
+            self.out.json(&json!({
+                "test": plan.test,
+                "device": self.device,
+                "model": is_model(&self.device),
+                "connection": plan.connection.name(),
+                "bidirectional": plan.bidirectional,
+                "results": self.rows,
+            }))?;
         }
-        let (device, model) = (&self.device, is_model(&self.device));
-        self.out.json(
-            &json!({ "test": plan.test, "device": device, "model": model, "results": self.rows }),
-        )
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn percentiles_go_by_the_nearest_rank() {
-        let samples = (1..=1000u16).rev().map(f32::from).collect();
-        let Row::Latency {
-            min_us, max_us, median_us, average_us, stdev_us, p99_us, p99_9_us, ..
-        } = Row::latency(2, samples)
-        else {
-            panic!("not a latency");
-        };
-        assert_eq!(
-            [min_us, median_us, p99_us, p99_9_us, max_us],
-            [1.0, 500.0, 990.0, 999.0, 1000.0]
-        );
-        assert_eq!((average_us, stdev_us.round()), (500.5, 289.0));
-    }
-
-    #[test]
-    fn the_peak_is_never_below_the_average() {
-        let expected = Row::Bandwidth {
-            bytes: 4096,
-            iterations: 1000,
-            peak_bytes_per_second: 2_048_000.0,
-            average_bytes_per_second: 2_048_000.0,
-            messages_per_second: 500.0,
-        };
-        assert_eq!(Row::bandwidth(4096, 1000, Duration::from_secs(2), 0.0), expected);
+        Ok(Verdict::fine_if(!self.is_below_limit))
     }
 }

@@ -1,20 +1,22 @@
 //! The measured loops, and the server's answer to them.
 
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
-use mlx5::PostError;
 
 use super::control::Control;
-use super::end::{End, Idle, REQUEST, Work};
-use super::plan::{MOST_SAMPLES, Plan, Test, Verb};
-use super::report::Row;
+use super::end::{End, Idle};
+use super::figures::Row;
+use super::plan::{MOST_SAMPLES, Test};
+use super::work::Work;
 
 /// When a run is over, and a bar on the terminal that shows how near that is.
 struct Goal {
     start: Instant,
     duration: Option<Duration>,
+    margin: Duration,
     messages: u64,
     bar: ProgressBar,
 }
@@ -22,12 +24,25 @@ struct Goal {
 impl Goal {
     const STEPS: u64 = 100;
 
-    fn new(plan: &Plan, size: u64) -> Result<Self> {
+    /// The goal of `count` messages on each QP, or else the plan's.
+    fn new(end: &End, size: u64, count: Option<u64>) -> Result<Self> {
+        let plan = end.plan();
         let style = ProgressStyle::with_template("{msg} {wide_bar} {percent}%")?;
-        let bar =
-            ProgressBar::new(Self::STEPS).with_style(style).with_message(format!("{size} bytes"));
-        let duration = plan.duration.map(|seconds| Duration::from_secs(seconds.into()));
-        Ok(Self { duration, messages: plan.iters * u64::from(plan.qp), bar, start: Instant::now() })
+        let bar = if end.is_server { ProgressBar::hidden() } else { ProgressBar::new(Self::STEPS) };
+        Ok(Self {
+            duration: plan.duration().filter(|_| count.is_none()),
+            margin: plan.margin(),
+            messages: count.unwrap_or(plan.iters) * u64::from(plan.qp),
+            bar: bar.with_style(style).with_message(format!("{size} bytes")),
+            start: Instant::now(),
+        })
+    }
+
+    /// Whether the first margin is over, and whether the last has begun.
+    fn margins(&self, now: Instant) -> (bool, bool) {
+        let (passed, has_margin) = (now - self.start, !self.margin.is_zero());
+        let is_late = self.duration.is_some_and(|duration| passed + self.margin >= duration);
+        (passed >= self.margin, has_margin && is_late)
     }
 
     fn is_reached(&self, messages: u64, now: Instant) -> bool {
@@ -49,17 +64,19 @@ impl Drop for Goal {
     }
 }
 
-/// The client's part for one size.
+/// The sender's part for one size.
 pub(super) fn measure(end: &mut End, size: u64, control: &mut Control) -> Result<Row> {
     if end.plan().test.is_latency() {
-        latency(end, size, control)
-    } else {
-        bandwidth(end, size, control)
+        return latency(end, size, control);
     }
+    if end.plan().perform_warm_up {
+        bandwidth(end, size, Some(end.plan().tx_depth.into()), control)?;
+    }
+    bandwidth(end, size, None, control)
 }
 
 /// Keeps every QP's window full. The peak is the best rate over any stretch of four windows.
-fn bandwidth(end: &mut End, size: u64, control: &mut Control) -> Result<Row> {
+fn bandwidth(end: &mut End, size: u64, count: Option<u64>, control: &mut Control) -> Result<Row> {
     #[derive(Clone, Copy)]
     struct Flow {
         posted: u64,
@@ -69,51 +86,62 @@ fn bandwidth(end: &mut End, size: u64, control: &mut Control) -> Result<Row> {
 
     let (plan, work) = (end.plan().clone(), end.work(size)?);
     let (depth, cq_mod, qps) = (u64::from(plan.tx_depth), plan.cq_mod(), u64::from(plan.qp));
-    let last = if plan.duration.is_some() { u64::MAX } else { plan.iters };
+    let goal = Goal::new(end, size, count)?;
+    let last = if goal.duration.is_some() { u64::MAX } else { count.unwrap_or(plan.iters) };
     let mut flows = vec![Flow { posted: 0, done: 0, last }; plan.qp as usize];
     let (mut done, mut peak, mut idle, mut ending) = (0, 0f64, Idle::default(), false);
-    let goal = Goal::new(&plan, size)?;
-    let mut stretch = (goal.start, 0);
+    // Each is a time, and the messages done by then. The figures run from `first` to `closing`.
+    let (mut stretch, mut first, mut closing) = ((goal.start, 0), (goal.start, 0), None);
 
     while flows.iter().any(|flow| flow.done < flow.last) {
-        for (index, (qp, flow)) in (0..).zip(end.qps.iter_mut().zip(&mut flows)) {
-            let limit = flow.last.min(flow.done + depth);
-            'full: while flow.posted < limit {
-                let mut batch = qp.batch();
-                for number in flow.posted + 1..=limit.min(flow.posted + u64::from(plan.post_list)) {
-                    let signalled = number.is_multiple_of(cq_mod) || number == flow.last;
-                    match work.push(&mut batch, number * qps + index, signalled) {
-                        Err(PostError::Full) => break 'full,
-                        pushed => pushed?,
-                    }
-                    flow.posted = number;
+        for (index, (sender, flow)) in (0..).zip(end.queues.senders.iter_mut().zip(&mut flows)) {
+            let (limit, last) = (flow.last.min(flow.done + depth), flow.last);
+            while flow.posted < limit {
+                let numbers =
+                    flow.posted + 1..limit.min(flow.posted + u64::from(plan.post_list)) + 1;
+                let requests = numbers.map(|number| {
+                    (number * qps + index, number.is_multiple_of(cq_mod) || number == last)
+                });
+                match sender.post(&work, requests)? {
+                    0 => break,
+                    posted => flow.posted += posted,
                 }
             }
         }
 
         let before = done;
-        for completion in end.cq.poll() {
-            let cookie = completion?.cookie();
+        let is_busy = end.reap(|cookie| {
             let flow = &mut flows[(cookie % qps) as usize];
             done += cookie / qps - flow.done;
             flow.done = cookie / qps;
-        }
-        if done == before {
-            end.idle_alone(&mut idle, control)?;
+        })?;
+        if !is_busy {
+            end.idle(&mut idle, control)?;
             continue;
         }
         idle = Idle::default();
+        if done == before {
+            continue;
+        }
         let now = Instant::now();
-        if done - stretch.1 >= 4 * depth * qps {
-            peak = peak.max((done - stretch.1) as f64 / (now - stretch.0).as_secs_f64());
-            stretch = (now, done);
+        match goal.margins(now) {
+            _ if closing.is_some() => {}
+            (false, _) => (first, stretch) = ((now, done), (now, done)),
+            (_, true) => closing = Some((now, done)),
+            _ if done - stretch.1 >= 4 * depth * qps => {
+                peak = peak.max((done - stretch.1) as f64 / (now - stretch.0).as_secs_f64());
+                stretch = (now, done);
+            }
+            _ => {}
         }
         if goal.is_reached(done, now) && !std::mem::replace(&mut ending, true) {
             // One more request, so that each QP's last is signalled.
             flows.iter_mut().for_each(|flow| flow.last = flow.last.min(flow.posted + 1));
         }
     }
-    Ok(Row::bandwidth(size, done, goal.start.elapsed(), peak))
+    end.sent += done;
+    let (closed, counted) = closing.unwrap_or((Instant::now(), done));
+    Ok(Row::bandwidth(size, counted - first.1, closed - first.0, plan.has_peak().then_some(peak)))
 }
 
 /// Times one request at a time: until its completion, or else half the time until its answer.
@@ -121,27 +149,36 @@ fn latency(end: &mut End, size: u64, control: &mut Control) -> Result<Row> {
     let (test, mut exchange) = (end.plan().test, Exchange::new(end, size)?);
     let share = if test.is_ping_pong() { 0.5 } else { 1.0 };
     let mut samples = Vec::with_capacity(end.plan().iters as usize);
-    let goal = Goal::new(end.plan(), size)?;
+    let goal = Goal::new(end, size, None)?;
+    let gap = Duration::from_micros(end.plan().latency_gap.into());
     loop {
         let (start, mut idle) = (Instant::now(), Idle::default());
         while !exchange.post(end)? {
-            end.idle_alone(&mut idle, control)?;
+            end.idle(&mut idle, control)?;
         }
         while !exchange.has_arrived(end)? {
-            end.idle_alone(&mut idle, control)?;
+            end.idle(&mut idle, control)?;
         }
         let now = Instant::now();
-        samples.push((now - start).as_secs_f32() * 1e6 * share);
+        end.sent += 1;
+        match goal.margins(now) {
+            (false, _) => {}
+            (_, true) if !samples.is_empty() => {}
+            _ => samples.push((now - start).as_secs_f32() * 1e6 * share),
+        }
         if goal.is_reached(samples.len() as u64, now) || samples.len() as u64 == MOST_SAMPLES {
             return Ok(Row::latency(size, samples));
+        }
+        if !gap.is_zero() {
+            thread::sleep(gap);
         }
     }
 }
 
-/// The server's part for one size. It ends when the client speaks.
+/// The target's part for one size. It ends when the sender speaks.
 pub(super) fn answer(end: &mut End, size: u64, control: &mut Control) -> Result<()> {
     let test = end.plan().test;
-    if !test.is_ping_pong() && test.verb() != Verb::Send {
+    if !test.is_ping_pong() && !end.plan().uses_receives() {
         control.wait();
         return Ok(());
     }
@@ -160,6 +197,8 @@ pub(super) fn answer(end: &mut End, size: u64, control: &mut Control) -> Result<
 struct Exchange {
     work: Work,
     test: Test,
+    /// Each message takes a receive, whose completion shows that it has come.
+    uses_receives: bool,
     posted: u64,
     arrived: u64,
     /// Completions that stand for an arrival, and have not been counted as one.
@@ -168,7 +207,14 @@ struct Exchange {
 
 impl Exchange {
     fn new(end: &End, size: u64) -> Result<Self> {
-        Ok(Self { work: end.work(size)?, test: end.plan().test, posted: 0, arrived: 0, reaped: 0 })
+        Ok(Self {
+            work: end.work(size)?,
+            test: end.plan().test,
+            uses_receives: end.plan().uses_receives(),
+            posted: 0,
+            arrived: 0,
+            reaped: 0,
+        })
     }
 
     /// What ends write number `count`, so that its target sees it come. Never 0, as new memory is.
@@ -181,18 +227,18 @@ impl Exchange {
         if self.test == Test::WriteLat {
             end.set_mark(&mut self.work, Self::mark(self.posted))?;
         }
-        let pushed = self.work.push(&mut end.qps[0].batch(), REQUEST, !self.test.is_ping_pong());
-        match pushed {
-            Err(PostError::Full) => return self.reap(end).map(|()| false),
-            pushed => pushed?,
+        let request = [(0, !self.test.is_ping_pong())].into_iter();
+        if end.queues.senders[0].post(&self.work, request)? == 0 {
+            return self.reap(end).map(|()| false);
         }
         self.posted += 1;
         Ok(true)
     }
 
     fn reap(&mut self, end: &mut End) -> Result<()> {
-        let (requests, receives) = end.reap()?;
-        self.reaped += if self.test.verb() == Verb::Send { receives } else { requests };
+        let (before, mut requests) = (end.received, 0);
+        end.reap(|_| requests += 1)?;
+        self.reaped += if self.uses_receives { end.received - before } else { requests };
         Ok(())
     }
 
@@ -200,7 +246,9 @@ impl Exchange {
     fn has_arrived(&mut self, end: &mut End) -> Result<bool> {
         self.reap(end)?;
         let arrived = match self.test {
-            Test::WriteLat => end.mark(&self.work)? == Self::mark(self.arrived),
+            Test::WriteLat if !self.uses_receives => {
+                end.mark(&self.work)? == Self::mark(self.arrived)
+            }
             _ => std::mem::take(&mut self.reaped) > 0,
         };
         self.arrived += u64::from(arrived);
