@@ -47,8 +47,8 @@ impl<'a> Cursor<'a> {
     /// or nothing, so that one spelling serves for `vendor err`, `vendor_err` and `vendorErr`.
     #[inline]
     pub(crate) fn eat_words(&mut self, words: &str) -> bool {
-        let first = words.as_bytes()[0];
-        self.peek().is_some_and(|byte| byte.eq_ignore_ascii_case(&first))
+        // Both are letters if they match at all, and those differ in case by one bit.
+        self.peek().is_some_and(|byte| byte | 0x20 == words.as_bytes()[0] | 0x20)
             && self.end_of_name(words).map(|end| self.at = end).is_some()
     }
 

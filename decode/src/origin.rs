@@ -76,7 +76,9 @@ pub(crate) fn process(word: &str) -> Option<(&str, u32)> {
     let is_time =
         pid.len() == 2 && host.ends_with(|c: char| c.is_ascii_digit()) && thread.len() == 2;
     let is_numeric = !thread.is_empty() && thread.bytes().all(|b| b.is_ascii_digit() || b == b':');
-    (is_numeric && !is_time && is_host(host)).then_some((host, pid.parse().ok()?))
+    // UCX has a name for the thread that takes its events.
+    let is_thread = is_numeric || matches!(thread, "a" | "async");
+    (is_thread && !is_time && is_host(host)).then_some((host, pid.parse().ok()?))
 }
 
 /// The `1` or `1/IB` of UCX's `mlx5_0:1/IB`.

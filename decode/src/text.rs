@@ -101,6 +101,7 @@ impl<R: Read> Lines<R> {
     }
 }
 
+#[inline]
 fn is_plain(byte: u8) -> bool {
     (b' '..=b'~').contains(&byte) & (byte != b'\\') & (byte != b'#') & (byte != b'&')
 }

@@ -11,6 +11,10 @@ use crate::sentence::{Sentence, Topic};
 /// The calls of libmlx5 that pass a command on as it is.
 const CALLS: [&str; 3] = ["_obj_", "_general_cmd", "_qp_"];
 
+/// The code with which NVSHMEM's callers pass a failure on. Where ranks interleave their output,
+/// it may stand where an errno would.
+const NVSHMEM_INTERNAL: u64 = 7;
+
 /// Names that programs have for a command, and the firmware has not.
 const ALIASES: [(&str, CommandOpcode); 3] = [
     ("2init_qp", CommandOpcode::RST2INIT_QP),
@@ -63,7 +67,11 @@ fn nvshmem_errno(start: Cursor<'_>) -> Option<u64> {
     let before = ascii(start.before()).replace([' ', '\n'], "");
     let (_, rest) = before.rsplit_once("non-zerostatus:")?;
     let rest = rest.strip_suffix("mlx5dv_")?;
-    rest.strip_suffix("Errorin").unwrap_or(rest).parse().ok()
+    rest.strip_suffix("Errorin")
+        .unwrap_or(rest)
+        .parse()
+        .ok()
+        .filter(|&number| number != NVSHMEM_INTERNAL)
 }
 
 /// The command that `text` names: outright, as a state of a QP, or as "create" and an object.

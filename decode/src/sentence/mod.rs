@@ -67,6 +67,7 @@ pub(crate) const LEADS: &[Lead] = &[
     lead("unknown event type", Topic::Event, false),
     lead("qp event", Topic::Event, true),
     lead("devx", Topic::Command, false),
+    lead("failed to modify qp", Topic::Command, false),
 ];
 
 /// The parts of a sentence.

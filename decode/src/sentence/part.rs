@@ -1,5 +1,7 @@
 //! The parts that sentences share, and the words that introduce each.
 
+use std::sync::LazyLock;
+
 use super::Topic;
 use super::value::{self, Number};
 use crate::cursor::Cursor;
@@ -85,11 +87,25 @@ fn eat_family(text: &mut Cursor<'_>, families: &[&str]) -> bool {
     }
 }
 
-fn named_status(text: &mut Cursor<'_>) -> Option<Part> {
-    // A failed assertion quotes its comparison.
-    if text.follows("==") || text.follows("!=") {
-        return None;
+/// A quick test by two letters, which spares most words a comparison with every name.
+fn may_start_status(text: Cursor<'_>) -> bool {
+    fn bit(letter: u8) -> u32 {
+        1 << (letter % 32)
     }
+    static SECOND_LETTERS: LazyLock<[u32; 32]> = LazyLock::new(|| {
+        let mut table = [0; 32];
+        let names = STATUSES.iter().flat_map(|it| it.names.iter().chain(it.vague_names));
+        for name in names.chain(&["ib"]).map(|name| name.as_bytes()) {
+            table[usize::from(name[0] % 32)] |= bit(name[1]) | bit(b'\n');
+        }
+        table
+    });
+    matches!(*text.rest(), [first, second, ..] if SECOND_LETTERS[usize::from(first % 32)] & bit(second) != 0)
+}
+
+fn named_status(text: &mut Cursor<'_>) -> Option<Part> {
+    let start = *text;
+    may_start_status(start).then_some(())?;
     let is_constant = eat_family(text, &["ibv wc", "ib wc"]);
     let (number, is_vague) =
         (0..).zip(STATUSES).find_map(|(number, status)| match is_constant {
@@ -97,6 +113,10 @@ fn named_status(text: &mut Cursor<'_>) -> Option<Part> {
             false if eat_any(text, status.names) => Some((number, false)),
             false => eat_any(text, status.vague_names).then_some((number, true)),
         })?;
+    // A failed assertion quotes its comparison.
+    if start.follows("==") || start.follows("!=") {
+        return None;
+    }
     let (mut after, mut vendor) = (*text, None);
     let is_numbered = ["(%d", ")%d"].iter().find_map(|it| after.number(it)) == Some(number);
     if is_numbered {
@@ -107,12 +127,10 @@ fn named_status(text: &mut Cursor<'_>) -> Option<Part> {
 }
 
 fn status(text: &mut Cursor<'_>) -> Option<Part> {
-    // NVSHMEM's "non-zero status" is an errno, or a code of its own.
-    if ["zero", "exit"].iter().any(|word| text.follows(word)) {
-        return None;
-    }
+    let start = *text;
     let keys = ["status number", "status code", "status", "with error", "completion failed"];
-    eat_any(text, &keys).then_some(())?;
+    // NVSHMEM's "non-zero status" is an errno, or a code of its own.
+    (eat_any(text, &keys) && !start.follows("zero") && !start.follows("exit")).then_some(())?;
     Some(Part::Status(value::number(text, STATUSES.len() as u64 - 1)?.value))
 }
 
@@ -137,13 +155,16 @@ fn kind(text: &mut Cursor<'_>) -> Option<Part> {
 }
 
 fn queue(text: &mut Cursor<'_>) -> Option<Part> {
-    let is_peers = ["remote", "dest", "dst", "src", "peer"].iter().any(|word| text.follows(word));
+    let start = *text;
+    let follows = |words: &[&str]| words.iter().any(|word| start.follows(word));
     // A number after a bare "QP" is more often a pointer or an index.
-    let is_bare = text.follows("attached") || text.follows("error on");
-    if eat_any(text, &["qp number", "qp num", "qpn", "dctn"]) || is_bare && text.eat_words("qp") {
-        let number = value::number(text, QUEUE).filter(|_| !is_peers)?;
-        return Some(Part::Qpn(number.value));
+    if eat_any(text, &["qp number", "qp num", "qpn", "dctn"])
+        || text.eat_words("qp") && follows(&["attached", "error on"])
+    {
+        let is_peers = follows(&["remote", "dest", "dst", "src", "peer"]);
+        return value::number(text, QUEUE).filter(|_| !is_peers).map(|it| Part::Qpn(it.value));
     }
+    *text = start;
     text.eat_words("cqn").then_some(())?;
     Some(Part::Cqn(value::number(text, QUEUE)?.value))
 }

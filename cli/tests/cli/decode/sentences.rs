@@ -73,7 +73,7 @@ const LINES: &[(&str, &str)] = &[
         "event event=3 qpn=1a2b | hpc6 mlx5_3 -",
     ),
     (
-        "[hpc6:72:1] ib_device.c:500 UCX ERROR IB Async event on mlx5_3: DCT key violation on DCTN 0x1a2c",
+        "[hpc6:72:a] ib_device.c:500 UCX ERROR IB Async event on mlx5_3: DCT key violation on DCTN 0x1a2c",
         "event !event qpn=1a2c | hpc6 mlx5_3 -",
     ),
     (
@@ -99,6 +99,14 @@ const LINES: &[(&str, &str)] = &[
     (
         "[hpc7:73:0] ib_mlx5_dv.c:400 UCX ERROR mlx5dv_devx_obj_create(RMP) failed on mlx5_0, syndrome 0x0: Connection timed out",
         "command_failure opcode=90c syndrome=0 errno=6e | hpc7 mlx5_0 -",
+    ),
+    (
+        "qp.cpp:70: Failed to modify QP init2rtr, syndrome=0x4321",
+        "command_failure opcode=503 syndrome=4321 !errno | - - -",
+    ),
+    (
+        "a.cpp:80: non-zero status: 7 Error in mlx5dv_devx_obj_modify for RST2INIT_QP with syndrome 4322",
+        "command_failure opcode=502 syndrome=4322 !errno | - - -",
     ),
     (
         "[ 9.4] mlx5_common: DevX create CQ failed errno=121 status=0x8 syndrome=0x65b501",
