@@ -176,8 +176,6 @@ impl Socket {
     /// `fabric` is woken for every packet.
     pub(crate) fn bind(options: Udp, fabric: Option<Thread>) -> io::Result<Self> {
         let (socket, local) = options.bind()?;
-        // So the multicast of a function with a loopback address stays on this machine.
-        sockopt::set_ip_multicast_if(&socket, local.ip())?;
         let (sender, arrivals) = mpsc::sync_channel(BACKLOG);
         let intake = Intake { local, arrivals: sender, bad_datagrams: Arc::default(), fabric };
         Ok(Self { reader: Reader::start(socket, local, intake.clone())?, local, intake, arrivals })
@@ -206,7 +204,14 @@ impl Socket {
 
     pub(crate) fn send(&self, packet: &Packet) {
         let to = SocketAddrV4::new(packet.route.to.0, self.local.port());
-        if packet.route.to == Address::GROUPS || self.may_send_to(*to.ip()) {
+        let may_leave = match packet.route.to {
+            // So the multicast of a function with a loopback address stays on this machine.
+            Address::GROUPS => {
+                sockopt::set_ip_multicast_if(&self.reader.socket, self.local.ip()).is_ok()
+            }
+            _ => self.may_send_to(*to.ip()),
+        };
+        if may_leave {
             // A packet that cannot leave is lost, as on any wire.
             let _ = self.reader.socket.send_to(&roce::encode(packet, self.local, to), to);
         }

@@ -90,7 +90,13 @@ pub(crate) const LISTED: &[Listed] = &[
     },
     // The same for fields that we set in just the one transition that takes them.
     Listed {
-        purposes: &["RST2INIT_QP", "INIT2RTR_QP", "RTR2RTS_QP UD", "RTR2RTS_QP QP1"],
+        purposes: &[
+            "RST2INIT_QP",
+            "INIT2RTR_QP",
+            "RTR2RTS_QP UC",
+            "RTR2RTS_QP UD",
+            "RTR2RTS_QP QP1",
+        ],
         fields: &[("log_ack_req_freq", Theirs)],
     },
     Listed { purposes: &["INIT2RTR_QP RC", "RTR2RTS_QP RC"], fields: &[("pm_state", Theirs)] },
@@ -109,11 +115,12 @@ pub(crate) const LISTED: &[Listed] = &[
         ],
     },
     // Linux names a spare XRC domain, and a spare SRQ in a QP that has none. UCX's DEVX QPs and
-    // `dr_devx.c` do neither. Only they, and we, place queues in umems, and neither has UD or QP 1.
+    // `dr_devx.c` do neither. Only they, and we, place queues in umems, and neither has UC, UD,
+    // XRC or QP 1.
     Listed { purposes: &["CREATE_QP"], fields: &[("xrcd", Theirs)] },
     Listed { purposes: &["CREATE_QP RC"], fields: &[("srqn_rmpn_xrqn", Ours(0))] },
     Listed {
-        purposes: &["CREATE_QP UD", "CREATE_QP QP1"],
+        purposes: &["CREATE_QP UC", "CREATE_QP UD", "CREATE_QP XRC", "CREATE_QP QP1"],
         fields: &[
             ("srqn_rmpn_xrqn", Theirs),
             ("dbr_umem_id", Ours(1)),
@@ -122,6 +129,18 @@ pub(crate) const LISTED: &[Listed] = &[
             ("wq_umem_valid", Ours(1)),
         ],
     },
+    // DEVX allows only umems here too. Where this command names them is inferred.
+    Listed {
+        purposes: &["CREATE_XRC_SRQ"],
+        fields: &[
+            ("dbr_umem_id", Ours(1)),
+            ("dbr_umem_valid", Ours(1)),
+            ("xrc_srq_umem_id", Ours(1)),
+            ("xrc_srq_umem_valid", Ours(1)),
+        ],
+    },
+    // Linux counts an XRC receiver among its own QPs, which may use the reserved key.
+    Listed { purposes: &["RST2INIT_QP XRC"], fields: &[("rlky", Theirs)] },
     // Only the kernel makes a QP 1, and it lets all its own QPs register memory and use the reserved
     // key, which reaches physical addresses. Ours does neither.
     Listed {

@@ -3,6 +3,7 @@
 
 #define _GNU_SOURCE
 #include <errno.h>
+#include <fcntl.h>
 #include <infiniband/mlx5dv.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -37,6 +38,8 @@ struct side {
 
 static struct side a, b;
 static uint8_t expected[REGION];
+static enum ibv_mtu mtu = IBV_MTU_1024;
+static uint32_t xrc_srq;
 
 static void open_side(struct side *side, const char *name, int gid_index)
 {
@@ -66,7 +69,7 @@ static void open_side(struct side *side, const char *name, int gid_index)
 static void bring_up(struct ibv_qp *qp, const struct side *peer, int init, int rtr, int rts)
 {
     struct ibv_qp_attr attr = {
-        .port_num = 1, .qp_access_flags = REMOTE, .path_mtu = IBV_MTU_1024, .ah_attr = peer->address,
+        .port_num = 1, .qp_access_flags = REMOTE, .path_mtu = mtu, .ah_attr = peer->address,
         .dest_qp_num = peer->qp ? peer->qp->qp_num : 0, .rq_psn = 0xfffff0, .sq_psn = 0xfffff0,
         .max_dest_rd_atomic = 16, .max_rd_atomic = 16, .min_rnr_timer = 12, .timeout = 18,
         .retry_cnt = 7, .rnr_retry = 7,
@@ -113,6 +116,7 @@ static enum ibv_wc_status post(const struct side *side, struct ibv_send_wr wr)
     struct ibv_send_wr *bad;
 
     wr.send_flags |= IBV_SEND_SIGNALED;
+    wr.qp_type.xrc.remote_srqn = xrc_srq;
     REQUIRE(!ibv_post_send(side->qp, &wr, &bad));
     return completion(side).status;
 }
@@ -137,24 +141,83 @@ static void prepare(uint8_t *from, const uint8_t *region, size_t offset, uint32_
 
 #define EACH_LENGTH(n) for (const uint32_t *n = lengths; n < lengths + sizeof lengths / sizeof *n; n++)
 
-static void rc(void)
+// Writes, reads if `reliable`, and sends, which go to `srq` if there is one.
+static void move_each_length(bool reliable, struct ibv_srq *srq)
 {
-    connect_rc();
     EACH_LENGTH(n) {
         struct ibv_sge sge = {(uintptr_t)b.memory + 5, REGION - 5, b.mr->lkey};
         struct ibv_recv_wr receive = {.sg_list = &sge, .num_sge = 1}, *bad;
 
         prepare(a.memory, b.memory, 3, *n);
-        REQUIRE(!transfer(IBV_WR_RDMA_WRITE, *n, b.mr->rkey) && !memcmp(expected, b.memory, REGION));
-
-        prepare(b.memory + 3, a.memory, 0, *n);
-        REQUIRE(!transfer(IBV_WR_RDMA_READ, *n, b.mr->rkey) && !memcmp(expected, a.memory, REGION));
+        if (reliable) {
+            REQUIRE(!transfer(IBV_WR_RDMA_WRITE, *n, b.mr->rkey) && !memcmp(expected, b.memory, REGION));
+            prepare(b.memory + 3, a.memory, 0, *n);
+            REQUIRE(!transfer(IBV_WR_RDMA_READ, *n, b.mr->rkey) && !memcmp(expected, a.memory, REGION));
+        } else {
+            REQUIRE(!ibv_post_recv(b.qp, &receive, &bad) && !transfer(IBV_WR_RDMA_WRITE_WITH_IMM, *n, b.mr->rkey));
+            REQUIRE(!completion(&b).status && !memcmp(expected, b.memory, REGION));
+        }
 
         prepare(a.memory, b.memory, 5, *n);
-        REQUIRE(!ibv_post_recv(b.qp, &receive, &bad) && !transfer(IBV_WR_SEND_WITH_IMM, *n, 0));
+        REQUIRE(!(srq ? ibv_post_srq_recv(srq, &receive, &bad) : ibv_post_recv(b.qp, &receive, &bad)));
+        REQUIRE(!transfer(IBV_WR_SEND_WITH_IMM, *n, 0));
         struct ibv_wc wc = completion(&b);
         REQUIRE(!wc.status && wc.byte_len == *n && wc.imm_data == *n && !memcmp(expected, b.memory, REGION));
     }
+}
+
+static void rc(void)
+{
+    connect_rc();
+    move_each_length(true, NULL);
+}
+
+// Only Linux makes UC and XRC QPs, so the command comparison needs it to be asked for what we choose.
+static void take_our_defaults(void)
+{
+    mtu = IBV_MTU_4096;
+    a.address.grh.traffic_class = b.address.grh.traffic_class = 106;
+}
+
+static void uc(void)
+{
+    int receiver = IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_ACCESS_FLAGS;
+    struct ibv_qp_init_attr sending = {.send_cq = a.cq, .recv_cq = a.cq, .qp_type = IBV_QPT_UC, .cap = {16, 0, 1}};
+    struct ibv_qp_init_attr both = {.send_cq = b.cq, .recv_cq = b.cq, .qp_type = IBV_QPT_UC, .cap = {16, 16, 1, 1}};
+
+    take_our_defaults();
+    REQUIRE((a.qp = ibv_create_qp(a.pd, &sending)) && (b.qp = ibv_create_qp(b.pd, &both)));
+    bring_up(a.qp, &b, IBV_QP_ACCESS_FLAGS, receiver, IBV_QP_SQ_PSN);
+    bring_up(b.qp, &a, IBV_QP_ACCESS_FLAGS, receiver, IBV_QP_SQ_PSN);
+    move_each_length(false, NULL);
+}
+
+static void xrc(void)
+{
+    int connection = IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
+    struct ibv_xrcd_init_attr private = {IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, -1, O_CREAT};
+    struct ibv_xrcd *domain = ibv_open_xrcd(b.context, &private);
+    struct ibv_srq_init_attr_ex queue = {
+        .attr = {16, 1}, .srq_type = IBV_SRQT_XRC, .pd = b.pd, .xrcd = domain, .cq = b.cq,
+        .comp_mask = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD | IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ,
+    };
+    struct ibv_qp_init_attr_ex sender = {
+        .send_cq = a.cq, .qp_type = IBV_QPT_XRC_SEND, .cap = {16, 0, 1}, .comp_mask = IBV_QP_INIT_ATTR_PD, .pd = a.pd,
+    };
+    struct ibv_qp_init_attr_ex receiver = {.qp_type = IBV_QPT_XRC_RECV, .comp_mask = IBV_QP_INIT_ATTR_XRCD, .xrcd = domain};
+    struct ibv_srq_attr limit = {.srq_limit = 2};
+    struct ibv_async_event event;
+    struct ibv_srq *srq;
+
+    take_our_defaults();
+    REQUIRE(domain && (srq = ibv_create_srq_ex(b.context, &queue)) && !ibv_get_srq_num(srq, &xrc_srq));
+    REQUIRE((a.qp = ibv_create_qp_ex(a.context, &sender)) && (b.qp = ibv_create_qp_ex(b.context, &receiver)));
+    bring_up(a.qp, &b, IBV_QP_ACCESS_FLAGS, connection, requester);
+    bring_up(b.qp, &a, IBV_QP_ACCESS_FLAGS, connection | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
+             IBV_QP_TIMEOUT | IBV_QP_SQ_PSN);
+    REQUIRE(!ibv_modify_srq(srq, &limit, IBV_SRQ_LIMIT) && !ibv_query_srq(srq, &limit) && limit.srq_limit == 2);
+    move_each_length(true, srq);
+    REQUIRE(!ibv_get_async_event(b.context, &event) && event.event_type == IBV_EVENT_SRQ_LIMIT_REACHED);
 }
 
 static uint64_t fetch(enum ibv_wr_opcode opcode, uint64_t compare_add, uint64_t swap)
@@ -401,7 +464,7 @@ int main(int argc, char **argv)
     } cases[] = {
         {"rc", rc}, {"atomics", atomics}, {"stale_key", stale_key}, {"memory_window", memory_window},
         {"indirect_key", indirect_key}, {"dc", dc}, {"resize_cq", resize_cq}, {"teardown", teardown},
-        {"dc_streams", dc_streams}, {"multicast", multicast},
+        {"dc_streams", dc_streams}, {"multicast", multicast}, {"uc", uc}, {"xrc", xrc},
     };
 
     for (size_t i = 0; argc > 1 && i < sizeof cases / sizeof *cases; i++) {

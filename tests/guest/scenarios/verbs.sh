@@ -12,11 +12,9 @@ check rc_pingpong_events pair ibv_rc_pingpong $common -e
 check rc_pingpong_inline pair ibv_rc_pingpong $common -s 24 -N
 check srq_pingpong pair ibv_srq_pingpong $common -q 4
 check ud_pingpong pair ibv_ud_pingpong $common -s 1000
-check uc_pingpong pair ibv_uc_pingpong $common
-check xsrq_pingpong pair ibv_xsrq_pingpong -n 20 ${gid:+-g $gid}
 
 # Our own verbs program, which compares every byte.
-for case in rc atomics stale_key memory_window indirect_key dc dc_streams multicast resize_cq teardown; do
+for case in rc uc xrc atomics stale_key memory_window indirect_key dc dc_streams multicast resize_cq teardown; do
     check verify_$case limited verify $case $gid
 done
 

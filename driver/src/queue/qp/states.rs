@@ -92,7 +92,8 @@ impl Core {
             .with_pm_state(PmState::MIGRATED)
             .with_pd(pd)
             .with_cqn_snd(send_cq)
-            .with_cqn_rcv(receive_cq);
+            // Not the CQ that only stands beside a placeholder.
+            .with_cqn_rcv(if properties.names_an_srq { u24::new(0) } else { receive_cq });
         if properties.addressing == Addressing::Connected {
             return context;
         }
