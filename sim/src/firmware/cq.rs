@@ -3,8 +3,8 @@
 use mlx5_prm::{
     CommandStatus, CqDoorbellRecord, CqStatus, Cqc, Cqe64, CqeCompressionLayout, CqeSize,
     CreateCqIn, CreateCqOut, CreateEqIn, CreateEqOut, DestroyCqIn, DestroyCqOut, DestroyEqIn,
-    DestroyEqOut, Eqe, EventType, ModerationStart, ModifyCqIn, ModifyCqOp, ModifyCqOut, QueryCqIn,
-    QueryCqOut, QueryEqIn, QueryEqOut, u24,
+    DestroyEqOut, Eqe, EventType, MiniCqeFormat, ModerationStart, ModifyCqIn, ModifyCqOp,
+    ModifyCqOut, QueryCqIn, QueryCqOut, QueryEqIn, QueryEqOut, u24,
 };
 
 use super::Firmware;
@@ -127,6 +127,15 @@ impl Firmware {
         require(cqc.cq_timestamp_format().value() == 0, "`cq_timestamp_format` is not supported")?;
         if cqc.cqe_comp_en() {
             require(compresses, "`cqe_comp_en` needs `cqe_compression` or `cqe_compression_128`")?;
+            let known = match cqc.mini_format() {
+                MiniCqeFormat::HASH | MiniCqeFormat::CHECKSUM => true,
+                MiniCqeFormat::STRIDE_INDEX => caps.mini_cqe_resp_stride_index(),
+                _ => false,
+            };
+            require(
+                known,
+                "`mini_cqe_res_format` is unknown, or needs `mini_cqe_resp_stride_index`",
+            )?;
             let supported = match cqc.cqe_compression_layout() {
                 CqeCompressionLayout::BASIC => true,
                 CqeCompressionLayout::ENHANCED => caps.enhanced_cqe_compression(),

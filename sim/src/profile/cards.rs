@@ -155,6 +155,7 @@ impl Card {
             .with_device_frequency_khz(1_000_000)
             .with_log_max_wq_sz(log(15))
             .with_fixed_buffer_size(true)
+            .with_mini_cqe_resp_stride_index(true)
             .with_ib_striding_wq(true)
             .with_ib_striding_wq_cq_first_indication(true)
             .with_ext_stride_num_range(true)

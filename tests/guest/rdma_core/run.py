@@ -25,8 +25,8 @@ SECONDS_FOR_A_TEST = 180
 
 # A test that begins to be skipped fails nothing else, so the passes are counted.
 FEWEST_PASSES = {
-    ("verbs", "all", "ib"): 112,
-    ("verbs", "all", "roce"): 124,
+    ("verbs", "all", "ib"): 150,
+    ("verbs", "all", "roce"): 165,
     ("verbs", "part", "ib"): 50,
     ("verbs", "part", "roce"): 50,
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use mlx5_prm::{
     ArmState, CompressedCqe, CqArm, CqConsumerIndex, CqDoorbellRecord, CqErrorSyndrome, CqStatus,
     Cqc, Cqe64, Cqe128, CqeCompressionLayout, CqeFormat, CqeOpcode, CqeSize, Eqe, EqeCompletion,
-    EqeCqError, ErrCqe, EventData, EventType, MiniCqe8, u2, u4, u24,
+    EqeCqError, ErrCqe, EventData, EventType, MiniCqe8, MiniCqeFormat, u2, u4, u24,
 };
 use zerocopy::{IntoBytes, transmute};
 
@@ -153,6 +153,10 @@ impl Cq {
                 CqeOpcode::REQ => {
                     mini.with_wqe_counter(cqe.wqe_counter()).with_wqe_opcode(cqe.wqe_opcode())
                 }
+                _ if self.context.mini_format() == MiniCqeFormat::STRIDE_INDEX => {
+                    mini.with_stride_index(cqe.wqe_counter())
+                }
+                // Only Ethernet frames have a hash or a checksum.
                 _ => mini,
             });
         } else {

@@ -201,3 +201,23 @@ fn like_completions_are_compressed_behind_a_title() {
         assert!(minis.map(|at| block.minis(at).byte_cnt().get()).eq(lengths));
     }
 }
+
+#[test]
+fn a_receive_keeps_its_index_in_the_mini_format_that_has_room_for_it() {
+    let cq = |cqc: Cqc| {
+        (cqc.with_cqe_comp_en(true).with_cqe_compression_layout(CqeCompressionLayout::ENHANCED))
+            .with_mini_format(MiniCqeFormat::STRIDE_INDEX)
+    };
+    let (fabric, mut a, mut b) = Setup { cq, ..RC }.pair();
+    for _ in 0..4 {
+        b.receive(b.local(0, 64));
+        a.post(a.send(0, 8));
+    }
+    fabric.run_until_idle();
+    let block: CompressedCqe = b.read(b.memory + CQ_RING + Cqe64::BYTES as u64);
+    assert_eq!([0, 1, 2].map(|at| block.minis(at).stride_index()), [1, 2, 3]);
+
+    let unknown = cq(*a.cq().cq_context()).with_mini_cqe_res_format(u2::new(2));
+    let refusal = a.run(&a.cq().with_cq_context(unknown)).unwrap_err();
+    assert!(refusal.reason().contains("mini_cqe_res_format"), "{refusal}");
+}
