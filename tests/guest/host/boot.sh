@@ -8,7 +8,8 @@ boot() {
     local line="console=ttyS0 rdinit=/usr/bin/init panic=-1 quiet no_timer_check LINK=$2"
     # These only save time.
     line+=" mitigations=off nokaslr init_on_alloc=0 cryptomgr.notests"
-    local log=$3 devices=() socket slot=0 lib=$qemu/$libraries
+    local log=$3 devices=() socket slot=0 lib=$qemu/$libraries memory
+    memory=$(setting "$1" memory 1G)
     if [ "$(setting "$1" iommu no)" = yes ]; then
         devices+=(-device "intel-iommu,intremap=on,caching-mode=on")
         line+=" intel_iommu=on"
@@ -25,7 +26,7 @@ boot() {
     QEMU_MODULE_DIR=$lib/qemu timeout --foreground --kill-after 5 "${GUEST_TIMEOUT:-900}" \
         "$lib/ld-linux-x86-64.so.2" --library-path "$lib" "$qemu/usr/bin/qemu-system-x86_64" \
         -L "$qemu/usr/share/qemu" -L "$qemu/usr/share/seabios" \
-        -machine q35,memory-backend=ram -object memory-backend-memfd,id=ram,size=1G,share=on -m 1G \
+        -machine q35,memory-backend=ram -object "memory-backend-memfd,id=ram,size=$memory,share=on" -m "$memory" \
         -accel tcg -cpu max,la57=off -smp 2 -nodefaults -nic none -display none -no-reboot \
         -serial stdio -serial "file:$log/verdicts" -kernel "$kernel"/boot/vmlinuz-* \
         -initrd "$scratch/initramfs" -append "$line" "${devices[@]}" </dev/null 2>"$log/qemu"

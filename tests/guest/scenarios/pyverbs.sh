@@ -2,6 +2,8 @@
 # links: ib roce
 # packages: python3-pyverbs python3-scapy rdma-core
 # unload: yes
+# One test fills a CQ of 512 MiB.
+# memory: 2G
 
 check load load_drivers
 [ "$LINK" = roce ] || check ipoib load_ipoib
