@@ -73,6 +73,13 @@ fn stock_programs_meet_at_localhost_with_no_options() {
     );
 }
 
+/// It waits for a send's event and then for a receive's, on one channel, and checks neither's CQ.
+#[test]
+fn a_channel_gives_its_events_in_the_order_of_their_completions() {
+    let send = "ib_send_lat -F -n 300 -e -p 18604";
+    assert!(pair(&[], send, &format!("{send} 127.0.0.1")).contains(" 300 "));
+}
+
 #[test]
 fn rping_checks_its_data_on_a_hostile_network_with_a_qp_of_its_own() {
     let hostile =

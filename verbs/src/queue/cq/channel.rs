@@ -66,11 +66,12 @@ impl Channel {
         unacknowledged: Arc<Unacknowledged>,
     ) -> Result<Arc<Alarm>> {
         let (key, mut members) = (cq.expose_provenance(), lock(&self.members));
+        // By level, a CQ would keep its place among the ready ones, and its next event pass others'.
         epoll::add(
             &self.set,
             signal,
             epoll::EventData::new_u64(key as u64),
-            epoll::EventFlags::IN,
+            epoll::EventFlags::IN | epoll::EventFlags::ET,
         )?;
         let (signal, events, is_ours) = (signal.as_raw_fd(), 0.into(), false.into());
         let alarm = Arc::new(Alarm { signal, events, is_ours, unacknowledged });
