@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::ensure;
-use mlx5::{Device, GidType, LinkLayer, Port};
+use mlx5::{Device, GidType, LinkLayer, OpenOptions, Port};
 use serde_json::{Value, json};
 
 use super::folder::Entry;
@@ -11,6 +11,8 @@ use crate::device::is_model;
 
 /// The interface that stands for a device's own. Its address leads to a model of this machine.
 const INTERFACE: &str = "lo";
+/// As many as the library opens a device with.
+const GID_ENTRIES: u8 = 4;
 
 #[derive(Debug)]
 pub(super) struct Examined {
@@ -38,7 +40,7 @@ pub(super) fn examine(descriptions: &[String]) -> anyhow::Result<Vec<Examined>> 
             examined.iter().all(|it| it.name != description || !it.is_kernels()),
             "{description} is given twice"
         );
-        let device = Device::open(description)?;
+        let device = OpenOptions::new().gid_entries(GID_ENTRIES).open(description)?;
         let (name, node) = if kernels.iter().any(|name| name == description) {
             (description.into(), kernel_node(description)?)
         } else {

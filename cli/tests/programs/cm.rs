@@ -73,9 +73,9 @@ fn stock_programs_meet_at_localhost_with_no_options() {
     );
 }
 
-/// It waits for a send's event and then for a receive's, on one channel, and checks neither's CQ.
+/// It takes an event, arms, and then polls once, so an event too many or out of turn fails it.
 #[test]
-fn a_channel_gives_its_events_in_the_order_of_their_completions() {
+fn a_channel_gives_one_event_for_each_completion_and_in_their_order() {
     let send = "ib_send_lat -F -n 300 -e -p 18604";
     assert!(pair(&[], send, &format!("{send} 127.0.0.1")).contains(" 300 "));
 }

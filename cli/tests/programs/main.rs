@@ -54,6 +54,11 @@ fn a_program_that_loads_rdma_core_by_hand_gets_ours_and_other_libraries_as_befor
 }
 
 #[test]
+fn the_usual_gid_indices_all_work_and_name_an_interface() {
+    passes(&["--strict"], &[&TRAFFIC, "addresses"]);
+}
+
+#[test]
 fn every_export_of_the_installed_librdmacm_is_ours_too() {
     let exports = |library: &str| {
         let listed = Command::new("nm").args(["-D", "--defined-only", library]).output().unwrap();

@@ -1,5 +1,6 @@
 /* A QP that talks to itself, for the options that disturb it and the messages that explain it. */
 #include <infiniband/verbs.h>
+#include <net/if.h>
 #include <sys/wait.h>
 
 #include "check.h"
@@ -115,6 +116,20 @@ static void datagrams(void) {
     tear_down();
 }
 
+/* What the crates sideway and ibverbs take for granted. */
+static void addresses(void) {
+    for (itself.grh.sgid_index = 0; itself.grh.sgid_index < 4; itself.grh.sgid_index++) {
+        set_up(IBV_QPT_RC, 16);
+        struct ibv_gid_entry entry;
+        CHECK(!ibv_query_gid_ex(context, 1, itself.grh.sgid_index, &entry, 0));
+        CHECK(entry.gid_type == IBV_GID_TYPE_ROCE_V2 && entry.ndev_ifindex == if_nametoindex("lo"));
+        write_pieces(1, 8, mr->lkey);
+        CHECK(!completion().status);
+        tear_down();
+    }
+    CHECK(!strcmp(ibv_get_device_name(&(struct ibv_device){.name = "mock"}), "mock"));
+}
+
 static void bad_key(void) {
     set_up(IBV_QPT_RC, 16);
     write_pieces(3, 8, 0xbad00);
@@ -157,6 +172,7 @@ int main(int argc, char **argv) {
     CASE(copy)
     CASE(overlapping)
     CASE(datagrams)
+    CASE(addresses)
     CASE(bad_key)
     CASE(overrun)
     CASE(leak)

@@ -41,6 +41,7 @@ impl Default for OpenOptions {
             pci: Settings {
                 command_timeout: Duration::from_secs(60),
                 ip_address: None,
+                gid_entries: 1,
                 neighbours: Default::default(),
             },
         }
@@ -64,6 +65,13 @@ impl OpenOptions {
     /// that talks over UDP always has the address of its socket.
     pub fn ip_address(mut self, address: IpAddr) -> Self {
         self.pci.ip_address = Some(address);
+        self
+    }
+
+    /// How many entries of the GID table hold the port's address on RoCE, for programs that have an
+    /// index fixed. The default, and the least, is 1.
+    pub fn gid_entries(mut self, count: u8) -> Self {
+        self.pci.gid_entries = count.max(1);
         self
     }
 

@@ -117,7 +117,7 @@ fn port_of(
     Ok((context, port))
 }
 
-fn entry_of(entry: &GidEntry) -> ibv_gid_entry {
+fn entry_of(context: &Context, entry: &GidEntry) -> ibv_gid_entry {
     ibv_gid_entry {
         gid: ibv_gid { raw: entry.gid.0, ..Default::default() },
         gid_index: entry.index.into(),
@@ -127,7 +127,7 @@ fn entry_of(entry: &GidEntry) -> ibv_gid_entry {
             GidType::RoceV1 => IBV_GID_TYPE_ROCE_V1,
             _ => IBV_GID_TYPE_ROCE_V2,
         },
-        ndev_ifindex: 0,
+        ndev_ifindex: context.card.interface_index(entry),
     }
 }
 
@@ -140,7 +140,7 @@ fn gid_at(
     let (context, port) = port_of(context, port)?;
     let len = gid_table_len(context.device.caps(), &port);
     require(index < len, format_args!("the GID table has {len} entries"))?;
-    Ok(port.gids.iter().find(|entry| u32::from(entry.index) == index).map(entry_of))
+    Ok(port.gids.iter().find(|entry| u32::from(entry.index) == index).map(|entry| entry_of(&context, entry)))
 }
 
 #[unsafe(no_mangle)]
@@ -204,14 +204,14 @@ pub(crate) unsafe extern "C" fn _ibv_query_gid_table(
 ) -> isize {
     let count = guarded(|| {
         check_gid_query(flags, size)?;
-        let gids = port_of(context, PORT)?.1.gids;
+        let (context, Port { gids, .. }) = port_of(context, PORT)?;
         require(
             (1.max(gids.len())..).contains(&room),
             format_args!("the port has {} GIDs, and there is room for {room}", gids.len()),
         )?;
         for (at, entry) in gids.iter().enumerate() {
             // SAFETY: the program says how much room there is.
-            unsafe { fill(out.wrapping_byte_add(at * size), size, &entry_of(entry)) }?;
+            unsafe { fill(out.wrapping_byte_add(at * size), size, &entry_of(&context, entry)) }?;
         }
         Ok(gids.len() as isize)
     });

@@ -68,7 +68,7 @@ pub(crate) unsafe extern "C" fn ibv_free_device_list(list: *mut *mut ibv_device)
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn ibv_get_device_name(device: *mut ibv_device) -> *const c_char {
     let name = device.wrapping_byte_add(std::mem::offset_of!(ibv_device, name)).cast();
-    pointer(|| card_of(device).map(|_| name))
+    pointer(|| given((!device.is_null()).then_some(name)))
 }
 
 /// The kernel knows no such device, so nobody should ask it by netlink.

@@ -36,7 +36,9 @@ pub(crate) extern "C-unwind" fn ibv_get_cq_event(
 ) -> c_int {
     let take = || {
         let channel = find::<Channel>(channel)?;
-        Ok(channel.take()?.ok_or(channel.descriptor()))
+        // SAFETY: the CQ lives until the program has acknowledged this event.
+        let taken = channel.take()?.inspect(|&cq| unsafe { Cq::at(cq) }.heard());
+        Ok(taken.ok_or(channel.descriptor()))
     };
     let wait = || -> Result {
         let (cq, cq_context) = (given(cq)?, given(cq_context)?);

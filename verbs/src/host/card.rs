@@ -1,15 +1,20 @@
 //! The devices that `--device` named.
 
 use std::collections::BTreeMap;
+use std::ffi::CString;
+use std::fs;
 use std::sync::{LazyLock, Mutex};
 
-use mlx5::Device;
+use mlx5::{Device, GidEntry, GidType, OpenOptions};
 
 use super::process::{PerProcess, lock, without_signals};
 use super::{network, report, setting};
 
 /// What a program gets that loads the library without `mlx5 run`.
 const DEFAULT: &str = "mlx5_0 uverbs0 sim,udp";
+
+/// Programs often have a GID index fixed: 1 for Linux's software RoCE, or 3 for a ConnectX.
+const GID_ENTRIES: u8 = 4;
 
 /// A device, be it a card or a model.
 #[derive(Debug)]
@@ -59,6 +64,15 @@ impl Card {
         self.name == self.description
     }
 
+    /// The index of the network interface behind a GID, or 0 if there is none.
+    pub(crate) fn interface_index(&self, entry: &GidEntry) -> u32 {
+        let path = format!("{}/ports/1/gid_attrs/ndevs/{}", self.ibdev_path, entry.index);
+        let name = (entry.gid_type != GidType::InfiniBand).then(|| fs::read_to_string(path).ok());
+        let name = name.flatten().and_then(|name| CString::new(name.trim()).ok());
+        // SAFETY: the name is a C string.
+        name.map_or(0, |name| unsafe { libc::if_nametoindex(name.as_ptr()) })
+    }
+
     /// This process's one handle to it, which stays open. A failure is explained to the user.
     pub(crate) fn open(&self) -> mlx5::Result<Device> {
         static OPEN: PerProcess<Mutex<BTreeMap<String, Device>>> = PerProcess::new();
@@ -68,7 +82,7 @@ impl Card {
             return Ok(device.clone());
         }
         let Self { name, description, .. } = self;
-        let device = without_signals(|| Device::open(description)).inspect_err(|error| {
+        let device = without_signals(|| OpenOptions::new().gid_entries(GID_ENTRIES).open(description)).inspect_err(|error| {
             let advice = match self.has_address() {
                 true => ". Only one process can have an address; plain `udp` gives each its own",
                 false => "",

@@ -43,6 +43,7 @@ use crate::values::{Counters, Error, Gid, LocalAddress, Port, Result};
 pub(crate) struct Settings {
     pub(crate) command_timeout: std::time::Duration,
     pub(crate) ip_address: Option<std::net::IpAddr>,
+    pub(crate) gid_entries: u8,
     pub(crate) neighbours: HashMap<Gid, [u8; 6]>,
 }
 
@@ -79,7 +80,7 @@ impl Pci {
         if pci.firmware.caps.max_qp_cnt().value() > 0 {
             pci.counters = Some(PciObject::own(&pci.firmware, &AllocQCounterIn::new(), &[])?);
         }
-        pci.link = Link::open(&pci.firmware, options.ip_address)?;
+        pci.link = Link::open(&pci.firmware, options.ip_address, options.gid_entries)?;
         Ok(pci)
     }
 

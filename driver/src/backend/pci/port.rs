@@ -33,13 +33,13 @@ const ROCE_OVERHEAD: u16 = 22 + 96;
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Link {
     InfiniBand,
-    Roce { gid: Gid, has_l2_entry: bool },
+    Roce { gid: Gid, entries: u8, has_l2_entry: bool },
 }
 
 impl Link {
-    /// On Ethernet, turns RoCE on, makes `address`, or else the link-local one, GID 0, claims the
-    /// MAC and raises the port.
-    pub(super) fn open(firmware: &Firmware, address: Option<IpAddr>) -> Result<Self> {
+    /// On Ethernet, turns RoCE on, makes `address`, or else the link-local one, the first `entries`
+    /// GIDs, claims the MAC and raises the port.
+    pub(super) fn open(firmware: &Firmware, address: Option<IpAddr>, entries: u8) -> Result<Self> {
         let (queue, caps) = (&firmware.queue, &firmware.caps);
         if caps.port_type() != PortType::ETH {
             return Ok(Self::InfiniBand);
@@ -75,10 +75,12 @@ impl Link {
         entry.set_source_mac(mac);
         entry.set_roce_version(RoceVersion::V2);
         entry.set_roce_l3_type(if gid.is_ipv4() { RoceL3Type::IPV4 } else { RoceL3Type::IPV6 });
-        queue.run(&command)?;
+        for index in 0..entries {
+            queue.run(&command.with_roce_address_index(index.into()))?;
+        }
         let has_l2_entry = claim(firmware, mac)?;
         raise(firmware)?;
-        Ok(Self::Roce { gid, has_l2_entry })
+        Ok(Self::Roce { gid, entries, has_l2_entry })
     }
 
     /// Gives the MAC up. If firmware refuses, the next opening resets the function.
@@ -100,7 +102,7 @@ impl Link {
     pub(super) fn query(self, queue: &CommandQueue) -> Result<Port> {
         match self {
             Self::InfiniBand => infiniband(queue),
-            Self::Roce { gid, .. } => ethernet(queue, gid),
+            Self::Roce { gid, entries, .. } => ethernet(queue, gid, entries),
         }
     }
 }
@@ -174,7 +176,7 @@ fn infiniband(queue: &CommandQueue) -> Result<Port> {
     })
 }
 
-fn ethernet(queue: &CommandQueue, gid: Gid) -> Result<Port> {
+fn ethernet(queue: &CommandQueue, gid: Gid, entries: u8) -> Result<Port> {
     let vport = *queue.run(&QueryNicVportContextIn::new())?.nic_vport_context();
     let up = queue.run(&QueryVportStateIn::new())?.state().value() != 0;
     // As in Linux's `mlx5e_query_mtu`, the port's MTU stands in for a vport that has none.
@@ -183,7 +185,7 @@ fn ethernet(queue: &CommandQueue, gid: Gid) -> Result<Port> {
         state: if up { PortState::Active } else { PortState::Down },
         active_mtu: at_most(frame.saturating_sub(ROCE_OVERHEAD)),
         mac: vport.permanent_address().mac_addr(),
-        gids: vec![GidEntry { index: 0, gid, gid_type: GidType::RoceV2 }],
+        gids: (0..entries).map(|index| GidEntry { index, gid, gid_type: GidType::RoceV2 }).collect(),
         ..Port::new(PORT, LinkLayer::Ethernet)
     })
 }

@@ -195,6 +195,11 @@ impl CqRing {
         self.publish_at(self.cursor());
     }
 
+    /// How many entries have been polled.
+    pub fn polled(&self) -> u64 {
+        self.index(self.cursor())
+    }
+
     /// Whether there is something to poll.
     pub fn has_entry(&self) -> bool {
         // SAFETY: the ring is mapped while `self` is used.

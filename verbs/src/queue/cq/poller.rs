@@ -20,6 +20,8 @@ pub(crate) struct Poller {
     held: Box<Cqe64>,
     /// How many more empty polls there are before the thread yields; 0 is never.
     patience: u8,
+    /// The [position](Poller::position) at the last event, until the CQ is armed again.
+    pub(super) at_event: Option<u64>,
 }
 
 // SAFETY: the pointer is into memory that the poller owns.
@@ -39,6 +41,7 @@ impl Poller {
             cqe: &*held,
             held,
             patience,
+            at_event: None,
         }
     }
 
@@ -139,6 +142,11 @@ impl Poller {
     pub(super) fn drain_all(&mut self) -> usize {
         self.drain(self.backlog.len() + self.queue.memory().entries as usize);
         self.backlog.len()
+    }
+
+    /// A number that changes whenever the program takes a completion.
+    pub(super) fn position(&mut self) -> u64 {
+        self.ring().polled().wrapping_sub(self.backlog.len() as u64)
     }
 
     pub(super) fn has_backlog(&self) -> bool {
