@@ -43,6 +43,11 @@ pub(crate) trait Object: Any + Send + Sync {
 
     fn public(&self) -> *mut Self::C;
 
+    /// What stands for it in a child of `fork`.
+    fn heir(&self) -> Result<Arc<Self>> {
+        Err(mlx5::Error::Forked.into())
+    }
+
     /// Refuses to be destroyed, for another reason than that an object uses it.
     fn check_idle(&self) -> Result {
         Ok(())
@@ -63,6 +68,14 @@ struct Entry {
     serial: u32,
 }
 
+impl Entry {
+    fn new<T: Object>(context: usize, object: Arc<T>) -> Self {
+        let retire =
+            |object: &Erased| _ = object.downcast_ref().inspect(|it: &&T| it.retire(false));
+        Self { object, retire, context, process: process::id(), serial: next_handle() }
+    }
+}
+
 static OBJECTS: Mutex<BTreeMap<usize, Entry>> = Mutex::new(BTreeMap::new());
 
 /// A number for an object's `handle`.
@@ -78,9 +91,7 @@ pub(crate) fn enter<T: Object>(context: *mut ibv_context, object: impl Into<Arc<
     if public.addr() != context.addr() {
         host::made(T::KIND);
     }
-    let retire = |object: &Erased| _ = object.downcast_ref().inspect(|it: &&T| it.retire(false));
-    let (context, process, serial) = (context.addr(), process::id(), next_handle());
-    lock(&OBJECTS).insert(public.addr(), Entry { object, retire, context, process, serial });
+    lock(&OBJECTS).insert(public.addr(), Entry::new(context.addr(), object));
     public
 }
 
@@ -91,9 +102,15 @@ fn unknown<T: Object>(public: *mut T::C) -> impl fmt::Display {
 /// The object that the program means.
 pub(crate) fn find<T: Object>(public: *mut T::C) -> Result<Arc<T>> {
     let found = lock(&OBJECTS).get(&public.addr()).map(|it| (it.object.clone(), it.process));
-    match found.and_then(|(object, process)| Some((object.downcast().ok()?, process))) {
+    match found.and_then(|(object, process)| Some((object.downcast::<T>().ok()?, process))) {
         Some((object, maker)) if maker == process::id() => Ok(object),
-        Some(_) => Err(mlx5::Error::Forked.into()),
+        Some((inherited, _)) => inherited.heir().inspect(|heir| {
+            // The program may know the heir by either address.
+            let entry = || Entry::new(heir.public().addr(), heir.clone());
+            let mut objects = lock(&OBJECTS);
+            mem::forget(objects.insert(public.addr(), entry()));
+            objects.insert(heir.public().addr(), entry());
+        }),
         None if public.is_null() => Err(Errno::INVAL.into()),
         None => Err(refuse(Errno::INVAL, unknown::<T>(public))),
     }
@@ -149,8 +166,10 @@ pub(crate) fn destroy<T: Object>(public: *mut T::C) -> Result {
 /// Destroys a context and, as the kernel would, all that is left in it.
 pub(crate) fn close<T: Object<C = ibv_context>>(context: *mut ibv_context) -> Result {
     let Some(closing) = take::<T>(context, |_, _| Ok(()))? else { return Ok(()) };
-    let mut left =
-        Vec::from_iter(lock(&OBJECTS).extract_if(.., |_, entry| entry.context == context.addr()));
+    let addresses = [context.addr(), closing.public().addr()];
+    let mut left = Vec::from_iter(
+        lock(&OBJECTS).extract_if(.., |_, entry| addresses.contains(&entry.context)),
+    );
     left.sort_by_key(|(_, entry)| entry.serial);
     for (_, entry) in left.into_iter().rev() {
         (entry.retire)(&*entry.object);

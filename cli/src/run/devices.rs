@@ -143,6 +143,9 @@ impl Examined {
             files.push((format!("{at}/gid_attrs/types/{}", entry.index), kind.into()));
             files.push((format!("{at}/gid_attrs/ndevs/{}", entry.index), INTERFACE.into()));
         }
+        for (index, pkey) in port.pkeys.iter().enumerate() {
+            files.push((format!("{at}/pkeys/{index}"), format!("{pkey:#06x}")));
+        }
         let in_class =
             |(file, text)| (format!("sys/class/infiniband/{name}/{file}"), Entry::Text(text));
         let elsewhere = [

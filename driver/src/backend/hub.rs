@@ -50,6 +50,7 @@ struct Holder {
     context: u64,
     unread: u32,
     took_last_receive: bool,
+    reports_establishment: bool,
     /// The event with which a CQ stopped.
     stop: Option<Event>,
 }
@@ -86,6 +87,7 @@ impl EventHub {
             context: 0,
             unread,
             took_last_receive: false,
+            reports_establishment: false,
             stop: None,
         };
         state.holders.insert(subject, holder);
@@ -106,6 +108,11 @@ impl EventHub {
         lock(&self.state).holders.entry(subject).and_modify(|holder| holder.context = context);
     }
 
+    pub(crate) fn report_establishment(&self, qpn: u32) {
+        let mut state = lock(&self.state);
+        state.holders.entry(Subject::Qp(qpn)).and_modify(|it| it.reports_establishment = true);
+    }
+
     /// The queue has been reset, so the events that have come are of its earlier life.
     pub(crate) fn renew(&self, subject: Subject) {
         let mut state = lock(&self.state);
@@ -120,6 +127,11 @@ impl EventHub {
         let state = &mut *lock(&self.state);
         let mut holder = event.subject().and_then(|subject| state.holders.get_mut(&subject));
         match event {
+            Event::QpEstablished(_)
+                if !holder.as_ref().is_some_and(|it| it.reports_establishment) =>
+            {
+                return;
+            }
             Event::QpLastReceive(_) => {
                 holder.iter_mut().for_each(|holder| holder.took_last_receive = true);
                 state.withholds_last_receives = false;

@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 use std::ptr::NonNull;
 
-use mlx5_prm::Mkc;
+use mlx5_prm::{Mkc, Mkey};
 
 use super::Object;
 use crate::backend::{Memory, Span, check_len};
@@ -29,6 +29,8 @@ use crate::values::{Access, Result};
 #[derive(Debug)]
 pub struct Key {
     value: u32,
+    /// What it was made from, unless that is a dma-buf.
+    origin: Option<(Pd, Span, Mkc)>,
     _keys: RegionKeys,
 }
 
@@ -88,8 +90,31 @@ impl Key {
         let context = (context.with_relaxed_ordering_write(relaxed))
             .with_start_addr(address)
             .with_len(memory.len() as u64);
+        Self::create(pd, memory, context)
+    }
+
+    fn create(pd: &Pd, memory: Memory<'_>, context: Mkc) -> Result<Self> {
         let (values, keys) = pd.register(memory, &[context])?;
-        Ok(Self { value: values[0], _keys: keys })
+        let origin = match memory {
+            Memory::Host(span) => Some((pd.clone(), span.clone(), context)),
+            Memory::DmaBuf { .. } => None,
+        };
+        Ok(Self { value: values[0], origin, _keys: keys })
+    }
+
+    /// Ends `old`, and takes its value if it can, so that peers need not learn a new one. It can if
+    /// firmware gives out next the number that it got back last, as the model does, and no kernel
+    /// chooses the tag. Otherwise this keeps its own value.
+    pub fn succeed(&mut self, old: Self) {
+        let wanted = Mkey::new().with_key(old.value);
+        drop(old);
+        if let Some((pd, span, context)) = &self.origin
+            && let Ok(heir) =
+                Self::create(pd, Memory::Host(span), context.with_mkey_7_0(wanted.tag()))
+            && heir.value == wanted.key()
+        {
+            *self = heir;
+        }
     }
 
     /// What requests name it by.

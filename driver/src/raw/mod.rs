@@ -35,7 +35,7 @@ pub use command::{
     AsObject, Object, Uar, Umem, completion_eqn, execute, execute_bytes, modify, query,
 };
 pub use key::{Key, window};
-pub use queue::{Doorbell, cq_ring, node_guid, path_to, qp_context};
+pub use queue::{Doorbell, cq_ring, node_guid, path_to, qp_context, report_establishment};
 pub use routed::{on_stream, to_xrc_srq};
 
 use crate::ring::Grant;

@@ -67,6 +67,15 @@ pub fn qp_context(device: &Device) -> Result<Qpc> {
         .with_lag_tx_port_affinity(device.next_port(site.affinity_ports).unwrap_or_default()))
 }
 
+/// Has the QP of this number give [`Event::QpEstablished`](crate::Event::QpEstablished).
+///
+/// # Errors
+///
+/// [`Error::Forked`](crate::Error::Forked) in a child of the process that opened the device.
+pub fn report_establishment(device: &Device, qpn: u32) -> Result<()> {
+    device.backend().map(|backend| backend.hub().report_establishment(qpn))
+}
+
 /// The path from the port's GID at `gid_index` to `gid`. On RoCE it has the MAC of the next hop, or
 /// of the multicast group.
 ///

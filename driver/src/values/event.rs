@@ -25,6 +25,9 @@ pub enum Event {
     QpAccessViolation(u32),
     /// The QP of this number, in the error state, will take nothing more from its SRQ.
     QpLastReceive(u32),
+    /// The QP of this number has had its first packet before it was ready to send. Only a QP that
+    /// [asks for it](crate::raw::report_establishment) gives this.
+    QpEstablished(u32),
     /// The SRQ of this number has fallen below the low-water mark it was armed with.
     SrqLowWater(u32),
     /// The SRQ of this number has failed.
@@ -87,6 +90,7 @@ impl Event {
             Self::QpFatal(number)
             | Self::QpInvalidRequest(number)
             | Self::QpAccessViolation(number)
+            | Self::QpEstablished(number)
             | Self::QpLastReceive(number) => Some(Subject::Qp(number)),
             Self::SrqLowWater(number) | Self::SrqFatal(number) => Some(Subject::Srq(number)),
             Self::CqOverrun(number) | Self::CqFatal(number) => Some(Subject::Cq(number)),
@@ -102,6 +106,7 @@ impl Event {
         EventType::WQ_INVAL_REQ_ERROR,
         EventType::WQ_ACCESS_ERROR,
         EventType::SRQ_LAST_WQE,
+        EventType::COMM_EST,
     ];
     pub(crate) const OF_SRQ: &[EventType] = &[EventType::SRQ_RQ_LIMIT, EventType::SRQ_CATAS_ERROR];
     pub(crate) const OF_CQ: &[EventType] = &[EventType::CQ_ERROR];
@@ -120,6 +125,7 @@ impl Event {
             EventType::WQ_CATAS_ERROR if of_qp => Self::QpFatal(number),
             EventType::WQ_INVAL_REQ_ERROR if of_qp => Self::QpInvalidRequest(number),
             EventType::WQ_ACCESS_ERROR if of_qp => Self::QpAccessViolation(number),
+            EventType::COMM_EST if of_qp => Self::QpEstablished(number),
             EventType::SRQ_LAST_WQE => Self::QpLastReceive(number),
             EventType::SRQ_RQ_LIMIT => Self::SrqLowWater(number),
             EventType::SRQ_CATAS_ERROR => Self::SrqFatal(number),

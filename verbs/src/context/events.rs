@@ -103,6 +103,7 @@ impl State {
             Event::QpFatal(qp) => (Subject::Qp(qp), IBV_EVENT_QP_FATAL),
             Event::QpInvalidRequest(qp) => (Subject::Qp(qp), IBV_EVENT_QP_REQ_ERR),
             Event::QpAccessViolation(qp) => (Subject::Qp(qp), IBV_EVENT_QP_ACCESS_ERR),
+            Event::QpEstablished(qp) => (Subject::Qp(qp), IBV_EVENT_COMM_EST),
             Event::QpLastReceive(qp) => (Subject::Qp(qp), IBV_EVENT_QP_LAST_WQE_REACHED),
             Event::SrqLowWater(srq) => (Subject::Srq(srq), IBV_EVENT_SRQ_LIMIT_REACHED),
             Event::SrqFatal(srq) => (Subject::Srq(srq), IBV_EVENT_SRQ_ERR),

@@ -98,6 +98,13 @@ impl Object for Context {
         self.public.get().wrapping_byte_add(std::mem::offset_of!(verbs_context, context)).cast()
     }
 
+    /// The device is the parent's, so the child opens it for itself.
+    fn heir(&self) -> Result<Arc<Self>> {
+        // SAFETY: nothing writes the table once the context is open.
+        let table = unsafe { *self.public.get() };
+        Self::new((table.context.device, self.card), command_file()?, table).map(Arc::new)
+    }
+
     fn retire(&self, _: bool) {
         self.router.leave(&self.events);
     }
@@ -108,6 +115,11 @@ pub(crate) fn c_text<const N: usize>(text: &str) -> [c_char; N] {
     let mut out = [0; N];
     out[..N - 1].iter_mut().zip(text.bytes()).for_each(|(to, byte)| *to = byte as c_char);
     out
+}
+
+/// A file for a new context's `cmd_fd`. It takes no commands.
+pub(crate) fn command_file() -> Result<OwnedFd> {
+    Ok(rustix::fs::memfd_create("mlx5-verbs", rustix::fs::MemfdFlags::CLOEXEC)?)
 }
 
 /// A file's device and inode.

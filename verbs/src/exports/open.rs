@@ -5,12 +5,10 @@ use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr;
 use std::sync::LazyLock;
 
-use rustix::fs::{MemfdFlags, memfd_create};
-
 use super::{card_memory, device, memory, poll, post, queues};
 use crate::abi::*;
 use crate::boundary::{Errno, Result, given, guarded, lacks, negative, pointer};
-use crate::context::{Context, c_text, identity_of};
+use crate::context::{Context, c_text, command_file, identity_of};
 use crate::host::{self, Card};
 use crate::registry::{self, Object, Public};
 
@@ -123,7 +121,7 @@ fn open(device: *mut ibv_device, identity: OwnedFd) -> Result<*mut ibv_context> 
 
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
-    pointer(|| open(device, memfd_create("mlx5-verbs", MemfdFlags::CLOEXEC)?))
+    pointer(|| open(device, command_file()?))
 }
 
 /// The new context owns `cmd_fd`, which must be a duplicate of another's in this process.

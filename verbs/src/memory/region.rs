@@ -6,7 +6,7 @@ use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
 use std::sync::{Arc, Mutex};
 
-use mlx5::raw::Key;
+use mlx5::raw::{self, Key};
 use mlx5::{Access, Feature};
 
 use super::{Dm, Pd};
@@ -99,8 +99,8 @@ pub(crate) struct Mr {
 }
 
 struct State {
-    /// What destroys the key. The imports of a region have none.
-    _key: Option<Box<dyn Any + Send + Sync>>,
+    /// What destroys the key: a [`Key`], unless it is device memory. An import has nothing.
+    key: Box<dyn Any + Send + Sync>,
     value: u32,
     len: usize,
     /// What it can be registered again from: host memory and its access flags.
@@ -115,7 +115,7 @@ impl State {
             Backing::Host { len, .. } => (len, Some((backing, flags))),
             Backing::DmaBuf { len, .. } => (len, None),
         };
-        Ok(Self { value: key.value(), _key: Some(Box::new(key)), len, origin, pd })
+        Ok(Self { value: key.value(), key: Box::new(key), len, origin, pd })
     }
 
     fn public(&self, handle: u32) -> ibv_mr {
@@ -153,9 +153,15 @@ impl Mr {
         pd.context.check_owns(&dm.context, Dm::KIND)?;
         dm.check_range(offset, len, Errno::INVAL)?;
         let access = region_rights(&pd, flags)? - Access::RELAXED_ORDERING;
-        let region = dm.memory.register(&pd.domain, offset, len as u64, access)?;
-        let (value, handle) = (region.remote().key(), registry::next_handle());
-        let state = State { _key: Some(Box::new((region, dm))), value, len, origin: None, pd };
+        let (value, key): (_, Box<dyn Any + Send + Sync>) = if len == 0 {
+            // Linux allows it. A closed window is a key that reaches nothing.
+            raw::window(&pd.domain, false).map(|(key, value)| (value, Box::new((key, dm)) as _))?
+        } else {
+            let region = dm.memory.register(&pd.domain, offset, len as u64, access)?;
+            (region.remote().key(), Box::new((region, dm)))
+        };
+        let (state, handle) =
+            (State { key, value, len, origin: None, pd }, registry::next_handle());
         Ok(Self { public: Public::new(state.public(handle)), handle, state: state.into() })
     }
 
@@ -163,7 +169,7 @@ impl Mr {
     pub(crate) fn import(&self, pd: Arc<Pd>) -> Result<Self> {
         let State { value, len, pd: ref own, .. } = *lock(&self.state);
         require(own.handle == pd.handle, "the region belongs to another PD")?;
-        let state = State { _key: None, value, len, origin: None, pd };
+        let state = State { key: Box::new(()), value, len, origin: None, pd };
         Ok(Self {
             public: Public::new(state.public(self.handle)),
             handle: self.handle,
@@ -171,7 +177,7 @@ impl Mr {
         })
     }
 
-    /// Gives it a new key, with whichever of these are given. If that fails, it is as it was.
+    /// Registers it again, with whichever of these are given. If that fails, it is as it was.
     pub(crate) fn change(
         &self,
         pd: Option<Arc<Pd>>,
@@ -183,7 +189,12 @@ impl Mr {
             state.origin.ok_or_else(|| lacks("registering anything but host memory again"))?;
         let pd = pd.unwrap_or_else(|| state.pd.clone());
         state.pd.context.check_owns(&pd.context, Pd::KIND)?;
-        *state = State::new(pd, backing.unwrap_or(old_backing), flags.unwrap_or(old_flags))?;
+        let new = State::new(pd, backing.unwrap_or(old_backing), flags.unwrap_or(old_flags))?;
+        let State { key: old, .. } = std::mem::replace(&mut *state, new);
+        if let (Some(key), Ok(old)) = (state.key.downcast_mut::<Key>(), old.downcast()) {
+            key.succeed(*old);
+            state.value = key.value();
+        }
         // SAFETY: the program does not use a region while it registers it again.
         unsafe { self.public().write(state.public(self.handle)) };
         Ok(())

@@ -70,3 +70,17 @@ fn the_unread_events_of_a_queue_go_with_it() {
         (-1, Errno::AGAIN)
     );
 }
+
+#[test]
+fn a_qp_that_is_only_ready_to_receive_reports_its_first_packet() {
+    let rig = Rig::new();
+    let [active, passive] =
+        [(); 2].map(|()| made(create_qp_ex(rig.context, Some(&mut rig.attributes(IBV_QPT_RC)))));
+    rig.connect(passive, active, IBV_QPS_RTR);
+    rig.connect(active, passive, IBV_QPS_RTS);
+    rig.post(active, &mut [request(1, IBV_WR_RDMA_WRITE, &[], rig.remote(0))]).unwrap();
+    eventually(|| is_readable(unsafe { (*rig.context).async_fd }).then_some(()));
+    let mut event = ibv_async_event::default();
+    assert_eq!(ibv_get_async_event(rig.context, Some(&mut event)), 0);
+    assert_eq!((event.element, event.event_type), (passive.addr(), IBV_EVENT_COMM_EST));
+}

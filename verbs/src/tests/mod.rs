@@ -126,12 +126,16 @@ impl Rig {
 
     /// Takes a QP from RESET to RTS, with itself as its peer.
     fn start(&self, qp: *mut ibv_qp) {
+        self.connect(qp, qp, IBV_QPS_RTS);
+    }
+
+    fn connect(&self, qp: *mut ibv_qp, peer: *mut ibv_qp, last_state: u32) {
         let mut attr = ibv_qp_attr {
             port_num: 1,
             qkey: QKEY,
             qp_access_flags: ALL_RIGHTS,
             path_mtu: IBV_MTU_4096,
-            dest_qp_num: unsafe { (*qp).qp_num },
+            dest_qp_num: unsafe { (*peer).qp_num },
             ah_attr: self.address(),
             max_rd_atomic: 1,
             max_dest_rd_atomic: 1,
@@ -156,7 +160,7 @@ impl Rig {
                     | IBV_QP_MAX_QP_RD_ATOMIC,
             ],
         };
-        for (state, mask) in (IBV_QPS_INIT..).zip(masks) {
+        for (state, mask) in (IBV_QPS_INIT..=last_state).zip(masks) {
             attr.qp_state = state;
             assert_eq!(ibv_modify_qp(qp, Some(&mut attr), (IBV_QP_STATE | mask) as c_int), 0);
         }

@@ -208,6 +208,6 @@ impl Qp {
             _pd: Some(pd),
             ..bare
         };
-        Ok(qp.listening())
+        qp.listening()
     }
 }

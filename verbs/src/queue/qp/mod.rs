@@ -83,10 +83,11 @@ impl Qp {
     }
 
     /// Gives it its address, and has its events delivered.
-    fn listening(self) -> Arc<Self> {
+    fn listening(self) -> Result<Arc<Self>> {
+        raw::report_establishment(&self.context.device, self.core.number.value())?;
         let qp = Arc::new(Self { listens: true, ..self });
         qp.context.listen(qp.subject(), qp.public(), &qp.unacknowledged);
-        qp
+        Ok(qp)
     }
 
     /// # Safety

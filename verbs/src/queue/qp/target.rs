@@ -51,7 +51,7 @@ impl Qp {
         attr.cap = ibv_qp_cap::default();
         let core = Core::new(object, made.qpn(), IBV_QPT_XRC_RECV, &site, &qpc);
         let qp = Self { xrcd: Some(xrcd), ..Self::bare(context, core.into(), attr.qp_context) };
-        Ok(qp.listening())
+        qp.listening()
     }
 
     /// Another handle to a receiving QP of this process. Its events go to the one that created it.
