@@ -20,6 +20,8 @@ fn a_check_that_moves_data_fails_when_the_link_corrupts_one_byte() {
             "ordering_fence" => LinkFault::corrupt().after(5),
             // A management datagram has bytes that nobody reads, and is sent again if it is lost.
             "cm_connect" => LinkFault::corrupt().after(5).repeated(),
+            // Its first write is meant to be refused.
+            "dc_streams" => LinkFault::corrupt().repeated(),
             _ => LinkFault::corrupt(),
         };
         functions[0].add_link_fault(fault);

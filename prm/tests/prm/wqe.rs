@@ -187,6 +187,35 @@ fn a_receive_ends_at_its_terminator() {
     );
 }
 
+#[test]
+fn a_copy_has_no_address_on_any_transport_and_only_one_engine_is_known() {
+    let segments =
+        ["00000000 00000011 00000000 00000040", POINTER, "00000008 00000066 00000000 00003000"];
+    for transport in [Transport::Rc, Transport::Dc] {
+        assert_eq!(
+            read(&wqe([1, 0x2f], &segments), transport),
+            "copy 8 bytes at 0x2000 lkey 0x55 to 8 bytes at 0x3000 lkey 0x66"
+        );
+    }
+    let parsed = |bytes: Vec<u8>| SendWqe::parse(&bytes, Transport::Rc).map(drop);
+    assert_eq!(parsed(wqe([2, 0x2f], &segments)), Err(Error::UnsupportedOpcode(WqeOpcode::MMO)));
+    assert_eq!(parsed(wqe([1, 0x2f], &segments[..2])), Err(Error::MissingSegment("wqe_data_seg")));
+}
+
+#[test]
+fn the_rows_of_a_strided_key_are_spelt_out() {
+    const ZEROS: &str = "00000000 00000000 00000000 00000000";
+    let start = [&["80000000 00040000 00000000 00000000"][..], &[ZEROS; 6]].concat();
+    let rows = [
+        "00000008 00000400 00000003 00000001",
+        "000a0008 00000055 00000000 00002000",
+        ZEROS,
+        ZEROS,
+    ];
+    let text = read(&wqe([0, 0x25], &[&start[..], &rows].concat()), Transport::Rc);
+    assert!(text.ends_with(", 3 rounds, 8 bytes of every 10 from 0x2000 lkey 0x55"), "{text}");
+}
+
 proptest! {
     #![proptest_config(proptest::test_runner::Config { cases: 2000, ..seeded() })]
 

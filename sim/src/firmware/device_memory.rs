@@ -141,6 +141,9 @@ impl Firmware {
         offset: u64,
         len: usize,
     ) -> Option<(&'a mut [u8], Option<MemicOperation>)> {
+        if self.allocations.0.is_empty() {
+            return None;
+        }
         let mut ways = std::iter::once(None).chain(OPERATIONS.map(Some));
         let (address, operation) = ways.find_map(|way| {
             let address = offset.checked_sub(way.map_or(0, |way| self.distance(way)))?;

@@ -94,6 +94,14 @@ fn wqes_follow_one_another_as_in_a_ring() {
 }
 
 #[test]
+fn a_copy_shows_both_of_its_buffers() {
+    let wqe = "0100012f 0004d204 00000008 00000000 00000000 00000011 00000000 00000040
+               00000100 00000055 00000000 00002000 00000100 00000066 00000000 00003000";
+    let found = records_with(&["--as", "wqe"], wqe);
+    check(&found, &["wqe opcode=2f byte_count=100 lkey=55 addr=2000 dest_lkey=66 dest_addr=3000"]);
+}
+
+#[test]
 fn input_past_the_limit_is_refused() {
     let path = file("decode_large.bin", vec![0; (16 << 20) + 1]);
     let run = mlx5(&["decode", "--as", REMOTE, &path]);

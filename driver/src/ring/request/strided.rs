@@ -95,7 +95,7 @@ impl Encode for MapRows<'_> {
         let changes = (WqeUmrCtrlSeg::new().with_inline(true))
             .with_mkey_mask(mask.with_start_addr(address != 0))
             .with_klm_octowords(translation_slots(1 + self.parts.len()) as u16);
-        let context = (access.grant(Mkc::new()).with_lr(true).with_qpn(ANY_QP))
+        let context = (access.grant(Mkc::new()).with_qpn(ANY_QP))
             .with_mkey_7_0(Mkey::new().with_key(key).tag())
             .with_start_addr(address)
             .with_len(len);
