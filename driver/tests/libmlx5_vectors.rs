@@ -8,9 +8,9 @@ use std::ptr::NonNull;
 
 use mlx5::op::Operation;
 use mlx5::prm::wqe::{self, Address, Data, ReceiveQueue, ReceiveWqe, SendWqe, Transport};
-use mlx5::prm::{FenceMode, WqeAv, WqeSrqNextSeg, WqeXrcSeg, u4, u7, u20, u24};
+use mlx5::prm::{FenceMode, MmoOpaque, WqeAv, WqeSrqNextSeg, WqeXrcSeg, u4, u7, u20, u24};
 use mlx5::raw::{self, Path, RecvMemory, RecvRing, SendMemory, SendRing};
-use mlx5::{Access, Gid, GidType, InlineList, LocalSlice, Payload, RemoteSlice, Request};
+use mlx5::{Access, Gid, GidType, InlineList, LocalSlice, Payload, RemoteSlice, Request, Rows};
 use serde_json::Value;
 
 const BLUEFLAME_BYTES: usize = 256;
@@ -132,6 +132,25 @@ fn post<O: Operation, P: Payload>(ring: &mut SendRing, vector: &Value, request: 
     }
 }
 
+fn access(rights: &Value) -> Access {
+    let mut access = Access::empty();
+    access.set(Access::LOCAL_WRITE, rights["local_write"] == true);
+    access.set(Access::REMOTE_READ, rights["remote_read"] == true);
+    access.set(Access::REMOTE_WRITE, rights["remote_write"] == true);
+    access.set(Access::REMOTE_ATOMIC, rights["remote_atomic"] == true);
+    access
+}
+
+/// The address, key, length and pitch of each part of a strided key.
+fn rows(map: &Value) -> Vec<[u64; 4]> {
+    let part = |part: &Value| {
+        let [address, key, len, skip] =
+            ["addr", "lkey", "length", "skip"].map(|name| number(&part[name]));
+        [address, key, len, len + skip]
+    };
+    list(&map["rows"]).iter().map(part).collect()
+}
+
 fn post_operation(ring: &mut SendRing, vector: &Value, payload: impl Payload) {
     let field = |name: &str| number(&vector[name]);
     let remote = || RemoteSlice::new(field("remote_addr"), u64::MAX, field("rkey") as u32);
@@ -163,15 +182,23 @@ fn post_operation(ring: &mut SendRing, vector: &Value, payload: impl Payload) {
             let memory = local(&bind["addr"], &bind["length"], &bind["mr_lkey"]);
             let start = if bind["zero_based"] == true { 0 } else { memory.address() };
             let window = RemoteSlice::new(start, memory.len(), number(&bind["new_rkey"]) as u32);
-            let mut access = Access::empty();
-            access.set(Access::REMOTE_READ, bind["remote_read"] == true);
-            access.set(Access::REMOTE_WRITE, bind["remote_write"] == true);
-            access.set(Access::REMOTE_ATOMIC, bind["remote_atomic"] == true);
             // SAFETY: no device has the key.
             post(ring, vector, unsafe {
-                raw::bind(number(&bind["mw_rkey"]) as u32, window, memory, access)
+                raw::bind(number(&bind["mw_rkey"]) as u32, window, memory, access(bind))
             });
         }
+        "map_rows" => {
+            let map = &vector["map"];
+            let parts = Vec::from_iter(rows(map).into_iter().map(|[address, key, len, pitch]| {
+                Rows::new(local(&address.into(), &u64::MAX.into(), &key.into()), len, pitch)
+                    .unwrap()
+            }));
+            let [key, count] = ["key", "count"].map(|name| number(&map[name]) as u32);
+            // SAFETY: no device has the key.
+            post(ring, vector, unsafe { raw::map_rows(key, &parts, count, access(map)) });
+        }
+        // SAFETY: no device reads the ring.
+        "copy" => post(ring, vector, unsafe { raw::copy(slices[0], slices[1], slices[2]) }),
         other => panic!("unknown operation {other}"),
     }
 }
@@ -227,6 +254,7 @@ fn transport(vector: &Value) -> Transport {
 fn parse_send(vector: &Value, wqe: &SendWqe<'_>) {
     let control = wqe.control();
     let mut found = vec![("qpn", control.qpn().value().into()), ("pi", control.wqe_index().into())];
+    let mut buffers = Vec::new();
     let (op, remote, immediate) = match wqe.operation() {
         wqe::Operation::Send { immediate } => ("send", None, immediate),
         wqe::Operation::Write { remote, immediate } => ("write", Some(remote), immediate),
@@ -246,6 +274,24 @@ fn parse_send(vector: &Value, wqe: &SendWqe<'_>) {
         wqe::Operation::Umr { mkey, context, .. } if context.free() => {
             found.push(("invalidate_rkey", mkey.into()));
             ("local_inv", None, None)
+        }
+        wqe::Operation::Umr { mkey, translations, .. } if vector["op"] == "map_rows" => {
+            let (map, (header, entries)) = (&vector["map"], translations.strided().unwrap());
+            let want = ["key", "count"].map(|name| number(&map[name]) as u32);
+            assert_eq!([mkey, header.repeat_count()], want, "{vector}");
+            let parts = entries.map(|entry| {
+                let [len, pitch] =
+                    [entry.byte_count(), entry.stride()].map(|bytes| bytes.get().into());
+                [entry.va(), entry.memkey().into(), len, pitch]
+            });
+            assert_eq!(Vec::from_iter(parts), rows(map), "{vector}");
+            ("map_rows", None, None)
+        }
+        wqe::Operation::Copy { metadata, source, destination } => {
+            buffers
+                .extend([source, destination].map(|at| (at.addr(), at.length().into(), at.lkey())));
+            buffers.push((metadata.local_address(), MmoOpaque::BYTES as u64, metadata.local_key()));
+            ("copy", None, None)
         }
         wqe::Operation::Umr { mkey, context, .. } => {
             let want = ["mw_rkey", "length"].map(|name| number(&vector["bind"][name]));
@@ -269,11 +315,11 @@ fn parse_send(vector: &Value, wqe: &SendWqe<'_>) {
     let stream = u64::from(control.dci_stream_channel_id());
     assert_eq!(stream, vector.get("stream").map_or(0, number), "{vector}");
 
-    let (mut inline, mut slices) = (Vec::new(), Vec::new());
+    let mut inline = Vec::new();
     for data in wqe.data() {
         match data {
             Data::Inline(bytes) => inline.extend(bytes.bytes()),
-            Data::Pointer(at) => slices.push((at.addr(), at.length().into(), at.lkey())),
+            Data::Pointer(at) => buffers.push((at.addr(), at.length().into(), at.lkey())),
         }
     }
     assert_eq!(
@@ -281,7 +327,7 @@ fn parse_send(vector: &Value, wqe: &SendWqe<'_>) {
         list(&vector["inline"]).iter().flat_map(hex).collect::<Vec<_>>(),
         "{vector}"
     );
-    assert_eq!(slices, pointers(vector), "{vector}");
+    assert_eq!(buffers, pointers(vector), "{vector}");
 }
 
 fn write_receive<const SHARED: bool>(vector: &Value, stale: u8) {

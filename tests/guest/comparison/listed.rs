@@ -24,7 +24,10 @@ pub(crate) const REQUIRED: &[(&[&str], &[&str])] = &[
         &["ALLOC_XRCD", "CREATE_XRC_SRQ", "CREATE_QP XRC", "RST2INIT_QP XRC", "INIT2RTR_QP XRC", "RTR2RTS_QP XRC"],
         &["devx", "vfio", "kernel"],
     ),
-    (&["MODIFY_CQ"], &["devx", "vfio", "libmlx5"]),
+    (&["MODIFY_CQ", "MODIFY_CQ moderation", "INIT2INIT_QP RC"], &["devx", "vfio", "libmlx5"]),
+    (&["ALLOC_Q_COUNTER", "QUERY_Q_COUNTER", "QUERY_VPORT_COUNTER"], &["devx", "vfio", "kernel"]),
+    // Through DEVX we call verbs for these, so the kernel sends them.
+    (&["ALLOC_MEMIC", "DEALLOC_MEMIC", "CREATE_MKEY MEMIC"], &["vfio", "kernel"]),
     (
         &["CREATE_QP QP1", "RST2INIT_QP QP1", "INIT2RTR_QP QP1", "RTR2RTS_QP QP1"],
         &["vfio", "kernel"],
@@ -46,7 +49,8 @@ pub(crate) const CHOSEN: &[&str] = &[
     "hop_limit", "min_rnr_nak", "log_sq_size", "log_rq_size", "log_cq_size", "log_wq_sz",
     "log_eq_size", "log_max_qp", "num_of_mtt", "input_num_entries", "translations_octword_size",
     "translations_octword_actual_size", "counter_set_id", "xrcd", "xrc_srqn", "xrc_srq_umem_id",
-    "log_xrc_srq_size", "multicast_gid",
+    "log_xrc_srq_size", "multicast_gid", "cq_period", "cq_max_count", "memic_size",
+    "memic_start_addr", "range_size", "range_start_addr",
 ];
 
 /// Choices of which zero is as good as any other, or that depend on where memory happens to lie.
@@ -100,10 +104,6 @@ pub(crate) const LISTED: &[Listed] = &[
         fields: &[("log_ack_req_freq", Theirs)],
     },
     Listed { purposes: &["INIT2RTR_QP RC", "RTR2RTS_QP RC"], fields: &[("pm_state", Theirs)] },
-    // Through VFIO no kernel has allocated counters for the port. Linux named no set either, until
-    // its commit 0837e86a7a34 gave each port one.
-    Listed { purposes: &["RST2INIT_QP"], fields: &[("counter_set_id", Ours(0))] },
-    Listed { purposes: &["RST2INIT_QP QP1"], fields: &[("counter_set_id", Theirs)] },
     // Verbs passes on a whole path, though a DCI's is in each WQE. UCX sends what we do.
     Listed {
         purposes: &["INIT2RTR_QP DCI"],

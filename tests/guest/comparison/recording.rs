@@ -8,8 +8,8 @@ use mlx5_prm::reflect::{self, Kind, LayoutInfo};
 use mlx5_prm::zerocopy::FromBytes;
 use mlx5_prm::{
     AccessMode, AccessRegisterIn, AccessRegisterOp, CommandIn, CommandOpcode as Op, CommandOut,
-    CommandStatus, CreateCqIn, CreateMkeyIn, CreateQpIn, CreateRmpIn, Layout, NodeDescReg,
-    RegisterId, ServiceType,
+    CommandStatus, CreateCqIn, CreateMkeyIn, CreateQpIn, CreateRmpIn, Layout, ModifyCqIn,
+    ModifyCqOp, NodeDescReg, RegisterId, ServiceType,
 };
 use serde_json::{Value, json};
 
@@ -82,6 +82,9 @@ pub(crate) fn read(logs: &Path, scenario: &str, link: &str) -> Vec<Command> {
             }
             Op::CREATE_CQ if start::<CreateCqIn>(&input).cq_context().cqe_comp_en() => {
                 "compressed".into()
+            }
+            Op::MODIFY_CQ if start::<ModifyCqIn>(&input).operation() == ModifyCqOp::MODIFY => {
+                "moderation".into()
             }
             Op::CREATE_RMP => start::<CreateRmpIn>(&input).ctx().wq().wq_type().to_string(),
             Op::ACCESS_REG => start::<AccessRegisterIn>(&input).register_id().to_string(),

@@ -456,6 +456,56 @@ static void indirect_key(void)
     REQUIRE(!memcmp(a.memory, b.memory + 1000, 1000) && !memcmp(a.memory + 1000, b.memory, 1000));
 }
 
+// A peer writes to device memory, at an address that starts from 0 in the middle of an allocation.
+static void device_memory(void)
+{
+    struct ibv_dm *memory = ibv_alloc_dm(b.context, &(struct ibv_alloc_dm_attr){.length = 256});
+    uint8_t landed[128];
+
+    REQUIRE(memory);
+    struct ibv_mr *mr = ibv_reg_dm_mr(b.pd, memory, 64, 192, IBV_ACCESS_ZERO_BASED | IBV_ACCESS_LOCAL_WRITE | REMOTE);
+    struct ibv_sge sge = {(uintptr_t)a.memory, sizeof landed, a.mr->lkey};
+
+    REQUIRE(mr);
+    connect_rc();
+    prepare(a.memory, b.memory, 0, sizeof landed);
+    REQUIRE(!post(&a, (struct ibv_send_wr){.opcode = IBV_WR_RDMA_WRITE, .sg_list = &sge, .num_sge = 1,
+                                           .wr.rdma = {8, mr->rkey}}));
+    REQUIRE(!ibv_memcpy_from_dm(landed, memory, 72, sizeof landed) && !memcmp(landed, a.memory, sizeof landed));
+    REQUIRE(!ibv_dereg_mr(mr) && !ibv_free_dm(memory));
+}
+
+// The DMA engine copies, and says so on a padded and moderated CQ.
+static void dma_copy(void)
+{
+    enum { LENGTH = 70001, TO = 100003 };
+    struct mlx5dv_cq_init_attr padded = {
+        .comp_mask = MLX5DV_CQ_INIT_ATTR_MASK_FLAGS | MLX5DV_CQ_INIT_ATTR_MASK_CQE_SIZE,
+        .flags = MLX5DV_CQ_INIT_ATTR_FLAGS_CQE_PAD, .cqe_size = 128,
+    };
+    struct ibv_cq_ex *cq = mlx5dv_create_cq(a.context, &(struct ibv_cq_init_attr_ex){.cqe = 64}, &padded);
+
+    REQUIRE(cq && (a.cq = ibv_cq_ex_to_cq(cq)));
+    REQUIRE(!ibv_modify_cq(a.cq, &(struct ibv_modify_cq_attr){IBV_CQ_ATTR_MODERATE, {4, 500}}));
+    struct ibv_qp_init_attr_ex init = {
+        .send_cq = a.cq, .recv_cq = a.cq, .qp_type = IBV_QPT_RC, .cap = {16, 16, 2, 2, 64}, .pd = a.pd,
+        .comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+    };
+    struct mlx5dv_qp_init_attr copies = {
+        .comp_mask = MLX5DV_QP_INIT_ATTR_MASK_SEND_OPS_FLAGS, .send_ops_flags = MLX5DV_QP_EX_WITH_MEMCPY,
+    };
+
+    REQUIRE(a.qp = mlx5dv_create_qp(a.context, &init, &copies));
+    connect_rc();
+    struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(a.qp);
+    prepare(a.memory, a.memory, TO, LENGTH);
+    ibv_wr_start(qp);
+    qp->wr_flags = IBV_SEND_SIGNALED;
+    mlx5dv_wr_memcpy(mlx5dv_qp_ex_from_ibv_qp_ex(qp), a.mr->lkey, (uintptr_t)a.memory + TO, a.mr->lkey,
+                     (uintptr_t)a.memory, LENGTH);
+    REQUIRE(!ibv_wr_complete(qp) && !completion(&a).status && !memcmp(expected, a.memory, REGION));
+}
+
 int main(int argc, char **argv)
 {
     static const struct {
@@ -464,7 +514,8 @@ int main(int argc, char **argv)
     } cases[] = {
         {"rc", rc}, {"atomics", atomics}, {"stale_key", stale_key}, {"memory_window", memory_window},
         {"indirect_key", indirect_key}, {"dc", dc}, {"resize_cq", resize_cq}, {"teardown", teardown},
-        {"dc_streams", dc_streams}, {"multicast", multicast}, {"uc", uc}, {"xrc", xrc},
+        {"dc_streams", dc_streams}, {"multicast", multicast}, {"device_memory", device_memory},
+        {"dma_copy", dma_copy}, {"uc", uc}, {"xrc", xrc},
     };
 
     for (size_t i = 0; argc > 1 && i < sizeof cases / sizeof *cases; i++) {

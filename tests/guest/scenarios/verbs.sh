@@ -14,9 +14,13 @@ check srq_pingpong pair ibv_srq_pingpong $common -q 4
 check ud_pingpong pair ibv_ud_pingpong $common -s 1000
 
 # Our own verbs program, which compares every byte.
-for case in rc uc xrc atomics stale_key memory_window indirect_key dc dc_streams multicast resize_cq teardown; do
+for case in rc uc xrc atomics stale_key memory_window indirect_key dc dc_streams multicast resize_cq teardown \
+    device_memory dma_copy; do
     check verify_$case limited verify $case $gid
 done
+port=/sys/class/infiniband/mlx5_1/ports/1
+check port_counters grep -q '^[1-9]' $port/counters/port_rcv_packets
+check queue_counters grep -q '^[1-9]' $port/hw_counters/rx_write_requests
 
 common="-F ${gid:+-x $gid}"
 check write_bw pair ib_write_bw $common -n 100 -s 16384

@@ -140,7 +140,11 @@ fn gid_at(
     let (context, port) = port_of(context, port)?;
     let len = gid_table_len(context.device.caps(), &port);
     require(index < len, format_args!("the GID table has {len} entries"))?;
-    Ok(port.gids.iter().find(|entry| u32::from(entry.index) == index).map(|entry| entry_of(&context, entry)))
+    Ok(port
+        .gids
+        .iter()
+        .find(|entry| u32::from(entry.index) == index)
+        .map(|entry| entry_of(&context, entry)))
 }
 
 #[unsafe(no_mangle)]

@@ -82,13 +82,17 @@ impl Card {
             return Ok(device.clone());
         }
         let Self { name, description, .. } = self;
-        let device = without_signals(|| OpenOptions::new().gid_entries(GID_ENTRIES).open(description)).inspect_err(|error| {
-            let advice = match self.has_address() {
-                true => ". Only one process can have an address; plain `udp` gives each its own",
-                false => "",
-            };
-            report::note(format_args!("cannot open {name}: {error}{advice}"));
-        })?;
+        let device =
+            without_signals(|| OpenOptions::new().gid_entries(GID_ENTRIES).open(description))
+                .inspect_err(|error| {
+                    let advice = match self.has_address() {
+                        true => {
+                            ". Only one process can have an address; plain `udp` gives each its own"
+                        }
+                        false => "",
+                    };
+                    report::note(format_args!("cannot open {name}: {error}{advice}"));
+                })?;
         if let Some(model) = device.model() {
             if open.values().all(|other| other.model().is_none()) {
                 network::prepare_fabric(model.fabric());

@@ -185,7 +185,9 @@ fn ethernet(queue: &CommandQueue, gid: Gid, entries: u8) -> Result<Port> {
         state: if up { PortState::Active } else { PortState::Down },
         active_mtu: at_most(frame.saturating_sub(ROCE_OVERHEAD)),
         mac: vport.permanent_address().mac_addr(),
-        gids: (0..entries).map(|index| GidEntry { index, gid, gid_type: GidType::RoceV2 }).collect(),
+        gids: (0..entries)
+            .map(|index| GidEntry { index, gid, gid_type: GidType::RoceV2 })
+            .collect(),
         ..Port::new(PORT, LinkLayer::Ethernet)
     })
 }
