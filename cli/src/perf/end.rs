@@ -8,8 +8,9 @@ use mlx5::{Access, Cq, Device, Grh, HugePage, Mtu, Pd, Region};
 
 use super::control::Control;
 use super::plan::{Connection, Plan, Verb};
-use super::queues::{Queues, RECEIVE, Site};
+use super::queues::{Queues, RECEIVE};
 use super::route::Route;
+use super::site::Site;
 use super::work::Work;
 use crate::device::is_model;
 

@@ -9,7 +9,7 @@ use mlx5::{Destination, LinkLayer, Qp, Rc, Ud, Unconnected};
 
 use super::control::PATIENCE;
 use super::plan::Connection;
-use super::queues::{Peer, Site};
+use super::site::{Peer, Site};
 use crate::device::is_model;
 
 pub(super) enum Manager {

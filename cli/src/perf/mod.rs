@@ -4,6 +4,7 @@ mod control;
 mod end;
 mod figures;
 mod foreign;
+mod form;
 mod load;
 mod managed;
 mod plan;
@@ -12,6 +13,7 @@ mod report;
 mod route;
 mod saved;
 mod session;
+mod site;
 mod traffic;
 mod work;
 
@@ -26,8 +28,9 @@ use socket2::{Domain, Socket, Type};
 
 use self::control::Control;
 use self::foreign::Foreign;
+use self::form::Form;
 use self::plan::Plan;
-use self::report::{Form, Report};
+use self::report::Report;
 use self::route::Route;
 use self::session::{drive, serve};
 use crate::Verdict;

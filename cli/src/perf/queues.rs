@@ -5,31 +5,18 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use mlx5::{
-    Cq, Device, Endpoint, LocalSlice, Mtu, Pd, Port, PostError, QpBuilder, RecvQueue, RemoteSlice,
-    Srq, SrqBuilder, Transport, TransportKind, XrcDomain, XrcSrqNumber, cm,
+    Endpoint, LocalSlice, Mtu, PostError, QpBuilder, RecvQueue, RemoteSlice, Srq, SrqBuilder,
+    Transport, TransportKind, XrcDomain, XrcSrqNumber, cm,
 };
 
 use super::control::{Addresses, Control, Message, out_of_turn};
 use super::managed::Manager;
 use super::plan::{Connection, Plan};
-use super::route::Route;
+use super::site::{Peer, Site};
 use super::work::Sender;
 
 /// Marks the cookie of a receive. The rest of it is the index of the receive's queue.
 pub(super) const RECEIVE: u64 = 1 << 63;
-
-/// What an end's queues are made from.
-pub(super) struct Site<'a> {
-    pub(super) device: &'a Device,
-    pub(super) port: Port,
-    pub(super) pd: &'a Pd,
-    pub(super) cq: &'a Cq,
-    pub(super) plan: &'a Plan,
-    pub(super) route: &'a Route,
-    pub(super) is_server: bool,
-    /// The memory that the other end's messages go into, as each of the two names it.
-    pub(super) target: (LocalSlice, RemoteSlice),
-}
 
 pub(super) struct Queues {
     pub(super) senders: Vec<Sender>,
@@ -271,15 +258,6 @@ impl Site<'_> {
             listener,
         })
     }
-}
-
-/// What the other end has said of itself.
-pub(super) struct Peer {
-    pub(super) endpoints: Vec<Endpoint>,
-    pub(super) listener: Option<std::net::SocketAddr>,
-    target: RemoteSlice,
-    srq: Option<u32>,
-    mtu: Mtu,
 }
 
 fn each<T>(count: usize, create: impl FnMut(usize) -> Result<T>) -> Result<Vec<T>> {

@@ -8,8 +8,8 @@ use mlx5::Mtu;
 use serde_json::{Map, Value, json};
 
 use super::figures::Row;
+use super::form::{Figure, Form};
 use super::plan::{AtomicType, Plan, Verb};
-use super::report::{Figure, Form};
 use crate::device::is_model;
 
 /// Replaces the file, which like perftest's holds one size.

@@ -1,5 +1,6 @@
 //! All ids, channels and events of the process.
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
@@ -127,10 +128,12 @@ impl State {
 
     /// The device's manager. It keeps running, so that it answers late messages as the kernel would.
     pub(super) fn manager(&mut self, nic: &Nic) -> Result<&Manager> {
-        if !self.managers.contains_key(&nic.index) {
-            self.managers.insert(nic.index, host::without_signals(|| Manager::new(&nic.device))?);
-        }
-        Ok(&self.managers[&nic.index])
+        Ok(match self.managers.entry(nic.index) {
+            Entry::Occupied(running) => running.into_mut(),
+            Entry::Vacant(none) => {
+                none.insert(host::without_signals(|| Manager::new(&nic.device))?)
+            }
+        })
     }
 
     /// Tells all peers that the process ends, as the kernel would. Other threads may still be running,

@@ -6,7 +6,9 @@ use std::{mem, panic, ptr};
 
 use super::process::{PerProcess, lock};
 
-static WORK: PerProcess<Mutex<Vec<Box<dyn FnOnce() + Send>>>> = PerProcess::new();
+type Work = Box<dyn FnOnce() + Send>;
+
+static WORK: PerProcess<Mutex<Vec<Work>>> = PerProcess::new();
 
 /// Has `work` run at this process's `exit`, before whatever was registered earlier.
 pub(crate) fn at_exit(work: impl FnOnce() + Send + 'static) {

@@ -1,15 +1,17 @@
 //! The files of devices that the kernel does not drive. `mlx5 run` has written stand-ins for them,
 //! and the calls that name a path are sent there.
 
-use std::ffi::{CStr, CString, c_char};
+use std::ffi::{CStr, CString, c_char, c_void};
 use std::os::unix::ffi::OsStringExt;
 use std::{mem, ptr};
 
 use super::Next;
 use crate::host::{self, Card};
 
+type NameOf = fn(&Card) -> &str;
+
 /// Each folder, and the name that a device has in it.
-const FOLDERS: [(&str, fn(&Card) -> &str); 3] = [
+const FOLDERS: [(&str, NameOf); 3] = [
     ("/sys/class/infiniband", |card| &card.name),
     ("/sys/class/infiniband_verbs", |card| &card.dev_name),
     ("/dev/infiniband", |card| &card.dev_name),
@@ -57,7 +59,7 @@ unsafe fn pass_on(next: &Next, at: usize, mut arguments: [Word; 5]) -> Word {
     let [a, b, c, d, e] = arguments;
     // SAFETY: the address is null or the function that the program meant to call.
     unsafe {
-        let Some(call) = mem::transmute::<_, Option<Call>>(next.get()) else {
+        let Some(call) = mem::transmute::<*mut c_void, Option<Call>>(next.get()) else {
             // Only a program that probes for a call can get here, and those calls return an `int`.
             *libc::__errno_location() = libc::ENOSYS;
             return ptr::without_provenance(usize::MAX);

@@ -21,6 +21,8 @@ use crate::values::{PostError, RemoteSlice};
 /// What a DC initiator and an XRC sender can do too: send, write, read and atomics.
 pub trait RemoteOperation: Operation {}
 
+impl<O: RemoteOperation> RemoteOperation for OnStream<O> {}
+
 /// What an unreliable connection can do too: send and write.
 #[diagnostic::on_unimplemented(message = "UC has only sends and writes, and not `{Self}`")]
 pub trait UcOperation: Operation {}

@@ -3,7 +3,6 @@
 use mlx5_prm::{WqeCtrlSeg, WqeXrcSeg, u24};
 
 use super::encode::{Class, Encode, Operation};
-use super::op::RemoteOperation;
 use super::{Segment, put};
 use crate::values::PostError;
 
@@ -94,4 +93,3 @@ impl<O: Operation> Encode for OnStream<O> {
 }
 
 impl<O: Operation> Operation for OnStream<O> {}
-impl<O: RemoteOperation> RemoteOperation for OnStream<O> {}

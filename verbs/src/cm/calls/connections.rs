@@ -204,8 +204,8 @@ pub(crate) unsafe extern "C" fn rdma_reject(
         let mut state = state::lock();
         let id = state.id(id)?;
         match id.stage {
-            // SAFETY: the program gives the length of its data.
             Stage::Asked => {
+                // SAFETY: the program gives the length of its data.
                 id.tell_peer(|exchange| exchange.reject(unsafe { bytes(data, len) }))?
             }
             // Dropping the exchange refuses the peer's answer.

@@ -41,8 +41,8 @@ pub(crate) unsafe extern "C-unwind" fn rdma_join_multicast(
     address: *mut sockaddr,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: the program gives an address.
     status(completed(id, || {
+        // SAFETY: the program gives an address.
         join(id, unsafe { address::required(address) }?, true, context as usize)
     }))
 }
