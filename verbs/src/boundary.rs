@@ -1,14 +1,15 @@
 //! How a call's outcome crosses into C: as `errno` and one of three kinds of result, never as a panic.
 
 use std::ffi::c_int;
+use std::io::ErrorKind::ConnectionAborted;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{fmt, ptr};
 
 use mlx5::{Error, ErrorKind};
 pub(crate) use rustix::io::Errno;
 
 use crate::host;
+pub(crate) use crate::host::lock;
 
 pub(crate) type Result<T = ()> = std::result::Result<T, Failure>;
 
@@ -41,6 +42,8 @@ impl From<std::io::Error> for Failure {
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let errno = match (&error, error.kind()) {
+            // The peer has withdrawn its request for a connection.
+            (Error::Io { cause, .. }, _) if cause.kind() == ConnectionAborted => Errno::INVAL,
             (Error::Io { cause, .. }, _) => Errno::from_io_error(cause).unwrap_or(Errno::IO),
             (_, ErrorKind::Unsupported) => Errno::OPNOTSUPP,
             (_, ErrorKind::OutOfResources) => Errno::NOMEM,
@@ -80,9 +83,15 @@ pub(crate) fn given<T>(argument: Option<T>) -> Result<T> {
     argument.ok_or(Failure(Errno::INVAL))
 }
 
-/// Runs a call. The panic hook has reported a panic by the time that it becomes `EIO`.
+/// Runs a step of the data path, which has no point at which a thread can be cancelled. The panic hook
+/// has reported a panic by the time that it becomes `EIO`.
+pub(crate) fn caught<T>(step: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(step)).unwrap_or(Err(Failure(Errno::IO)))
+}
+
+/// The same for any other call.
 pub(crate) fn guarded<T>(call: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(call)).unwrap_or(Err(Failure(Errno::IO)))
+    host::without_cancelling(|| caught(call))
 }
 
 /// For a call that gives 0 or a value of `errno`.
@@ -98,9 +107,4 @@ pub(crate) fn pointer<T>(call: impl FnOnce() -> Result<*mut T>) -> *mut T {
 /// For a call that gives -1 when it fails.
 pub(crate) fn negative(call: impl FnOnce() -> Result<c_int>) -> c_int {
     guarded(call).map_err(Failure::raise).unwrap_or(-1)
-}
-
-/// Takes a lock even after a panic, so that the program can still clean up.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

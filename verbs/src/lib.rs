@@ -11,6 +11,8 @@ mod abi;
 
 mod boundary;
 
+mod bell;
+
 mod registry;
 
 mod context;

@@ -4,10 +4,10 @@
 //! object keeps what it uses by an `Arc`, and cannot be destroyed while another keeps it.
 
 use std::any::Any;
-use std::cell::UnsafeCell;
+use std::cell::{Cell, UnsafeCell};
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard, Once};
 use std::{fmt, mem, process};
 
 use crate::abi::ibv_context;
@@ -76,7 +76,26 @@ impl Entry {
     }
 }
 
-static OBJECTS: Mutex<BTreeMap<usize, Entry>> = Mutex::new(BTreeMap::new());
+type Objects = MutexGuard<'static, BTreeMap<usize, Entry>>;
+
+/// Locks the table. A child of `fork` needs it too, so a thread that forks holds the lock meanwhile.
+fn objects() -> Objects {
+    static OBJECTS: Mutex<BTreeMap<usize, Entry>> = Mutex::new(BTreeMap::new());
+    static HANDLERS: Once = Once::new();
+    thread_local!(static WHILE_FORKING: Cell<Option<Objects>> = const { Cell::new(None) });
+
+    extern "C" fn before() {
+        _ = WHILE_FORKING.try_with(|held| held.set(Some(lock(&OBJECTS))));
+    }
+    extern "C" fn after() {
+        _ = WHILE_FORKING.try_with(Cell::take);
+    }
+    HANDLERS.call_once(|| {
+        // SAFETY: a preloaded library is never unloaded, so the handlers stay.
+        unsafe { libc::pthread_atfork(Some(before), Some(after), Some(after)) };
+    });
+    lock(&OBJECTS)
+}
 
 /// A number for an object's `handle`.
 pub(crate) fn next_handle() -> u32 {
@@ -91,7 +110,7 @@ pub(crate) fn enter<T: Object>(context: *mut ibv_context, object: impl Into<Arc<
     if public.addr() != context.addr() {
         host::made(T::KIND);
     }
-    lock(&OBJECTS).insert(public.addr(), Entry::new(context.addr(), object));
+    objects().insert(public.addr(), Entry::new(context.addr(), object));
     public
 }
 
@@ -101,13 +120,13 @@ fn unknown<T: Object>(public: *mut T::C) -> impl fmt::Display {
 
 /// The object that the program means.
 pub(crate) fn find<T: Object>(public: *mut T::C) -> Result<Arc<T>> {
-    let found = lock(&OBJECTS).get(&public.addr()).map(|it| (it.object.clone(), it.process));
+    let found = objects().get(&public.addr()).map(|it| (it.object.clone(), it.process));
     match found.and_then(|(object, process)| Some((object.downcast::<T>().ok()?, process))) {
         Some((object, maker)) if maker == process::id() => Ok(object),
         Some((inherited, _)) => inherited.heir().inspect(|heir| {
             // The program may know the heir by either address.
             let entry = || Entry::new(heir.public().addr(), heir.clone());
-            let mut objects = lock(&OBJECTS);
+            let mut objects = objects();
             mem::forget(objects.insert(public.addr(), entry()));
             objects.insert(heir.public().addr(), entry());
         }),
@@ -121,11 +140,15 @@ pub(crate) fn find_optional<T: Object>(public: *mut T::C) -> Result<Option<Arc<T
     (!public.is_null()).then(|| find(public)).transpose()
 }
 
-/// Every object of a kind that this process has made.
-pub(crate) fn all<T: Object>() -> Vec<Arc<T>> {
-    let (objects, process) = (lock(&OBJECTS), process::id());
-    let own = objects.values().filter(|entry| entry.process == process && entry.object.is::<T>());
-    own.filter_map(|entry| entry.object.clone().downcast().ok()).collect()
+/// An object of this process that `is_it`. It holds no other, which would then seem to be in use.
+pub(crate) fn search<T: Object>(is_it: impl Fn(&T) -> bool) -> Option<Arc<T>> {
+    let (objects, process) = (objects(), process::id());
+    let mut own = objects.values().filter(|entry| entry.process == process);
+    own.find(|entry| entry.object.downcast_ref().is_some_and(&is_it))?
+        .object
+        .clone()
+        .downcast()
+        .ok()
 }
 
 /// Takes an object from the program, unless `check` refuses. One that a child of `fork` has
@@ -134,7 +157,7 @@ fn take<T: Object>(
     public: *mut T::C,
     check: impl FnOnce(&T, usize) -> Result,
 ) -> Result<Option<Arc<T>>> {
-    let mut objects = lock(&OBJECTS);
+    let mut objects = objects();
     let entry = objects.get(&public.addr());
     let Some((entry, object)) = entry.and_then(|it| Some((it, it.object.downcast_ref()?))) else {
         return Err(refuse(Errno::INVAL, unknown::<T>(public)));
@@ -167,12 +190,14 @@ pub(crate) fn destroy<T: Object>(public: *mut T::C) -> Result {
 pub(crate) fn close<T: Object<C = ibv_context>>(context: *mut ibv_context) -> Result {
     let Some(closing) = take::<T>(context, |_, _| Ok(()))? else { return Ok(()) };
     let addresses = [context.addr(), closing.public().addr()];
-    let mut left = Vec::from_iter(
-        lock(&OBJECTS).extract_if(.., |_, entry| addresses.contains(&entry.context)),
-    );
+    let mut left =
+        Vec::from_iter(objects().extract_if(.., |_, entry| addresses.contains(&entry.context)));
     left.sort_by_key(|(_, entry)| entry.serial);
     for (_, entry) in left.into_iter().rev() {
-        (entry.retire)(&*entry.object);
+        match entry.process == process::id() {
+            true => (entry.retire)(&*entry.object),
+            false => mem::forget(entry),
+        }
     }
     closing.retire(false);
     Ok(())

@@ -5,6 +5,7 @@
 #include <pthread.h>
 #include <rdma/rdma_verbs.h>
 #include <rdma/rsocket.h>
+#include <signal.h>
 #include <sys/wait.h>
 
 #include "check.h"
@@ -122,6 +123,15 @@ static void refusals(void) {
     CHECK(!rdma_bind_addr(idle, at("127.0.0.1", 0)));
     CHECK(!rdma_connect(routed("127.0.0.1", rdma_get_src_port(idle), RDMA_PS_TCP), NULL));
     CHECK(expect(channel, RDMA_CM_EVENT_REJECTED) && last.status == 8);
+
+    /* A client with a QP of its own can refuse the answer. */
+    struct rdma_cm_id *client = routed("127.0.0.1", port, RDMA_PS_TCP);
+    rdma_destroy_qp(client);
+    CHECK(!rdma_connect(client, &(struct rdma_conn_param){.qp_num = 1000}));
+    struct rdma_cm_id *server = expect(listener->channel, RDMA_CM_EVENT_CONNECT_REQUEST);
+    give_qp(server);
+    CHECK(!rdma_accept(server, NULL) && expect(channel, RDMA_CM_EVENT_CONNECT_RESPONSE));
+    CHECK(!rdma_reject(client, "no", 3) && expect(listener->channel, RDMA_CM_EVENT_REJECTED) && !strcmp(data, "no"));
 }
 
 static void datagram_service(void) {
@@ -188,6 +198,55 @@ static void channels(void) {
     rdma_destroy_ep(id);
 }
 
+static void *take_address(void *from) {
+    struct rdma_cm_event *event;
+    CHECK(!rdma_get_cm_event(from, &event) && !rdma_ack_cm_event(event));
+    return NULL;
+}
+
+static void threads(void) {
+    struct rdma_cm_id *id;
+    pthread_t waiting[2];
+    CHECK(!rdma_destroy_id(new_id(RDMA_PS_TCP)));
+    for (int round = 0; round < 20; round++) {
+        for (int i = 0; i < 2; i++) CHECK(!pthread_create(&waiting[i], NULL, take_address, channel));
+        usleep(2000);
+        for (int i = 0; i < 2; i++)
+            CHECK(!rdma_create_id(channel, &id, NULL, RDMA_PS_TCP) && !rdma_resolve_addr(id, NULL, at("127.0.0.1", 1), 1));
+        for (int i = 0; i < 2; i++) CHECK(!pthread_join(waiting[i], NULL));
+    }
+    /* One that comes just too late sleeps, as it would have a moment before. */
+    rdma_destroy_event_channel(channel);
+    CHECK(!pthread_create(waiting, NULL, take_address, channel) && !usleep(20000));
+    CHECK(!pthread_cancel(*waiting) && !pthread_join(*waiting, NULL));
+}
+
+/* Each has a port of its own, and their unread events are no backlog of the listener's. */
+static void many_clients(void) {
+    static char is_used[1 << 16];
+    struct rdma_cm_id *listener = listening("127.0.0.1", RDMA_PS_TCP), *id;
+    for (int i = 0; i < 1100; i++) {
+        CHECK(!rdma_create_id(channel, &id, NULL, RDMA_PS_TCP) && !rdma_resolve_addr(id, NULL, at("127.0.0.1", 1), 1));
+        CHECK(!is_used[rdma_get_src_port(id)]++);
+    }
+    CHECK(!rdma_connect(routed("127.0.0.1", rdma_get_src_port(listener), RDMA_PS_TCP), NULL) && !usleep(200000));
+    for (int i = 0; i < 1100; i++) expect(listener->channel, RDMA_CM_EVENT_ADDR_RESOLVED);
+    CHECK(!is_readable(channel) && expect(listener->channel, RDMA_CM_EVENT_CONNECT_REQUEST));
+}
+
+static void leave(int signal) {
+    exit(0);
+}
+
+static void exit_in_handler(void) {
+    listening("127.0.0.1", RDMA_PS_TCP);
+    timer_t timer;
+    struct sigevent notice = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGINT};
+    CHECK(signal(SIGINT, leave) != SIG_ERR && !timer_create(CLOCK_MONOTONIC, &notice, &timer));
+    CHECK(!timer_settime(timer, 0, &(struct itimerspec){.it_value.tv_nsec = 5000000}, NULL));
+    for (;;) rdma_ack_cm_event(NULL);
+}
+
 static void mistakes(void) {
     struct rdma_cm_id *id = new_id(RDMA_PS_TCP), *other, forged = {0};
     FAILS(rdma_create_id(channel, NULL, NULL, RDMA_PS_TCP), EINVAL);
@@ -223,6 +282,9 @@ int main(int argc, char **argv) {
     CASE(datagram_service)
     CASE(two_processes)
     CASE(channels)
+    CASE(threads)
+    CASE(many_clients)
+    CASE(exit_in_handler)
     CASE(mistakes)
     return 2;
 }

@@ -38,6 +38,21 @@ fn channels_can_be_polled_changed_and_cancelled_in() {
 }
 
 #[test]
+fn every_thread_that_waits_on_a_channel_is_woken() {
+    passes(&[], &[&CM, "threads"]);
+}
+
+#[test]
+fn many_clients_are_told_apart_and_crowd_out_no_request() {
+    passes(&[], &[&CM, "many_clients"]);
+}
+
+#[test]
+fn a_signals_handler_can_exit_from_within_a_call() {
+    (0..5).for_each(|_| _ = passes(&[], &[&CM, "exit_in_handler"]));
+}
+
+#[test]
 fn mistakes_get_an_errno_and_an_explanation() {
     let said = passes(&[], &[&CM, "mistakes"]).stderr;
     assert!(
@@ -78,6 +93,8 @@ fn stock_programs_meet_at_localhost_with_no_options() {
 fn a_channel_gives_one_event_for_each_completion_and_in_their_order() {
     let send = "ib_send_lat -F -n 300 -e -p 18604";
     assert!(pair(&[], send, &format!("{send} 127.0.0.1")).contains(" 300 "));
+    let read = "ib_read_bw -F -n 1000 -s 64 -e -Q 1 -p 18605";
+    assert!(pair(&[], read, &format!("{read} 127.0.0.1")).contains(" 1000 "));
 }
 
 #[test]

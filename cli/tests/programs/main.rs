@@ -54,6 +54,16 @@ fn a_program_that_loads_rdma_core_by_hand_gets_ours_and_other_libraries_as_befor
 }
 
 #[test]
+fn a_child_leaves_the_locks_and_events_of_its_parent_alone() {
+    passes(&[], &[&TRAFFIC, "busy_parent"]);
+}
+
+#[test]
+fn a_thread_that_is_cancelled_ends_alone() {
+    passes(&["--strict"], &[&TRAFFIC, "cancelled"]);
+}
+
+#[test]
 fn the_usual_gid_indices_all_work_and_name_an_interface() {
     passes(&["--strict"], &[&TRAFFIC, "addresses"]);
 }

@@ -1,6 +1,7 @@
 /* A QP that talks to itself, for the options that disturb it and the messages that explain it. */
 #include <infiniband/verbs.h>
 #include <net/if.h>
+#include <pthread.h>
 #include <sys/wait.h>
 
 #include "check.h"
@@ -9,6 +10,7 @@ enum { HALF = 1 << 17, DATAGRAMS = 200, SLOT = 64, QKEY = 7 };
 
 static struct ibv_context *context;
 static struct ibv_pd *pd;
+static struct ibv_comp_channel *channel;
 static struct ibv_cq *cq;
 static struct ibv_qp *qp;
 static struct ibv_mr *mr;
@@ -21,7 +23,7 @@ static void set_up(enum ibv_qp_type type, int entries) {
     ibv_free_device_list(list);
     CHECK(!ibv_query_gid(context, 1, 0, &itself.grh.dgid));
     CHECK(mr = ibv_reg_mr(pd, source, sizeof source, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE));
-    CHECK(cq = ibv_create_cq(context, entries, NULL, NULL, 0));
+    CHECK((channel = ibv_create_comp_channel(context)) && (cq = ibv_create_cq(context, entries, NULL, channel, 0)));
     struct ibv_qp_init_attr init = {.send_cq = cq, .recv_cq = cq, .cap = {512, 512, 1, 1}, .qp_type = type};
     CHECK(qp = ibv_create_qp(pd, &init));
     struct ibv_qp_attr attr = {
@@ -41,7 +43,7 @@ static void set_up(enum ibv_qp_type type, int entries) {
 
 static void tear_down(void) {
     CHECK(!ibv_destroy_qp(qp) && !ibv_destroy_cq(cq) && !ibv_dereg_mr(mr) && !ibv_dealloc_pd(pd));
-    CHECK(!ibv_close_device(context));
+    CHECK(!ibv_destroy_comp_channel(channel) && !ibv_close_device(context));
 }
 
 static struct ibv_wc completion(void) {
@@ -150,7 +152,7 @@ static void overrun(void) {
 
 static void leak(void) {
     set_up(IBV_QPT_RC, 16);
-    CHECK(!ibv_destroy_qp(qp) && !ibv_destroy_cq(cq));
+    CHECK(!ibv_destroy_qp(qp) && !ibv_destroy_cq(cq) && !ibv_destroy_comp_channel(channel));
 }
 
 /* A child has a device of its own, and its parent's objects are not its leaks. */
@@ -167,6 +169,50 @@ static void forked(void) {
     CHECK(!completion().status && !atexit(tear_down));
 }
 
+static void *churn(void *unused) {
+    for (;;) {
+        CHECK(!ibv_destroy_ah(ibv_create_ah(pd, &itself)));
+        pthread_testcancel();
+    }
+}
+
+/* Children use and close the inherited context while a thread of the parent is in the library. */
+static void busy_parent(void) {
+    set_up(IBV_QPT_RC, 16);
+    pthread_t thread;
+    CHECK(!ibv_req_notify_cq(cq, 0) && !pthread_create(&thread, NULL, churn, NULL));
+    for (int i = 0, status; i < 300; i++) {
+        if (!fork()) {
+            alarm(20);
+            if (i) _exit(ibv_destroy_cq(cq));
+            _exit(ibv_query_device(context, &(struct ibv_device_attr){}) || ibv_close_device(context));
+        }
+        CHECK(wait(&status) > 0 && !status);
+    }
+    CHECK(!pthread_cancel(thread) && !pthread_join(thread, NULL));
+    write_pieces(1, 8, mr->lkey);
+    CHECK(!ibv_get_cq_event(channel, &cq, &(void *){0}));
+}
+
+static void *doomed(void *is_done) {
+    CHECK(!pthread_cancel(pthread_self()));
+    set_up(IBV_QPT_RC, 16);
+    write_pieces(1, 8, 0xbad00);
+    *(int *)is_done = completion().status == IBV_WC_LOC_PROT_ERR;
+    ibv_get_cq_event(channel, &cq, &(void *){0});
+    return NULL;
+}
+
+/* A thread is cancelled only where it sleeps. */
+static void cancelled(void) {
+    pthread_t thread;
+    void *result;
+    int is_done = 0;
+    CHECK(!pthread_create(&thread, NULL, doomed, &is_done) && !pthread_join(thread, &result));
+    CHECK(result == PTHREAD_CANCELED && is_done);
+    tear_down();
+}
+
 int main(int argc, char **argv) {
     CHECK(argc == 2);
     CASE(copy)
@@ -177,5 +223,7 @@ int main(int argc, char **argv) {
     CASE(overrun)
     CASE(leak)
     CASE(forked)
+    CASE(busy_parent)
+    CASE(cancelled)
     return 2;
 }

@@ -32,7 +32,7 @@ pub(super) unsafe fn read(address: *const sockaddr) -> Result<Option<SocketAddr>
                 SocketAddrV6::new(ip, port, 0, v6.sin6_scope_id).into()
             }
             libc::AF_IB => return Err(lacks("addresses of the family AF_IB")),
-            _ => return Err(Errno::AFNOSUPPORT.into()),
+            _ => return Err(Errno::INVAL.into()),
         }))
     }
 }

@@ -1,18 +1,15 @@
 //! Event channels.
 
 use std::collections::VecDeque;
-use std::ffi::{c_int, c_void};
-use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::net::UnixDatagram;
+use std::ffi::c_int;
 use std::sync::Arc;
 
 use mlx5::Gid;
 use mlx5::cm::external::{Arrival, Exchange, Step};
-use rustix::net::{RecvFlags, SendFlags, recv, send};
 
 use super::abi::rdma_event_channel;
 use super::nic::Nic;
+use crate::bell::Bell;
 use crate::boundary::Result;
 
 /// The address of a structure that the program holds, by which we know it.
@@ -35,20 +32,11 @@ pub(super) struct Channel {
     bell: Arc<Bell>,
 }
 
-/// Two ends of a socket, with a byte between them while there is news. Waiting peeks at it, which
-/// takes nothing, and leaves `O_NONBLOCK`, signals and cancelling to the kernel and the C library.
-#[derive(Debug)]
-pub(super) struct Bell([OwnedFd; 2]);
-
 impl Channel {
     pub(super) fn new() -> Result<Self> {
-        let (heard, rung) = UnixDatagram::pair()?;
-        let public = Box::new(rdma_event_channel { fd: heard.as_raw_fd() });
-        Ok(Self {
-            public,
-            queue: VecDeque::new(),
-            bell: Arc::new(Bell([heard.into(), rung.into()])),
-        })
+        let bell = Arc::new(Bell::new()?);
+        let public = Box::new(rdma_event_channel { fd: bell.descriptor() });
+        Ok(Self { public, queue: VecDeque::new(), bell })
     }
 
     pub(super) fn pointer(&mut self) -> *mut rdma_event_channel {
@@ -59,20 +47,15 @@ impl Channel {
         self.bell.clone()
     }
 
-    pub(super) fn len(&self) -> usize {
-        self.queue.len()
+    /// How many requests wait for a listener.
+    pub(super) fn requests(&self, listener: Key) -> usize {
+        let is_its =
+            |(id, news): &&(Key, News)| *id == listener && matches!(news, News::Request(..));
+        self.queue.iter().filter(is_its).count()
     }
 
-    /// Changes the queue, and has the descriptor follow.
     fn change<T>(&mut self, change: impl FnOnce(&mut VecDeque<(Key, News)>) -> T) -> T {
-        let (was_empty, result) = (self.queue.is_empty(), change(&mut self.queue));
-        let [heard, rung] = &self.bell.0;
-        match (was_empty, self.queue.is_empty()) {
-            (true, false) => _ = send(rung, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL),
-            (false, true) => _ = recv(heard, &mut [0], RecvFlags::DONTWAIT),
-            _ => {}
-        }
-        result
+        self.bell.change(&mut self.queue, change)
     }
 
     pub(super) fn push(&mut self, id: Key, news: News) {
@@ -90,21 +73,5 @@ impl Channel {
             *queue = others;
             its.into_iter().map(|(_, news)| news).collect()
         })
-    }
-}
-
-impl Bell {
-    /// Returns when there has been news. The thread may be cancelled here, so it must hold no lock
-    /// and be outside `catch_unwind`.
-    pub(super) fn wait(&self) -> Result {
-        unsafe extern "C-unwind" {
-            fn recv(socket: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize;
-        }
-        let mut byte = 0_u8;
-        // SAFETY: the buffer has the one byte.
-        match unsafe { recv(self.0[0].as_raw_fd(), (&raw mut byte).cast(), 1, libc::MSG_PEEK) } {
-            0.. => Ok(()),
-            _ => Err(io::Error::last_os_error().into()),
-        }
     }
 }

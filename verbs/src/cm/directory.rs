@@ -5,6 +5,7 @@
 //! tells whoever connects to it its model's GID. The kernel keeps the name unique, keeps it within
 //! the network namespace, and frees it when the process ends.
 
+use std::io::ErrorKind::{ConnectionRefused, ConnectionReset, UnexpectedEof, WouldBlock};
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::linux::net::SocketAddrExt;
@@ -57,10 +58,18 @@ impl Drop for Claim {
     }
 }
 
-/// Asks for the listener's GID. The asker must not hold the lock, which its own answers need.
-pub(super) fn look_up(space: Space, port: u16) -> Option<Gid> {
-    let mut holder = UnixStream::connect_addr(&name(space, port).ok()?).ok()?;
-    holder.set_read_timeout(Some(PATIENCE)).ok()?;
+/// Asks for the listener's GID, if there is a listener. It fails if the holder of the port does not
+/// answer. The asker must not hold the lock, which its own answers need.
+pub(super) fn look_up(space: Space, port: u16) -> io::Result<Option<Gid>> {
     let mut gid = Gid::default();
-    holder.read_exact(&mut gid.0).ok().map(|()| gid)
+    let answer = UnixStream::connect_addr(&name(space, port)?).and_then(|mut holder| {
+        holder.set_read_timeout(Some(PATIENCE))?;
+        holder.read_exact(&mut gid.0)
+    });
+    match answer.map_err(|error| (error.kind(), error)) {
+        Ok(()) => Ok(Some(gid)),
+        Err((ConnectionRefused | ConnectionReset | UnexpectedEof, _)) => Ok(None),
+        Err((WouldBlock, _)) => Err(io::Error::from_raw_os_error(libc::ETIMEDOUT)),
+        Err((_, error)) => Err(error),
+    }
 }

@@ -312,14 +312,19 @@ impl Id {
         act(&mut self.exchange.as_mut().ok_or(Errno::INVAL)?.inner)?;
         self.placed().map(|place| place.nic.hasten())
     }
-}
 
-impl Drop for Id {
-    fn drop(&mut self) {
+    /// Stops listening, or tells its peer that it is gone.
+    pub(super) fn end(&mut self) {
+        self.stage = Stage::Over;
         if let (Some(exchange), Some(place)) = (self.exchange.take(), &self.place) {
             drop(exchange);
             place.nic.hasten();
         }
+    }
+}
+
+impl Drop for Id {
+    fn drop(&mut self) {
         // SAFETY: `new` leaked the box.
         drop(unsafe { Box::from_raw(self.public.as_ptr()) });
     }

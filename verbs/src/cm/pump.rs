@@ -19,7 +19,7 @@ use crate::host;
 
 /// The key for what belongs to no single id: listeners, and claims on ports.
 pub(super) const PORTS: Key = 0;
-/// With this much news on its channel, a listener refuses further requests.
+/// With this many requests that the program has not taken, a listener refuses further ones.
 const BACKLOG: usize = 1024;
 /// How often the thread looks for connections whose old packets are gone.
 const TICK: Duration = Duration::from_millis(500);
@@ -39,7 +39,7 @@ fn start() -> Result<Arc<OwnedFd>> {
     host::without_signals(|| {
         thread::Builder::new().name("mlx5-rdmacm".into()).spawn(move || run(&watched))
     })?;
-    host::at_exit(|| state::lock().take_leave());
+    host::at_exit(|| state::lock_at_exit().iter_mut().for_each(|state| state.take_leave()));
     Ok(epoll)
 }
 
@@ -113,7 +113,8 @@ fn take_requests(state: &mut State, post: &mut Post) -> bool {
                     .filter(is_on_nic)
                     .find(|id| id.hears(arrival.local.ip()))
                     .filter(|id| {
-                        state.channels.get(&id.channel).is_some_and(|it| it.len() < BACKLOG)
+                        let channel = state.channels.get(&id.channel);
+                        channel.is_some_and(|it| it.requests(id.key()) < BACKLOG)
                     });
                 if let Some(key) = heard.map(Id::key) {
                     state.report(key, News::Request(nic, exchange, arrival.into()));

@@ -5,7 +5,8 @@ use std::collections::{HashMap, VecDeque};
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use mlx5::cm::external::{Listener, Manager, Space};
 
@@ -40,6 +41,10 @@ pub(super) struct Post {
 pub(super) struct State {
     pub(super) ids: HashMap<Key, Id>,
     pub(super) channels: HashMap<Key, Channel>,
+    /// The channel that was destroyed last, if reading it would have blocked.
+    pub(super) last_channel: Option<Key>,
+    /// The port that a client was given last.
+    pub(super) last_port: Option<u16>,
     pub(super) taken: HashMap<Key, Taken>,
     pub(super) posts: Vec<Post>,
     /// Connections that have ended, by when their QPs may be used again.
@@ -61,6 +66,14 @@ pub(super) type Locked = MutexGuard<'static, State>;
 
 pub(super) fn lock() -> Locked {
     host::lock(&SHARED.get().state)
+}
+
+/// Gives up after a while. A signal's handler may call `exit` while its own thread holds the lock.
+pub(super) fn lock_at_exit() -> Option<Locked> {
+    (0..200).find_map(|_| {
+        let locked = SHARED.get().state.try_lock();
+        locked.inspect_err(|_| thread::sleep(Duration::from_millis(1))).ok()
+    })
 }
 
 /// Waits until the program has acknowledged the events of `id`.
@@ -97,15 +110,22 @@ impl State {
         Ok(self.ids.entry(id.key()).or_insert(id))
     }
 
+    /// Ends all that an id does, so that it gets no more events.
+    pub(super) fn silence(&mut self, key: Key) {
+        let Some(id) = self.ids.get_mut(&key) else { return };
+        id.end();
+        self.channels.get_mut(&id.channel).map(|channel| channel.withdraw(key));
+        self.time_wait.retain(|&(_, waiting)| waiting != key);
+        self.close_unused_posts();
+    }
+
     pub(super) fn remove_id(&mut self, key: Key) {
+        self.silence(key);
         let Some(mut id) = self.ids.remove(&key) else { return };
         self.acknowledge(id.c().event);
-        self.channels.get_mut(&id.channel).map(|channel| channel.withdraw(key));
         if id.is_synchronous {
             self.channels.remove(&id.channel);
         }
-        self.time_wait.retain(|&(_, waiting)| waiting != key);
-        self.close_unused_posts();
     }
 
     pub(super) fn close_unused_posts(&mut self) {

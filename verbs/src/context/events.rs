@@ -11,7 +11,7 @@ use super::PORT;
 use super::waiting::{Mailbox, Unacknowledged};
 use crate::abi::*;
 use crate::boundary::{Result, lock};
-use crate::host;
+use crate::host::{self, PerProcess};
 
 /// A queue, by the device's number for it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -42,9 +42,9 @@ struct State {
 impl Router {
     /// The device's router, whose thread runs for the rest of the process's life.
     pub(super) fn of(device: &Device) -> Result<Arc<Self>> {
-        static ROUTERS: Mutex<Vec<Arc<Router>>> = Mutex::new(Vec::new());
+        static ROUTERS: PerProcess<Mutex<Vec<Arc<Router>>>> = PerProcess::new();
 
-        let mut routers = lock(&ROUTERS);
+        let mut routers = lock(ROUTERS.get());
         if let Some(router) = routers.iter().find(|router| router.device == *device) {
             return Ok(router.clone());
         }

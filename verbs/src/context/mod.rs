@@ -13,7 +13,8 @@ use mlx5::Device;
 
 pub(crate) use self::attributes::{Limits, PORT, check_port, gid_table_len};
 pub(crate) use self::events::{Listener, Router, Subject};
-pub(crate) use self::waiting::{Mailbox, Unacknowledged, wait_readable};
+use self::waiting::Mailbox;
+pub(crate) use self::waiting::{Unacknowledged, wait_readable};
 use crate::abi::{ibv_context, ibv_device, verbs_context};
 use crate::boundary::{Result, require};
 use crate::host::Card;

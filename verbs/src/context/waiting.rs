@@ -4,18 +4,17 @@
 //! is held across a sleep, and the sleep is a call of the C library.
 
 use std::collections::VecDeque;
-use std::ffi::{c_int, c_void};
-use std::io::{self, Write};
-use std::os::fd::{AsRawFd, RawFd};
-use std::os::unix::net::UnixStream;
+use std::ffi::c_int;
+use std::io;
+use std::os::fd::RawFd;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::{mem, ptr};
 
 use crate::abi::ibv_async_event;
+use crate::bell::Bell;
 use crate::boundary::{Errno, Failure, Result, lock};
 
 unsafe extern "C-unwind" {
-    fn recv(fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize;
     fn poll(fds: *mut libc::pollfd, count: libc::nfds_t, timeout: c_int) -> c_int;
 }
 
@@ -53,35 +52,23 @@ impl Unacknowledged {
 
 type Letter = (ibv_async_event, Option<Arc<Unacknowledged>>);
 
-/// A context's asynchronous events. Its socket holds one byte for as long as there are any.
+/// A context's asynchronous events.
 pub(crate) struct Mailbox {
     letters: Mutex<VecDeque<Letter>>,
-    reader: UnixStream,
-    writer: UnixStream,
+    bell: Bell,
 }
 
 impl Mailbox {
     pub(super) fn new() -> Result<Self> {
-        let (reader, writer) = UnixStream::pair()?;
-        Ok(Self { letters: Mutex::default(), reader, writer })
+        Ok(Self { letters: Mutex::default(), bell: Bell::new()? })
     }
 
     pub(crate) fn descriptor(&self) -> RawFd {
-        self.reader.as_raw_fd()
+        self.bell.descriptor()
     }
 
     fn change<T>(&self, change: impl FnOnce(&mut VecDeque<Letter>) -> T) -> T {
-        let mut letters = lock(&self.letters);
-        let (was_empty, result) = (letters.is_empty(), change(&mut letters));
-        // Either fails only if the program has closed the descriptor, and then nobody waits.
-        match (was_empty, letters.is_empty()) {
-            (true, false) => _ = (&self.writer).write(&[0]),
-            (false, true) => {
-                _ = rustix::net::recv(&self.reader, &mut [0], rustix::net::RecvFlags::DONTWAIT)
-            }
-            _ => {}
-        }
-        result
+        self.bell.change(&mut lock(&self.letters), change)
     }
 
     pub(super) fn deliver(&self, event: ibv_async_event, count: Option<Arc<Unacknowledged>>) {
@@ -98,16 +85,6 @@ impl Mailbox {
             count.inspect(|count| count.add());
             Some(event)
         })
-    }
-
-    /// Sleeps until the mailbox with this descriptor has something, just as a `read` would.
-    pub(crate) fn wait(descriptor: RawFd) -> Result {
-        // SAFETY: there is room for the byte.
-        match unsafe { recv(descriptor, ptr::from_mut(&mut 0u8).cast(), 1, libc::MSG_PEEK) } {
-            1 => Ok(()),
-            0 => Err(Errno::IO.into()),
-            _ => Err(io::Error::last_os_error().into()),
-        }
     }
 }
 

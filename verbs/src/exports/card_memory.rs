@@ -2,14 +2,13 @@
 
 use std::ffi::{c_int, c_void};
 use std::slice;
-use std::sync::Arc;
 
 use super::memory::{in_domain, no_such};
 use crate::abi::*;
 use crate::boundary::{Errno, Result, code, given, pointer, require};
 use crate::context::Context;
 use crate::memory::{Dm, Mr};
-use crate::registry::{Object, all, destroy, enter, find};
+use crate::registry::{Object, destroy, enter, find, search};
 
 fn table() -> ibv_dm {
     ibv_dm { memcpy_to_dm: Some(copy_to), memcpy_from_dm: Some(copy_from), ..Default::default() }
@@ -30,8 +29,8 @@ pub(super) extern "C" fn free_dm(dm: *mut ibv_dm) -> c_int {
 pub(crate) extern "C" fn ibv_import_dm(context: *mut ibv_context, handle: u32) -> *mut ibv_dm {
     pointer(|| {
         let own = find::<Context>(context)?;
-        let is_it = |dm: &Arc<Dm>| dm.handle == handle && dm.context.identity == own.identity;
-        let original = all().into_iter().find(is_it).ok_or_else(|| no_such(Dm::KIND, handle))?;
+        let is_it = |dm: &Dm| dm.handle == handle && dm.context.identity == own.identity;
+        let original = search(is_it).ok_or_else(|| no_such(Dm::KIND, handle))?;
         Ok(enter::<Dm>(context, original.import(own, table())))
     })
 }

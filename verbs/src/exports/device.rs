@@ -10,8 +10,9 @@ use std::{mem, ptr};
 use mlx5::{GidEntry, GidType, Port};
 
 use crate::abi::*;
+use crate::bell::Bell;
 use crate::boundary::{Errno, Failure, Result, code, given, guarded, negative, require};
-use crate::context::{Context, Mailbox, PORT, check_port, gid_table_len};
+use crate::context::{Context, PORT, check_port, gid_table_len};
 use crate::queue::cq::Cq;
 use crate::queue::qp::Qp;
 use crate::queue::srq::Srq;
@@ -267,7 +268,7 @@ pub(crate) extern "C-unwind" fn ibv_get_async_event(
         loop {
             match guarded(take)? {
                 Ok(event) => break *out = event,
-                Err(descriptor) => Mailbox::wait(descriptor)?,
+                Err(descriptor) => Bell::wait(descriptor)?,
             }
         }
         Ok(())

@@ -10,7 +10,7 @@ use crate::boundary::{
 };
 use crate::context::Context;
 use crate::memory::{Backing, Mr, Mw, Pd, Td};
-use crate::registry::{Object, all, destroy, enter, find};
+use crate::registry::{Object, destroy, enter, find, search};
 
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn ibv_alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
@@ -147,8 +147,8 @@ pub(super) fn no_such(kind: &str, handle: u32) -> Failure {
 pub(crate) extern "C" fn ibv_import_pd(context: *mut ibv_context, handle: u32) -> *mut ibv_pd {
     pointer(|| {
         let own = find::<Context>(context)?;
-        let is_it = |pd: &Arc<Pd>| pd.handle == handle && pd.context.identity == own.identity;
-        let original = all().into_iter().find(is_it).ok_or_else(|| no_such(Pd::KIND, handle))?;
+        let is_it = |pd: &Pd| pd.handle == handle && pd.context.identity == own.identity;
+        let original = search(is_it).ok_or_else(|| no_such(Pd::KIND, handle))?;
         Ok(enter::<Pd>(context, Pd::over(own, original.domain.clone(), handle)))
     })
 }
@@ -161,7 +161,7 @@ pub(crate) extern "C" fn ibv_unimport_pd(pd: *mut ibv_pd) {
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn ibv_import_mr(pd: *mut ibv_pd, handle: u32) -> *mut ibv_mr {
     in_domain(pd, |pd| {
-        let original = all::<Mr>().into_iter().find(|mr| mr.handle == handle);
+        let original = search(|mr: &Mr| mr.handle == handle);
         original.ok_or_else(|| no_such(Mr::KIND, handle))?.import(pd)
     })
 }

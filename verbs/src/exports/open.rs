@@ -133,7 +133,7 @@ pub(crate) unsafe extern "C" fn ibv_import_device(cmd_fd: c_int) -> *mut ibv_con
         }
         // SAFETY: the program has the descriptor open.
         let identity = identity_of(unsafe { BorrowedFd::borrow_raw(cmd_fd) })?;
-        let original = registry::all::<Context>().into_iter().find(|it| it.identity == identity);
+        let original = registry::search(|it: &Context| it.identity == identity);
         let original = original.ok_or_else(|| lacks("importing the context of another process"))?;
         let listed = DEVICES.iter().find(|listed| ptr::eq(listed.card, original.card));
         // SAFETY: the program gives the descriptor away.

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::Mutex;
 use std::{mem, panic, ptr};
 
-use super::process::{PerProcess, lock};
+use super::process::{PerProcess, lock, without_cancelling};
 
 type Work = Box<dyn FnOnce() + Send>;
 
@@ -35,6 +35,6 @@ extern "C" fn run(_: *mut c_void) {
     let all = mem::take(&mut *lock(WORK.get()));
     for work in all.into_iter().rev() {
         // A panic has been reported, and must not change the program's status.
-        _ = panic::catch_unwind(panic::AssertUnwindSafe(work));
+        _ = without_cancelling(|| panic::catch_unwind(panic::AssertUnwindSafe(work)));
     }
 }

@@ -1,5 +1,6 @@
 //! Living in somebody else's process, which forks and has signals of its own.
 
+use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -41,6 +42,20 @@ impl<T: Default + Send + Sync + 'static> PerProcess<T> {
         let (owner, value) = unsafe { entry.as_ref() }?;
         (*owner == process::id()).then_some(value)
     }
+}
+
+/// Runs `work` so that `pthread_cancel` does not act within it. Cancelling unwinds the thread, and the
+/// C library aborts the process if `catch_unwind` stops that. `work` must not unwind.
+pub(crate) fn without_cancelling<T>(work: impl FnOnce() -> T) -> T {
+    const PTHREAD_CANCEL_DISABLE: c_int = 1;
+    unsafe extern "C" {
+        safe fn pthread_setcancelstate(state: c_int, before: &mut c_int) -> c_int;
+    }
+    let mut before = 0;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut before);
+    let result = work();
+    pthread_setcancelstate(before, &mut 0);
+    result
 }
 
 /// Runs `work` with signals blocked. Threads that it starts keep them so, and never take a signal

@@ -9,7 +9,7 @@ use mlx5::{Buffers, LocalSlice};
 
 use super::route::{Route, SharedRing};
 use crate::abi::{ibv_recv_wr, ibv_sge};
-use crate::boundary::{Errno, Result, guarded, refuse, require};
+use crate::boundary::{Errno, Result, caught, refuse, require};
 
 /// More entries than any WQE holds.
 const MOST_SLICES: usize = 128;
@@ -108,7 +108,7 @@ pub(crate) trait Receives {
     #[inline(never)]
     unsafe fn post_any(&mut self, mut next: *mut ibv_recv_wr, bad: *mut *mut ibv_recv_wr) -> c_int {
         // SAFETY: the list and its entries are the program's to get right.
-        let outcome = guarded(|| unsafe {
+        let outcome = caught(|| unsafe {
             while let Some(work) = next.as_ref() {
                 let entries = list(work.sg_list, work.num_sge)?;
                 self.admit(entries.len())?;

@@ -15,6 +15,7 @@ use mlx5_prm::{Cqe64, WqeCtrlSeg, u24};
 
 use super::lock::Lock;
 use crate::boundary::{Errno, Result, lock, refuse};
+use crate::host::PerProcess;
 
 /// A value for each place of a ring.
 pub(super) struct Slots<T> {
@@ -123,7 +124,7 @@ pub(super) struct Route {
 const MOST: usize = 1 << 20;
 static ROUTES: [AtomicPtr<Route>; MOST] = [const { AtomicPtr::new(ptr::null_mut()) }; MOST];
 /// How many indices have ever been used, and those of them that are free.
-static INDICES: Mutex<(u32, Vec<u32>)> = Mutex::new((0, Vec::new()));
+static INDICES: PerProcess<Mutex<(u32, Vec<u32>)>> = PerProcess::new();
 
 impl Route {
     pub(super) fn new(
@@ -131,7 +132,7 @@ impl Route {
         receives: u32,
         shared: Option<Arc<Lock<SharedRing>>>,
     ) -> Result<Arc<Self>> {
-        let (used, free) = &mut *lock(&INDICES);
+        let (used, free) = &mut *lock(INDICES.get());
         let index = match free.pop() {
             Some(index) => index,
             None if (*used as usize) < MOST => std::mem::replace(used, *used + 1),
@@ -202,6 +203,6 @@ impl Route {
 impl Drop for Route {
     fn drop(&mut self) {
         ROUTES[self.index as usize].store(ptr::null_mut(), Release);
-        lock(&INDICES).1.push(self.index);
+        lock(INDICES.get()).1.push(self.index);
     }
 }

@@ -61,12 +61,12 @@ impl Xrcd {
         };
         let identity =
             |file: &Option<(FileIdentity, _)>| file.as_ref().map(|(identity, _)| *identity);
-        let is_it = |other: &Arc<Self>| {
+        let is_it = |other: &Self| {
             file.is_some()
                 && identity(&other.domain.file) == identity(&file)
                 && other.context.device == context.device
         };
-        let domain = match registry::all().into_iter().find(is_it) {
+        let domain = match registry::search(is_it) {
             Some(other) => {
                 require(attr.oflags & libc::O_EXCL == 0, "the file has an XRC domain already")?;
                 other.domain.clone()

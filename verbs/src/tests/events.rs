@@ -84,3 +84,78 @@ fn a_qp_that_is_only_ready_to_receive_reports_its_first_packet() {
     assert_eq!(ibv_get_async_event(rig.context, Some(&mut event)), 0);
     assert_eq!((event.element, event.event_type), (passive.addr(), IBV_EVENT_COMM_EST));
 }
+
+impl Rig {
+    fn arm(&self, solicited_only: bool) {
+        assert_eq!(unsafe { self.ops().req_notify_cq.unwrap()(self.cq, solicited_only.into()) }, 0);
+    }
+
+    fn has_event(&self) -> bool {
+        is_readable(unsafe { (*self.channel).fd })
+    }
+
+    fn take_event(&self) {
+        eventually(|| self.has_event().then_some(()));
+        assert_eq!(ibv_get_cq_event(self.channel, Some(&mut null_mut()), Some(&mut null_mut())), 0);
+    }
+
+    /// Returns when the completions of `count` writes are in the CQ, as they are after a command.
+    fn complete(&self, qp: *mut ibv_qp, count: usize) {
+        let work = request(1, IBV_WR_RDMA_WRITE, &[], self.remote(0));
+        self.post(qp, &mut vec![work; count]).unwrap();
+        assert_eq!(ibv_dealloc_pd(made(ibv_alloc_pd(self.context))), 0);
+    }
+}
+
+#[test]
+fn a_program_that_arms_and_then_polls_once_hears_of_every_completion_once() {
+    let rig = Rig::new();
+    let qp = rig.rc();
+    rig.arm(false);
+    for count in [1, 3, 1, 2] {
+        rig.complete(qp, count);
+        for _ in 0..count {
+            rig.take_event();
+            rig.arm(false);
+            assert!(rig.poll().is_some());
+        }
+        assert!(!rig.has_event());
+    }
+}
+
+#[test]
+fn events_go_on_after_one_of_ours_has_merged_with_the_devices() {
+    let rig = Rig::new();
+    let qp = rig.rc();
+    for _ in 0..3 {
+        rig.arm(false);
+        rig.complete(qp, 1);
+        assert_eq!(ibv_destroy_qp(rig.rc()), 0);
+        rig.arm(false);
+        rig.take_event();
+        rig.next();
+        rig.arm(false);
+        rig.complete(qp, 1);
+        rig.take_event();
+        rig.next();
+    }
+}
+
+#[test]
+fn a_completion_that_was_set_aside_is_no_more_solicited_than_before() {
+    let rig = Rig::new();
+    rig.complete(rig.rc(), 1);
+    assert_eq!(ibv_destroy_qp(rig.rc()), 0);
+    rig.arm(true);
+    assert!(!rig.has_event());
+    rig.arm(false);
+    assert!(rig.has_event());
+}
+
+#[test]
+fn a_cq_can_be_armed_in_the_middle_of_polling_it() {
+    let rig = Rig::new();
+    let _as_by_start_poll = unsafe { crate::queue::cq::Cq::at(rig.cq) }.poller.lock();
+    rig.arm(false);
+    rig.take_event();
+}

@@ -216,7 +216,7 @@ impl Exchange {
         self.exchange.get()?.accept(offer, private_data)
     }
 
-    /// Refuses an [`Arrival`].
+    /// Refuses an [`Arrival`], or the peer's answer in [`Step::Accepted`].
     ///
     /// # Errors
     ///

@@ -46,7 +46,8 @@ fn a_qp_copies_from_when_it_is_allowed_to_until_it_is_reset() {
 
 #[test]
 fn a_copy_checks_its_three_buffers() {
-    let cases: [(fn(&End) -> Wqe, Outcome); 5] = [
+    type Make = fn(&End) -> Wqe;
+    let cases: [(Make, Outcome); 5] = [
         (|a| copy(a, 2 * TO, a.local(0, 8), a.local(TO, 9)), LENGTH),
         (|a| copy(a, 2 * TO, a.local(0, 4 << 20), a.local(TO, 4 << 20)), LENGTH),
         (|a| copy(a, 2 * TO + 8, a.local(0, 8), a.local(TO, 8)), MALFORMED),

@@ -82,24 +82,25 @@ unsafe fn offer(id: &mut Id, param: &rdma_conn_param) -> Result<Offer> {
 }
 
 /// The port of the model that `peer` stands for, where the address alone does not lead to it.
-fn find_model(from: &Place, space: Space, peer: SocketAddr) -> Option<(Gid, u16)> {
+fn find_model(from: &Place, space: Space, peer: SocketAddr) -> Result<Option<(Gid, u16)>> {
     let station = |place: Place| (place.gid.gid, place.port.lid);
     let models = nic::all().iter().filter(|nic| nic.card.is_model());
     let mut ours = models.filter_map(|nic| nic.place(Some(peer.ip())).ok());
     if !from.is_known_as(peer) {
-        return ours.find(|place| place.ip() == peer.ip().to_canonical()).map(station);
+        return Ok(ours.find(|place| place.ip() == peer.ip().to_canonical()).map(station));
     }
     let state = state::lock();
     let here = listeners(&state.ids, space, peer.port()).find(|id| id.hears(peer.ip()));
     if let Some(listener) = here {
-        return Some(station(listener.place.as_ref().unwrap_or(from).clone()));
+        return Ok(Some(station(listener.place.as_ref().unwrap_or(from).clone())));
     }
     drop(state);
-    let elsewhere = from.nic.socket().and_then(|_| directory::look_up(space, peer.port()));
+    let elsewhere =
+        from.nic.socket().map_or(Ok(None), |_| directory::look_up(space, peer.port()))?;
     // A model may have been given this very address. Otherwise our own refuses the request.
     let may_be_model =
         matches!(peer.ip(), IpAddr::V4(ip) if ip.is_loopback() && ip != Ipv4Addr::LOCALHOST);
-    elsewhere.map(|gid| (gid, 0)).or((!may_be_model).then(|| station(from.clone())))
+    Ok(elsewhere.map(|gid| (gid, 0)).or((!may_be_model).then(|| station(from.clone()))))
 }
 
 /// # Safety
@@ -111,7 +112,7 @@ unsafe fn connect(id: *mut rdma_cm_id, param: &rdma_conn_param) -> Result {
         let id = state.id(id)?;
         (id.placed()?.clone(), id.space, given(id.peer())?)
     };
-    let via = place.nic.card.is_model().then(|| find_model(&place, space, peer)).flatten();
+    let via = if place.nic.card.is_model() { find_model(&place, space, peer)? } else { None };
 
     let mut state = state::lock();
     let mut request = state.manager(place.nic)?.request(space, peer)?;
@@ -203,16 +204,10 @@ pub(crate) unsafe extern "C" fn rdma_reject(
     call(|| {
         let mut state = state::lock();
         let id = state.id(id)?;
-        match id.stage {
-            Stage::Asked => {
-                // SAFETY: the program gives the length of its data.
-                id.tell_peer(|exchange| exchange.reject(unsafe { bytes(data, len) }))?
-            }
-            // Dropping the exchange refuses the peer's answer.
-            Stage::Answered => {}
-            _ => return Err(Errno::INVAL.into()),
-        }
-        (id.stage, id.exchange) = (Stage::Over, None);
+        given(matches!(id.stage, Stage::Asked | Stage::Answered).then_some(()))?;
+        // SAFETY: the program gives the length of its data.
+        id.tell_peer(|exchange| exchange.reject(unsafe { bytes(data, len) }))?;
+        id.end();
         Ok(())
     })
 }

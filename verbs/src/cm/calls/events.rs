@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mlx5::cm::external::{Arrival, Exchange, Space, Step, Terms};
@@ -9,6 +10,7 @@ use mlx5::prm::{CmRejectReason, CmSidrStatus};
 
 use super::{call, status};
 use crate::abi::{IBV_QPS_ERR, IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
+use crate::bell::Bell;
 use crate::boundary::{Errno, Failure, Result, given, guarded, pointer};
 use crate::cm::abi::*;
 use crate::cm::address::c_gid;
@@ -31,7 +33,12 @@ pub(crate) extern "C" fn rdma_create_event_channel() -> *mut rdma_event_channel 
 
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn rdma_destroy_event_channel(channel: *mut rdma_event_channel) {
-    call(|| given(state::lock().channels.remove(&(channel as Key))).map(drop));
+    call(|| {
+        let mut state = state::lock();
+        let blocks = given(state.channels.remove(&(channel as Key)))?.bell().blocks();
+        state.last_channel = blocks.then_some(channel as Key);
+        Ok(())
+    });
 }
 
 #[unsafe(no_mangle)]
@@ -73,6 +80,11 @@ pub(super) fn next(channel: Key) -> Result<*mut rdma_cm_event> {
     loop {
         let outcome = guarded(|| {
             let mut state = state::lock();
+            // Programs such as rping destroy a channel as their event thread goes back to it. With
+            // rdma-core that thread nearly always wins, and then sleeps until the process ends.
+            if state.last_channel == Some(channel) && !state.channels.contains_key(&channel) {
+                return Ok(Err(Arc::new(Bell::new()?)));
+            }
             while let Some((id, news)) = given(state.channels.get_mut(&channel))?.pop() {
                 if let Some(event) = deliver(&mut state, id, news)? {
                     return Ok(Ok(event));
@@ -82,7 +94,7 @@ pub(super) fn next(channel: Key) -> Result<*mut rdma_cm_event> {
         });
         match outcome? {
             Ok(event) => return Ok(event),
-            Err(bell) => bell.wait()?,
+            Err(bell) => Bell::wait(bell.descriptor())?,
         }
     }
 }

@@ -46,6 +46,7 @@ pub(crate) extern "C" fn rdma_destroy_id(id: *mut rdma_cm_id) -> c_int {
     call(|| {
         let mut state = state::lock();
         state.id(id)?;
+        state.silence(id as Key);
         state::when_acknowledged(state, id as Key).remove_id(id as Key);
         Ok(())
     })

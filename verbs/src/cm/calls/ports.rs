@@ -26,6 +26,13 @@ fn random_port() -> u16 {
     EPHEMERAL.start() + (RandomState::new().hash_one(()) % EPHEMERAL.len() as u64) as u16
 }
 
+/// A client's port, which it does not claim among processes. Each process gives them out in turn, from
+/// a random start, so that a server tells its clients apart.
+fn next_port(state: &mut State) -> u16 {
+    let next = |last| if last < *EPHEMERAL.end() { last + 1 } else { *EPHEMERAL.start() };
+    *state.last_port.insert(state.last_port.map_or_else(random_port, next))
+}
+
 /// The other ids that hold the port of `address`.
 fn neighbours<'a>(
     state: &'a State,
@@ -185,6 +192,7 @@ pub(super) fn resolve_address(
     if let (Stage::Idle, Some(source)) = (state.id(id)?.stage, source.filter(is_chosen)) {
         bind(&mut state, key, source)?;
     }
+    let next = next_port(&mut state);
     let id = state.id(id)?;
     require(
         matches!(id.stage, Stage::Idle | Stage::Bound),
@@ -205,7 +213,7 @@ pub(super) fn resolve_address(
     let news = match find_way(id, peer) {
         Ok((place, source)) => {
             // The kernel has ports of its own to give out.
-            let free = if place.nic.card.is_kernels() { 0 } else { random_port() };
+            let free = if place.nic.card.is_kernels() { 0 } else { next };
             id.set_local((source, id.local().map_or(free, |local| local.port())).into());
             id.set_peer(peer);
             id.settle(place);

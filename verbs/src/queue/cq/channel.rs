@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 
 use rustix::event::{Timespec, epoll};
@@ -20,12 +20,13 @@ pub(super) struct Alarm {
     signal: RawFd,
     /// How many of the device's events the program has taken, which the next arming must say.
     pub(super) events: AtomicU64,
-    /// Whether the signal was raised by [`Alarm::sound`], and not by the device.
-    is_ours: AtomicBool,
     unacknowledged: Arc<Unacknowledged>,
 }
 
 impl Alarm {
+    /// What [`Alarm::sound`] adds to the signal. The device adds ones, so one read tells both apart.
+    const OURS: u64 = 1 << 32;
+
     fn signal(&self) -> BorrowedFd<'_> {
         // SAFETY: an alarm is used only by its CQ, and by the channel while the CQ is a member.
         unsafe { BorrowedFd::borrow_raw(self.signal) }
@@ -33,8 +34,7 @@ impl Alarm {
 
     /// Gives an event in the device's place.
     pub(super) fn sound(&self) -> Result {
-        self.is_ours.store(true, Relaxed);
-        rustix::io::write(self.signal(), &1u64.to_ne_bytes())?;
+        rustix::io::write(self.signal(), &Self::OURS.to_ne_bytes())?;
         Ok(())
     }
 }
@@ -73,8 +73,8 @@ impl Channel {
             epoll::EventData::new_u64(key as u64),
             epoll::EventFlags::IN | epoll::EventFlags::ET,
         )?;
-        let (signal, events, is_ours) = (signal.as_raw_fd(), 0.into(), false.into());
-        let alarm = Arc::new(Alarm { signal, events, is_ours, unacknowledged });
+        let alarm =
+            Arc::new(Alarm { signal: signal.as_raw_fd(), events: 0.into(), unacknowledged });
         members.insert(key, alarm.clone());
         self.count(&members);
         Ok(alarm)
@@ -101,9 +101,11 @@ impl Channel {
         let Some(key) = ready.first().map(|event| event.data.u64() as usize) else {
             return Ok(None);
         };
-        let raised = |alarm: &&Arc<Alarm>| rustix::io::read(alarm.signal(), &mut [0; 8]).is_ok();
+        let mut sum = [0; 8];
+        let raised = |alarm: &&Arc<Alarm>| rustix::io::read(alarm.signal(), &mut sum).is_ok();
         Ok(members.get(&key).filter(raised).map(|alarm| {
-            alarm.events.fetch_add((!alarm.is_ours.swap(false, Relaxed)).into(), Relaxed);
+            let is_devices = !u64::from_ne_bytes(sum).is_multiple_of(Alarm::OURS);
+            alarm.events.fetch_add(is_devices.into(), Relaxed);
             alarm.unacknowledged.add();
             std::ptr::with_exposed_provenance_mut(key)
         }))

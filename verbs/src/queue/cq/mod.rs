@@ -130,21 +130,21 @@ impl Cq {
         self.poller.lock().queue.memory()
     }
 
-    /// Notes that the program has taken an event.
+    /// Notes that the program has taken an event. Without a lock, another thread may be polling.
     pub(crate) fn heard(&self) {
-        let mut poller = self.poller.lock();
-        poller.at_event = Some(poller.position());
+        if let Some(mut poller) = self.poller.is_needed().then(|| self.poller.lock_soon()).flatten()
+        {
+            poller.at_event = Some(poller.position());
+        }
     }
 
     /// Asks for an event. Without a channel, that goes nowhere.
     pub(crate) fn arm(&self, solicited_only: bool) -> Result {
         let Some(alarm) = self.alarm.get() else { return Ok(()) };
-        let mut poller = self.poller.lock();
-        if poller.at_event.take() == Some(poller.position()) {
-            // The program arms before it polls, and must not hear twice of the same completions.
-            poller.drain_all();
-        } else if poller.has_backlog() {
-            // The device fires at once for what is unpolled, but does not know of the backlog.
+        // This very thread may hold the lock, since `ibv_start_poll`. Verbs allows an event too many.
+        let Some(mut poller) = self.poller.lock_soon() else { return alarm.sound() };
+        // The device fires at once for what is unpolled, but does not know of the backlog.
+        if poller.has_news(solicited_only) {
             return alarm.sound();
         }
         poller.ring().arm(alarm.events.load(Relaxed), solicited_only);

@@ -149,8 +149,17 @@ impl Poller {
         self.ring().polled().wrapping_sub(self.backlog.len() as u64)
     }
 
-    pub(super) fn has_backlog(&self) -> bool {
-        !self.backlog.is_empty()
+    /// Whether the backlog calls for an event. A program that arms before it polls must not hear twice
+    /// of the completion that woke it, so that one is moved out of the device's sight, and passed over.
+    pub(super) fn has_news(&mut self, solicited_only: bool) -> bool {
+        let is_first_known = self.at_event.take().is_some_and(|then| then == self.position());
+        if is_first_known {
+            self.drain(1);
+        }
+        self.backlog.iter().skip(is_first_known.into()).any(|cqe| {
+            let has_failed = matches!(cqe.opcode(), CqeOpcode::REQ_ERR | CqeOpcode::RESP_ERR);
+            !solicited_only || has_failed || cqe.se()
+        })
     }
 
     /// Takes out the CQEs of a queue that makes no more, and gives their WQEs back to its SRQ.

@@ -64,13 +64,13 @@ impl Qp {
         )?;
         let xrcd = registry::find::<Xrcd>(attr.xrcd)?;
         context.check_owns(&xrcd.context, Xrcd::KIND)?;
-        let is_it = |qp: &Arc<Self>| {
+        let is_it = |qp: &Self| {
             qp.core.number.value() == attr.qp_num
                 && qp.xrcd.as_ref().is_some_and(|its| Arc::ptr_eq(&its.domain, &xrcd.domain))
         };
         let missing =
             || refuse(Errno::INVAL, format_args!("the XRC domain has no QP {:#x}", attr.qp_num));
-        let core = registry::all().into_iter().find(is_it).ok_or_else(missing)?.core.clone();
+        let core = registry::search(is_it).ok_or_else(missing)?.core.clone();
         let has_context = attr.comp_mask & IBV_QP_OPEN_ATTR_CONTEXT != 0;
         let qp_context = if has_context { attr.qp_context } else { std::ptr::null_mut() };
         let qp = Self { xrcd: Some(xrcd), ..Self::bare(context, core, qp_context) };

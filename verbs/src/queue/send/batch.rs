@@ -7,7 +7,7 @@ use mlx5_prm::FenceMode;
 use super::Sender;
 use super::general::Data;
 use crate::abi::*;
-use crate::boundary::{Errno, Failure, Result, guarded, refuse};
+use crate::boundary::{Errno, Failure, Result, caught, refuse};
 use crate::queue::receive::list;
 
 /// What the request in hand still lacks.
@@ -48,6 +48,14 @@ impl Sender {
             Mark { index: self.ring.index(), posted: self.posted, fence: self.fence };
     }
 
+    /// Fails the batch if the request in hand still lacks something.
+    #[inline(always)]
+    fn expect_whole(&mut self) {
+        if self.batch.lacks != 0 {
+            self.batch.failure.get_or_insert(Failure(Errno::INVAL));
+        }
+    }
+
     /// Starts a request that has data, and gives it for its operands to be filled in. `ADDRESSED` says
     /// whether the QP's requests also have an address.
     #[inline(always)]
@@ -57,9 +65,7 @@ impl Sender {
         wr_id: u64,
         flags: u32,
     ) -> &mut ibv_send_wr {
-        if self.batch.lacks != 0 {
-            self.batch.failure.get_or_insert(Failure(Errno::INVAL));
-        }
+        self.expect_whole();
         self.batch.lacks = if ADDRESSED { DATA | ADDRESS } else { DATA };
         let work = &mut self.batch.work;
         (work.opcode, work.wr_id, work.send_flags) = (opcode, wr_id, flags);
@@ -72,6 +78,7 @@ impl Sender {
     ///
     /// What it points to must be alive.
     pub(crate) unsafe fn add(&mut self, work: &ibv_send_wr) {
+        self.expect_whole();
         // SAFETY: as the caller has it.
         self.attempt(|sender| unsafe { sender.push_any(work, Data::Entries(&[])) });
     }
@@ -79,7 +86,7 @@ impl Sender {
     /// Runs a step, and keeps its failure for the end of the batch.
     pub(crate) fn attempt(&mut self, step: impl FnOnce(&mut Self) -> Result) {
         if self.batch.failure.is_none() {
-            self.batch.failure = guarded(|| step(self)).err();
+            self.batch.failure = caught(|| step(self)).err();
         }
     }
 

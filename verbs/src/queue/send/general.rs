@@ -10,7 +10,7 @@ use mlx5_prm::wqe::SEGMENT_BYTES;
 use super::{Sender, bit};
 use crate::abi::*;
 use crate::address::Ah;
-use crate::boundary::{Errno, Result, given, guarded, lacks, refuse, require};
+use crate::boundary::{Errno, Result, caught, given, lacks, refuse, require};
 use crate::memory::rights;
 use crate::queue::receive::{list, with_slices};
 use crate::queue::route::Kind;
@@ -34,7 +34,7 @@ impl Sender {
     #[inline(never)]
     pub(super) unsafe fn push_listed(&mut self, work: &ibv_send_wr) -> Result {
         // SAFETY: the entries, and inline data, are the program's to get right.
-        guarded(|| unsafe {
+        caught(|| unsafe {
             if matches!(work.opcode, IBV_WR_BIND_MW | IBV_WR_LOCAL_INV) {
                 return self.push_any(work, Data::Entries(&[]));
             }

@@ -184,11 +184,13 @@ impl Machine {
 
     pub(in crate::service::cm::own) fn reject(&mut self, id: Id, data: &[u8]) {
         let exchange = self.exchange(id);
+        let refusal = |subject| {
+            let rejection = exchange.rejection(id, subject, CmRejectReason::CONSUMER);
+            Message::Rej(rejection.with_private_data(padded(data)))
+        };
         let message = match exchange.state {
-            State::ReqReceived => {
-                let rejection = exchange.rejection(id, CmSubject::REQ, CmRejectReason::CONSUMER);
-                Message::Rej(rejection.with_private_data(padded(data)))
-            }
+            State::ReqReceived => refusal(CmSubject::REQ),
+            State::RepReceived => refusal(CmSubject::REP),
             State::SidrReceived => {
                 Message::SidrRep(exchange.search_reply(CmSidrStatus::REJECT, data))
             }
@@ -243,14 +245,15 @@ impl Machine {
     pub(super) fn withdraw(&mut self, id: Id) {
         let (guid, exchange) = (self.local.guid, self.exchange(id));
         let rejection = match exchange.state {
-            State::ReqReceived | State::SidrReceived => return self.reject(id, &[]),
+            State::ReqReceived | State::RepReceived | State::SidrReceived => {
+                return self.reject(id, &[]);
+            }
             State::SidrSent => return self.end(id, None),
             // The peer's id is not known, so it finds the request by our node's GUID.
             State::ReqSent => exchange
                 .rejection(id, CmSubject::OTHER, CmRejectReason::TIMEOUT)
                 .with_rejected_info_length(Bytes::new(u7::new(size_of_val(&guid) as u8)))
                 .with_ca_guid(guid),
-            State::RepReceived => exchange.rejection(id, CmSubject::REP, CmRejectReason::CONSUMER),
             State::RepSent => exchange.rejection(id, CmSubject::OTHER, CmRejectReason::CONSUMER),
             State::Established | State::DreqSent | State::DreqReceived(_) | State::Ended => return,
         };
