@@ -134,6 +134,14 @@ static void refusals(void) {
     CHECK(!rdma_reject(client, "no", 3) && expect(listener->channel, RDMA_CM_EVENT_REJECTED) && !strcmp(data, "no"));
 }
 
+static void late_server(void) {
+    struct rdma_cm_id *late = new_id(RDMA_PS_TCP);
+    CHECK(!rdma_bind_addr(late, at("127.0.0.1", 0)));
+    struct rdma_cm_id *client = routed("127.0.0.1", rdma_get_src_port(late), RDMA_PS_TCP);
+    CHECK(!rdma_connect(client, NULL) && !usleep(5000) && !rdma_listen(late, 1));
+    CHECK(expect(late->channel, RDMA_CM_EVENT_CONNECT_REQUEST));
+}
+
 static void datagram_service(void) {
     struct rdma_cm_id *listener = listening("0.0.0.0", RDMA_PS_UDP);
     struct rdma_cm_id *client = routed("127.0.0.1", rdma_get_src_port(listener), RDMA_PS_UDP);
@@ -279,6 +287,7 @@ int main(int argc, char **argv) {
     CASE(connection)
     CASE(ipv6)
     CASE(refusals)
+    CASE(late_server)
     CASE(datagram_service)
     CASE(two_processes)
     CASE(channels)

@@ -23,6 +23,17 @@ fn a_refusal_has_its_reason() {
 }
 
 #[test]
+fn a_server_may_listen_a_moment_after_its_client_has_asked() {
+    passes(&[], &[&CM, "late_server"]);
+}
+
+/// The sender destroys its QP as soon as it has posted. Each of the two pauses for three seconds.
+#[test]
+fn the_last_sends_leave_before_their_qp_is_destroyed() {
+    pair(&[], "mckey -m 239.88.7.7", "mckey -m 239.88.7.7 -s");
+}
+
+#[test]
 fn a_ud_service_names_its_queue() {
     passes(&["--strict"], &[&CM, "datagram_service"]);
 }

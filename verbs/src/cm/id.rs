@@ -17,6 +17,7 @@ use super::nic::Place;
 use crate::abi::*;
 use crate::boundary::{Errno, Failure, Result, refuse};
 use crate::exports::ibv_modify_qp;
+use crate::host;
 
 const HOP_LIMIT: u8 = 64;
 
@@ -99,6 +100,10 @@ pub(super) struct Id {
     pub(super) holds_port: bool,
     pub(super) claim: Option<Arc<Watched<Claim>>>,
     pub(super) exchange: Option<Watched<Exchange>>,
+    /// What to run, on a thread of its own, in place of reporting that nobody listens. Programs such as
+    /// perftest start a server and its client at the same moment, and count on a card's client being
+    /// the slower. A model's need not be.
+    pub(super) second_try: Option<Box<dyn FnOnce() + Send>>,
     pub(super) terms: Option<Terms>,
     /// How many reads and atomics our QP serves at once, and how many it issues.
     pub(super) served: u8,
@@ -139,6 +144,7 @@ impl Id {
             holds_port: false,
             claim: None,
             exchange: None,
+            second_try: None,
             terms: None,
             served: 0,
             issued: 0,
@@ -310,7 +316,7 @@ impl Id {
         act: impl FnOnce(&mut Exchange) -> mlx5::Result<()>,
     ) -> Result {
         act(&mut self.exchange.as_mut().ok_or(Errno::INVAL)?.inner)?;
-        self.placed().map(|place| place.nic.hasten())
+        self.placed().map(|place| host::hasten(&place.nic.device))
     }
 
     /// Stops listening, or tells its peer that it is gone.
@@ -318,7 +324,7 @@ impl Id {
         self.stage = Stage::Over;
         if let (Some(exchange), Some(place)) = (self.exchange.take(), &self.place) {
             drop(exchange);
-            place.nic.hasten();
+            host::hasten(&place.nic.device);
         }
     }
 }

@@ -99,14 +99,6 @@ impl Nic {
         port.gids = all;
         Ok(Place { nic: self, port, gid })
     }
-
-    /// Has a model send what waits, as the kernel would have before a call returns. The program may
-    /// end at once.
-    pub(super) fn hasten(&self) {
-        if let Some(model) = self.device.model() {
-            _ = (0..4).all(|_| model.fabric().step());
-        }
-    }
 }
 
 impl Place {

@@ -7,6 +7,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use mlx5::ErrorKind;
+use mlx5::cm::external::Step;
+use mlx5::prm::CmRejectReason;
 use rustix::event::{Timespec, epoll};
 
 use super::abi::*;
@@ -71,6 +73,14 @@ fn take_steps(state: &mut State, key: Key) {
         && let Some(exchange) = &mut id.exchange
         && let Some(step) = exchange.inner.take().transpose()
     {
+        let second_try = id.second_try.take();
+        if let (Ok(Step::Rejected(CmRejectReason::INVALID_SERVICE_ID, _)), Some(again)) =
+            (&step, second_try)
+            && thread::Builder::new().spawn(again).is_ok()
+        {
+            id.exchange = None;
+            return;
+        }
         let news = step.map(News::Step).unwrap_or_else(|error| {
             id.exchange = None;
             host::note(format_args!("{error}"));

@@ -21,6 +21,7 @@ use std::ffi::OsString;
 pub(crate) use card::{Card, cards};
 pub(crate) use exit::at_exit;
 pub(crate) use ledger::{gone, made};
+pub(crate) use network::hasten;
 pub(crate) use process::{PerProcess, lock, without_cancelling, without_signals};
 pub(crate) use report::{failed_completion, note};
 

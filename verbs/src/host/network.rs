@@ -7,6 +7,7 @@ use std::process;
 use std::str::FromStr;
 use std::time::Duration;
 
+use mlx5::Device;
 use mlx5::sim::{Fabric, Function, LinkFault, Record};
 
 use super::exit::at_exit;
@@ -17,6 +18,17 @@ const LATENESS: Duration = Duration::from_millis(2);
 
 fn number<T: FromStr>(name: &str) -> Option<T> {
     setting(name)?.to_str()?.parse().ok()
+}
+
+/// Has the models do the work that waits, as far as a card would have in the time of a command. Programs
+/// count on that: some post their last sends and at once destroy the QP, or exit.
+fn catch_up(fabric: &Fabric) {
+    _ = (0..64).all(|_| fabric.step());
+}
+
+/// The same for a device, if it is a model.
+pub(crate) fn hasten(device: &Device) {
+    device.model().iter().for_each(|model| catch_up(model.fabric()));
 }
 
 /// Sets up what all models of a process share. Call it once.
@@ -30,6 +42,7 @@ pub(super) fn prepare_fabric(fabric: &Fabric) {
     // A program need not close its devices, and the end of a capture may still be in a buffer.
     let fabric = fabric.clone();
     at_exit(move || {
+        catch_up(&fabric);
         if let Err(error) = fabric.finish_capture() {
             report::note(format_args!("cannot write the capture: {error}"));
         }

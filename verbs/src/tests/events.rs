@@ -99,11 +99,11 @@ impl Rig {
         assert_eq!(ibv_get_cq_event(self.channel, Some(&mut null_mut()), Some(&mut null_mut())), 0);
     }
 
-    /// Returns when the completions of `count` writes are in the CQ, as they are after a command.
+    /// Returns when the completions of `count` writes are in the CQ.
     fn complete(&self, qp: *mut ibv_qp, count: usize) {
         let work = request(1, IBV_WR_RDMA_WRITE, &[], self.remote(0));
         self.post(qp, &mut vec![work; count]).unwrap();
-        assert_eq!(ibv_dealloc_pd(made(ibv_alloc_pd(self.context))), 0);
+        crate::host::hasten(&crate::host::cards()[0].open().unwrap());
     }
 }
 

@@ -2,11 +2,11 @@
 
 use std::ffi::{c_int, c_void};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::slice;
 use std::time::Duration;
+use std::{slice, thread};
 
 use mlx5::Gid;
-use mlx5::cm::external::{Exchange, Offer, Space};
+use mlx5::cm::external::{Exchange, Offer, Request, Space};
 use mlx5::prm::{u3, u5, u24};
 
 use super::events::{completed, establish, ready_to_wait, start_time_wait};
@@ -14,17 +14,21 @@ use super::{call, status};
 use crate::abi::{
     IBV_EVENT_COMM_EST, IBV_QPS_ERR, IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS, ibv_ece,
 };
-use crate::boundary::{Errno, Result, given, guarded, lacks, require};
+use crate::boundary::{Errno, Failure, Result, given, guarded, lacks, require};
 use crate::cm::abi::*;
-use crate::cm::channel::Key;
+use crate::cm::channel::{Key, News};
 use crate::cm::id::{Id, Stage};
 use crate::cm::nic::{self, Place};
-use crate::cm::state::{self, listeners};
+use crate::cm::state::{self, State, listeners};
 use crate::cm::{directory, pump};
+use crate::host;
 
 /// How long a model asks a silent peer. There is no far network to allow for, and a lost message is
 /// sent again sooner.
 const MODELS_PATIENCE: Duration = Duration::from_secs(8);
+
+/// How long a client waits before it asks a second time.
+const GRACE: Duration = Duration::from_millis(200);
 
 /// # Safety
 ///
@@ -133,12 +137,41 @@ unsafe fn connect(id: *mut rdma_cm_id, param: &rdma_conn_param) -> Result {
     if place.nic.card.is_model() {
         request.timeout = MODELS_PATIENCE;
     }
-    let exchange = state.manager(place.nic)?.call(&request)?;
-    let exchange = pump::watch(&mut state, id as Key, exchange)?;
-    let asker = state.id(id)?;
-    (asker.stage, asker.exchange) = (Stage::Asking, Some(exchange));
-    place.nic.hasten();
+    ask(&mut state, id as Key, &request)?;
+    if place.nic.card.is_model() {
+        let key = id as Key;
+        state.id(id)?.second_try = Some(Box::new(move || ask_again(key, &place, request)));
+    }
     Ok(())
+}
+
+fn ask(state: &mut State, key: Key, request: &Request) -> Result {
+    let nic = state.id(key as _)?.placed()?.nic;
+    let exchange = state.manager(nic)?.call(request)?;
+    let exchange = pump::watch(state, key, exchange)?;
+    let asker = state.id(key as _)?;
+    (asker.stage, asker.exchange) = (Stage::Asking, Some(exchange));
+    host::hasten(&nic.device);
+    Ok(())
+}
+
+/// Gives a server that is about to listen the time that it would have with a card; see
+/// [`Id::second_try`].
+fn ask_again(key: Key, place: &Place, mut request: Request) {
+    thread::sleep(GRACE);
+    let via = find_model(place, request.space, request.to);
+    let mut state = state::lock();
+    // The id may have been destroyed, and another have its address.
+    let waits = |id: &mut Id| id.stage == Stage::Asking && id.exchange.is_none();
+    if state.id(key as _).is_ok_and(|id| waits(id) && id.local() == request.from) {
+        let asked = via.and_then(|via| {
+            request.via = via;
+            ask(&mut state, key, &request)
+        });
+        if let Err(Failure(errno)) = asked {
+            state.report(key, News::Plain(RDMA_CM_EVENT_UNREACHABLE, -errno.raw_os_error()));
+        }
+    }
 }
 
 #[unsafe(no_mangle)]

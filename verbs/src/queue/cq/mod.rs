@@ -23,6 +23,7 @@ use super::route::Route;
 use crate::abi::*;
 use crate::boundary::{Result, lacks, require};
 use crate::context::{Context, Subject, Unacknowledged};
+use crate::host;
 use crate::memory::Pd;
 use crate::registry::{self, Object, Public};
 
@@ -169,6 +170,7 @@ impl Cq {
         check_size(&self.context, cqe)?;
         let mut poller = self.poller.lock();
         // After a command, the completions of the requests that are done have been written.
+        host::hasten(&self.context.device);
         poller.queue.health()?;
         let waiting = poller.drain_all();
         require(

@@ -23,6 +23,7 @@ use super::xrc::Xrcd;
 use crate::abi::*;
 use crate::boundary::{Errno, Result, lock, refuse};
 use crate::context::{Context, Subject, Unacknowledged};
+use crate::host;
 use crate::memory::Pd;
 use crate::registry::{self, Object, Public};
 
@@ -154,6 +155,7 @@ impl Object for Qp {
     }
 
     fn retire(&self, patiently: bool) {
+        host::hasten(&self.context.device);
         if self.listens {
             self.context.ignore(self.subject());
         }

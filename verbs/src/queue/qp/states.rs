@@ -14,6 +14,7 @@ use crate::abi::*;
 use crate::address;
 use crate::boundary::{Result, lock};
 use crate::context::{Context, PORT};
+use crate::host;
 use crate::queue::srq::log2;
 
 /// The requester asks for an acknowledgement at least this often, in packets.
@@ -104,6 +105,9 @@ impl Core {
                 // SAFETY: a transition changes no ring and no key.
                 unsafe { raw::modify(&self.object, &$command.with_qpn(self.number)) }.map(drop)
             };
+        }
+        if matches!(to, IBV_QPS_RESET | IBV_QPS_ERR) {
+            host::hasten(&context.device);
         }
         match (from, to) {
             (_, IBV_QPS_RESET) => run!(Qp2rstIn::new()),
