@@ -48,6 +48,8 @@ pub(super) struct Cq {
     produced: u64,
     /// `produced` after the last solicited or failed completion.
     solicited: u64,
+    /// `produced` at the last event.
+    notified: u64,
     /// Completions up to this many are known to fit.
     room: u64,
     consumer_word: Word,
@@ -85,6 +87,7 @@ impl Cq {
             entry_bytes,
             produced: 0,
             solicited: 0,
+            notified: 0,
             capacity,
             signs: !core.has(Quirk::NoCqeSignature),
             room: capacity,
@@ -220,13 +223,17 @@ impl Cq {
         dma.publish(address, &bytes[skipped..]).map_err(|_| CqErrorSyndrome::ACCESS_VIOLATION)
     }
 
-    /// Whether the CQ is armed and has something that its consumer has not seen.
+    /// How many completions have come since the last event, and were unread when the CQ was armed.
+    /// perftest's `ib_send_lat -e` arms before it polls, and fails if it hears of one twice.
+    fn news(&self) -> u64 {
+        self.since(self.arm.consumer_index()).min(self.produced - self.notified)
+    }
+
+    /// Whether the CQ is armed and has something to report.
     fn is_due(&self) -> bool {
         match self.context.st() {
-            ArmState::ARMED => self.since(self.arm.consumer_index()) > 0,
-            ArmState::ARMED_SOLICITED => {
-                self.since(self.arm.consumer_index()) > self.produced - self.solicited
-            }
+            ArmState::ARMED => self.news() > 0,
+            ArmState::ARMED_SOLICITED => self.news() > self.produced - self.solicited,
             _ => false,
         }
     }
@@ -346,6 +353,7 @@ impl Core {
         self.release_event(cqn);
         self.close_block(cqn);
         let Some(cq) = self.cqs.get_mut(cqn) else { return };
+        cq.notified = cq.produced;
         if cq.context.st() != ArmState::FIRED {
             cq.context.set_st(ArmState::FIRED);
             cq.spent = Some(cq.arm.sequence());

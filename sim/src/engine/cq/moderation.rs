@@ -11,7 +11,7 @@ use crate::engine::Core;
 impl Cq {
     /// How long the event that is due may be held back.
     fn patience(&self) -> Option<Duration> {
-        let (context, waiting) = (&self.context, self.since(self.arm.consumer_index()));
+        let (context, waiting) = (&self.context, self.news());
         let enough = (1..=waiting).contains(&context.cq_max_count().into());
         let urged = context.scqe_break_moderation_en() && waiting > self.produced - self.solicited;
         let period = Duration::from_micros(context.cq_period().into());

@@ -105,6 +105,20 @@ fn arming_gives_one_event_and_needs_the_next_sequence_number() {
 }
 
 #[test]
+fn an_unread_completion_is_reported_once() {
+    let (_, mut a, _b) = RC.pair();
+    nops(&mut a, 2);
+    arm(&a, 0, false);
+    arm(&a, 1, false);
+    assert_eq!(a.event_types().len(), 1);
+    nops(&mut a, 2);
+    assert_eq!(a.event_types().len(), 2);
+    // The second of those came after the event.
+    arm(&a, 2, false);
+    assert_eq!(a.event_types().len(), 3);
+}
+
+#[test]
 fn a_moderated_event_waits_for_its_count_or_its_period() {
     let cq = |cqc: Cqc| cqc.with_cq_period(u12::new(100)).with_cq_max_count(3);
     let (fabric, mut a, _b) = Setup { cq, ..RC }.pair();
