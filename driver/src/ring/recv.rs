@@ -132,7 +132,7 @@ impl RecvWriter {
 pub struct RecvRing<const SHARED: bool> {
     writer: RecvWriter,
     posted: u16,
-    /// For a shared queue: the WQE to fill next.
+    /// For a shared queue: the WQE to fill next. It is within the ring.
     next: u16,
     /// For a shared queue: the end of the list of free WQEs, which is never posted.
     last: u16,
@@ -189,8 +189,18 @@ impl<const SHARED: bool> RecvRing<SHARED> {
     /// Sets the count of WQEs posted so far, in the doorbell record too, and for a shared queue
     /// the WQE to fill next.
     pub fn seek(&mut self, posted: u16, next: u16) {
-        (self.posted, self.next) = (posted, next);
+        (self.posted, self.next) = (posted, next & (self.writer.memory.wqes - 1) as u16);
         self.publish();
+    }
+
+    /// The place in the ring that [`RecvRing::push`] fills next.
+    #[inline(always)]
+    pub fn next_place(&self) -> u32 {
+        if SHARED {
+            self.next.into()
+        } else {
+            u32::from(self.posted) & (self.writer.memory.wqes - 1)
+        }
     }
 
     /// Writes a WQE, for a later [`RecvRing::publish`], and returns its place in the ring.
@@ -202,11 +212,12 @@ impl<const SHARED: bool> RecvRing<SHARED> {
     #[inline]
     pub unsafe fn push(&mut self, buffers: impl Buffers) -> u32 {
         let RecvMemory { ring, wqes, stride, .. } = self.writer.memory;
-        let slot = u32::from(if SHARED { self.next } else { self.posted }) & (wqes - 1);
+        let slot = self.next_place();
         let offset = slot as usize * stride;
         if SHARED {
             // SAFETY: the WQE is in the ring. Its link is final, as it is not the last free one.
-            self.next = unsafe { ring.add(offset).cast::<WqeSrqNextSeg>().read() }.next_wqe_index();
+            let link = unsafe { ring.add(offset).cast::<WqeSrqNextSeg>().read() };
+            self.next = link.next_wqe_index() & (wqes - 1) as u16;
         }
         // SAFETY: the offset is that of a WQE, which the caller knows the device is done with.
         unsafe { self.writer.write(offset, buffers) };

@@ -79,6 +79,9 @@ pub(super) fn any_vector() -> Vector {
     vector
 }
 
+/// Whether one instruction swaps the bytes of a segment's fields.
+pub(super) const HAS_SHUFFLE: bool = cfg!(all(target_arch = "x86_64", target_feature = "ssse3"));
+
 /// Builds a segment from a 64-bit and two 32-bit values. With SSSE3 one shuffle swaps all their
 /// bytes, and the layout itself gives its pattern: built from the bytes' positions, it says where
 /// each goes. Positions count down, so that a reserved byte takes the last, which must then be 0.

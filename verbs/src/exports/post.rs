@@ -9,7 +9,7 @@ use crate::abi::*;
 use crate::boundary::{Errno, code, given, lacks, refuse, require};
 use crate::queue::qp::Qp;
 use crate::queue::receive::{Receives, blame};
-use crate::queue::send::Sender;
+use crate::queue::send::SendQueue;
 use crate::queue::srq::Srq;
 
 /// Refuses a list for a QP that lacks the queue for it.
@@ -28,7 +28,7 @@ pub(super) unsafe extern "C" fn post_send(
     // SAFETY: the arguments are the program's to get right.
     unsafe {
         match &mut *Qp::at(qp).sender.lock() {
-            Some(sender) => sender.post(work, bad),
+            Some(queue) => queue.sender.post(work, bad),
             None => {
                 no_queue(work, bad, Errno::INVAL, "a request was posted to a QP that only receives")
             }
@@ -91,7 +91,7 @@ pub(super) unsafe extern "C" fn bind_mw(
 
 /// The send queue of a QP from `ibv_wr_start` to `ibv_wr_complete`.
 #[inline(always)]
-unsafe fn started<'a>(qp: *mut ibv_qp_ex) -> &'a mut Sender {
+unsafe fn started<'a>(qp: *mut ibv_qp_ex) -> &'a mut SendQueue {
     // SAFETY: `start` has left the lock held, and only a QP with a send queue is extended.
     unsafe { Qp::at(qp).sender.held().as_mut().unwrap_unchecked() }
 }
@@ -199,9 +199,22 @@ unsafe extern "C" fn start(qp: *mut ibv_qp_ex) {
 unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
     // SAFETY: the program has started a batch.
     unsafe {
-        let outcome = started(qp).complete_batch();
+        if !started(qp).complete_batch() {
+            return fail(qp);
+        }
         drop(Qp::at(qp).sender.resume());
-        outcome
+    }
+    0
+}
+
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn fail(qp: *mut ibv_qp_ex) -> c_int {
+    // SAFETY: the program has started a batch, which ends here.
+    unsafe {
+        let errno = started(qp).fail_batch();
+        drop(Qp::at(qp).sender.resume());
+        errno
     }
 }
 

@@ -40,7 +40,7 @@ fn address(pointer: NonNull<u8>) -> *mut c_void {
 }
 
 fn describe_qp(qp: &Qp) -> Result<mlx5dv_qp> {
-    let send = given(qp.sender.lock().as_ref().map(|sender| sender.memory()))?;
+    let send = given(qp.sender.lock().as_ref().map(|queue| queue.sender.memory()))?;
     let rq = qp.receiver.lock().as_ref().map(|receiver| receiver.memory());
     Ok(mlx5dv_qp {
         dbrec: address(send.record).wrapping_byte_sub(QpDoorbellRecord::SEND.byte_offset()),

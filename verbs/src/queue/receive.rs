@@ -1,6 +1,8 @@
 //! Posting receives, to a QP's own ring or to a shared one.
 
 use std::ffi::c_int;
+use std::mem::ManuallyDrop;
+use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
@@ -62,7 +64,7 @@ pub(super) unsafe fn with_slices<T>(
 }
 
 /// Either kind of receive ring.
-pub(crate) trait Receives {
+pub(crate) trait Receives: Sized {
     fn has_room(&self) -> bool;
 
     /// Fails unless it takes a receive of so many entries now, room aside.
@@ -81,23 +83,41 @@ pub(crate) trait Receives {
     ///
     /// The arguments must be as the manual page says.
     #[inline(always)]
-    unsafe fn post(&mut self, mut next: *mut ibv_recv_wr, bad: *mut *mut ibv_recv_wr) -> c_int {
+    unsafe fn post(&mut self, first: *mut ibv_recv_wr, bad: *mut *mut ibv_recv_wr) -> c_int {
         // SAFETY: the list and its entries are the program's to get right.
         unsafe {
-            while let Some(work) = next.as_ref() {
-                if work.num_sge == 1
-                    && self.has_room()
-                    && let Some(slice) = ordinary(&*work.sg_list)
-                {
-                    self.push(work.wr_id, slice);
-                    next = work.next;
-                } else {
-                    return self.post_any(next, bad);
-                }
+            let rest = self.push_ordinary(first);
+            if !rest.is_null() {
+                return self.post_any(rest, bad);
             }
         }
         self.publish();
         0
+    }
+
+    /// Writes receives for as long as each has one buffer and there is room, and gives the rest of the
+    /// list. It works on a copy of the queue, which the compiler can keep in registers.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Receives::post`].
+    #[inline(never)]
+    unsafe fn push_ordinary(&mut self, mut next: *mut ibv_recv_wr) -> *mut ibv_recv_wr {
+        // SAFETY: the list and its entries are the program's to get right. Nothing here unwinds, so the
+        // queue is back in its place before anything else can use it.
+        unsafe {
+            let mut queue = ManuallyDrop::new(ptr::read(self));
+            while let Some(work) = next.as_ref()
+                && work.num_sge == 1
+                && queue.has_room()
+                && let Some(slice) = ordinary(&*work.sg_list)
+            {
+                queue.push(work.wr_id, slice);
+                next = work.next;
+            }
+            ptr::write(self, ManuallyDrop::into_inner(queue));
+        }
+        next
     }
 
     /// The same for any receives.
@@ -194,7 +214,10 @@ impl Receives for Receiver {
     #[inline(always)]
     unsafe fn push(&mut self, wr_id: u64, buffers: impl Buffers) {
         // SAFETY: with room, the WQE and its slot are free.
-        unsafe { self.route.received.of_place(self.ring.push(buffers)).write(wr_id) };
+        unsafe {
+            self.route.received.of_place(self.ring.next_place()).write(wr_id);
+            self.ring.push(buffers);
+        }
         self.posted = self.posted.wrapping_add(1);
     }
 
@@ -217,7 +240,10 @@ impl Receives for SharedRing {
     #[inline(always)]
     unsafe fn push(&mut self, wr_id: u64, buffers: impl Buffers) {
         // SAFETY: with room, the WQE and its slot are free.
-        unsafe { self.wr_ids.of_place(self.ring.push(buffers)).write(wr_id) };
+        unsafe {
+            self.wr_ids.of_place(self.ring.next_place()).write(wr_id);
+            self.ring.push(buffers);
+        }
     }
 
     #[inline(always)]

@@ -17,28 +17,31 @@ use super::lock::Lock;
 use crate::boundary::{Errno, Result, lock, refuse};
 use crate::host::PerProcess;
 
-/// A value for each place of a ring.
+/// A value for each place of a ring. A clone has the same slots.
+#[derive(Clone)]
 pub(super) struct Slots<T> {
-    slots: Box<[UnsafeCell<T>]>,
-    mask: u16,
+    slots: Arc<[UnsafeCell<T>]>,
+    mask: u32,
 }
 
 // SAFETY: whoever uses a slot has it to itself, as this module's comment explains.
 unsafe impl<T: Send> Sync for Slots<T> {}
+// SAFETY: as for `Sync`.
+unsafe impl<T: Send> Send for Slots<T> {}
 
 impl<T: Copy + Default> Slots<T> {
     /// For a ring of `places`, which is 0 or a power of two up to 2^16.
     pub(super) fn new(places: u32) -> Self {
         let places = places.max(1);
         let slots = (0..places).map(|_| UnsafeCell::default()).collect();
-        Self { slots, mask: (places - 1) as u16 }
+        Self { slots, mask: places - 1 }
     }
 
     /// The slot for an index, which wraps.
     #[inline(always)]
     pub(super) fn at(&self, index: u16) -> *mut T {
         // SAFETY: the mask is less than the length.
-        unsafe { self.slots.get_unchecked(usize::from(index & self.mask)) }.get()
+        unsafe { self.of_place(u32::from(index) & self.mask) }
     }
 
     /// The same for a place of the ring, which is known not to need wrapping.
@@ -58,23 +61,28 @@ impl<T: Copy + Default> Slots<T> {
 #[repr(C)]
 pub(super) struct Sent {
     pub(super) wr_id: u64,
-    pub(super) len: u32,
-    /// What [`Route::send_limit`] becomes.
-    pub(super) limit: u16,
     pub(super) kind: Kind,
+    /// How many requests had been posted with this one.
+    pub(super) number: u16,
 }
 
 /// The `opcode` and `wc_flags` of a completion.
 #[derive(Debug, Clone, Copy, Default)]
-#[repr(C, align(2))]
+#[repr(C, align(4))]
 pub(super) struct Kind {
     pub(super) opcode: u8,
     pub(super) flags: u8,
+    /// An atomic's `byte_len`, for which libmlx5 does not rely on the CQE.
+    pub(super) len: u16,
 }
 
 impl Kind {
     pub(super) const fn new(opcode: u32, flags: u32) -> Self {
-        Self { opcode: opcode as u8, flags: flags as u8 }
+        Self { opcode: opcode as u8, flags: flags as u8, len: 0 }
+    }
+
+    pub(super) const fn with_len(self, len: u16) -> Self {
+        Self { len, ..self }
     }
 }
 
@@ -112,6 +120,7 @@ pub(super) struct Route {
     pub(super) sent: Slots<Sent>,
     /// The count of requests at which the send queue is full.
     pub(super) send_limit: AtomicU16,
+    send_depth: AtomicU16,
     pub(super) received: Slots<u64>,
     /// How many receives have completed, which they do in order.
     pub(super) receives_done: AtomicU16,
@@ -141,6 +150,7 @@ impl Route {
         let route = Arc::new(Self {
             sent: Slots::new(wqes.as_ref().map_or(0, |wqes| wqes.blocks as u32)),
             send_limit: 0.into(),
+            send_depth: 0.into(),
             received: Slots::new(receives),
             receives_done: 0.into(),
             shared,
@@ -165,6 +175,11 @@ impl Route {
         unsafe { ROUTES[cqe.user_index().value() as usize % MOST].load(Acquire).as_ref() }
     }
 
+    /// For a send queue that is empty, has no CQEs left, and counts its requests from 0.
+    pub(super) fn restart_sends(&self, depth: u16) {
+        [&self.send_depth, &self.send_limit].iter().for_each(|word| word.store(depth, Relaxed));
+    }
+
     /// Frees the request that a CQE is about, and those before it.
     ///
     /// # Safety
@@ -174,7 +189,7 @@ impl Route {
     pub(super) unsafe fn take_request(&self, cqe: &Cqe64) -> Sent {
         // SAFETY: the slot is the poller's until the limit moves.
         let sent = unsafe { self.sent.at(cqe.wqe_counter()).read() };
-        self.send_limit.store(sent.limit, Release);
+        self.send_limit.store(sent.number.wrapping_add(self.send_depth.load(Relaxed)), Release);
         sent
     }
 

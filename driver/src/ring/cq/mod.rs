@@ -171,11 +171,16 @@ impl CqRing {
 
     /// Takes the next completion, with any compression undone, if there is one. The bytes are the
     /// entry's room for data if the CQE says that it holds some, and are otherwise empty.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) -> Option<(&Cqe64, &[u8])> {
+        #[cold]
+        #[inline(never)]
+        fn out_of_line<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
         let mut cursor = self.cursor();
         if self.is_window_done(cursor) {
-            cursor = self.next_window(1)?;
+            cursor = out_of_line(|| self.next_window(1))?;
         }
         // SAFETY: the cursor is the present one, within its window; and the entry is written.
         unsafe {

@@ -17,9 +17,10 @@ use zerocopy::transmute;
 use self::doorbell::Doorbell;
 use super::request::op::Operation;
 use super::request::{Payload, Request, put};
+use super::sync::opaque;
 use super::table::Scaled;
 use super::vector::{
-    BLOCK_SEGMENTS, Block, Segment, Vector, indexed_control, store_block, vector, xor,
+    BLOCK_SEGMENTS, Block, HAS_SHUFFLE, Segment, Vector, indexed_control, store_block, vector, xor,
 };
 
 /// Where a send queue is.
@@ -179,8 +180,38 @@ impl SendRing {
         to: Option<&WqeAv>,
         request: Request<O, P>,
     ) {
+        let is_short = to.is_none()
+            && P::IS_SLICES
+            && !P::MAY_BE_LONG
+            && Self::segments(None, &request) <= BLOCK_SEGMENTS;
         // SAFETY: the caller has found room for the WQE.
-        unsafe { self.write(to, request, Ring::Later) };
+        unsafe {
+            match is_short && !HAS_SHUFFLE {
+                true => self.push_in_words(&request),
+                false => self.write(to, request, Ring::Later),
+            }
+        }
+    }
+
+    /// Writes a WQE of one block from ordinary registers. That is the shorter way if no doorbell needs
+    /// it in vector registers, and no shuffle would swap its bytes.
+    ///
+    /// # Safety
+    ///
+    /// As for [`SendRing::push`].
+    #[inline(always)]
+    unsafe fn push_in_words<O: Operation, P: Payload>(&mut self, request: &Request<O, P>) {
+        let (header, segments) = (header_segments(None, request), Self::segments(None, request));
+        let place = self.place_of(self.head);
+        // SAFETY: the caller knows the block to be free.
+        let out = unsafe { self.block(place).cast::<[Segment; BLOCK_SEGMENTS]>().as_mut() };
+        request.payload.write(&mut out[header..segments]);
+        fill_header(&mut out[1..header], None, request, self.qpn);
+        let control = control_of(request, request.signalled).with_ds(u6::new(segments as u8));
+        let [first, second]: [u64; 2] = transmute!(control.with_wqe_index(place.index));
+        let [addressed, _]: [u64; 2] = transmute!(self.addressed);
+        out[0] = transmute!([first | addressed, second]);
+        (self.last_pushed, self.head) = (place.index, place.index.wrapping_add(1));
     }
 
     /// Writes a WQE built by hand, for a later [`SendRing::ring`]. Fills in the index, the QP
@@ -206,10 +237,10 @@ impl SendRing {
     #[inline]
     pub fn ring(&mut self) {
         let recorded = self.doorbell.recorded();
-        if recorded == self.last_pushed && recorded != self.head {
-            return self.ring_for_one();
-        }
         if recorded != self.head {
+            if recorded == self.last_pushed {
+                return self.ring_for_one();
+            }
             // SAFETY: the block is in the ring.
             let first_word = unsafe { self.block(self.place_of(self.last_pushed)).cast().read() };
             self.doorbell.ring(self.head, first_word);
@@ -224,13 +255,22 @@ impl SendRing {
         let block =
             |at: Scaled| unsafe { ring.byte_add(at.within(last).times(BLOCK_BYTES)).read() };
         let mut at = Scaled::of(last_pushed.into());
-        let control = block(at)[0];
+        let first = block(at);
+        let control = first[0];
         let segments = WqeCtrlSeg::from_array(transmute!(control)).ds().value().into();
         self.doorbell.ring_alone(Ring::Now, (head, control, segments), |register| {
-            for to in 0..segments.div_ceil(BLOCK_SEGMENTS) {
-                // SAFETY: the register has room for the WQE's blocks.
-                unsafe { store_block(register.add(to), block(at)) };
+            // SAFETY: the register has room for the WQE's blocks.
+            let store = |nth: usize, block| unsafe { store_block(register.add(nth), block) };
+            store(0, first);
+            let mut done = 1;
+            while done * BLOCK_SEGMENTS < segments {
                 at = at.next();
+                store(done, block(at));
+                if segments <= 2 * BLOCK_SEGMENTS {
+                    break;
+                }
+                // Or the compiler would prepare for many rounds, where there is mostly one.
+                done = opaque(done as u64 + 1) as usize;
             }
         });
     }

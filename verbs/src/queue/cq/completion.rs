@@ -40,7 +40,8 @@ unsafe fn take_success<T>(
     unsafe {
         let Some(route) = Route::of(cqe) else { return false };
         if cqe.opcode() == CqeOpcode::REQ {
-            let Sent { wr_id, len, kind, .. } = route.take_request(cqe);
+            let Sent { wr_id, kind, .. } = route.take_request(cqe);
+            let len = if kind.len != 0 { kind.len.into() } else { cqe.byte_cnt().get() };
             request(out, Outcome { wr_id, status: IBV_WC_SUCCESS, len, kind });
             return true;
         }

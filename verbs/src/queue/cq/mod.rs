@@ -144,7 +144,10 @@ impl Cq {
         let Some(alarm) = self.alarm.get() else { return Ok(()) };
         // This very thread may hold the lock, since `ibv_start_poll`. Verbs allows an event too many.
         let Some(mut poller) = self.poller.lock_soon() else { return alarm.sound() };
-        // The device fires at once for what is unpolled, but does not know of the backlog.
+        if self.poller.is_needed() {
+            poller.set_oldest_aside();
+        }
+        // The device does not know of the backlog.
         if poller.has_news(solicited_only) {
             return alarm.sound();
         }

@@ -149,13 +149,17 @@ impl Poller {
         self.ring().polled().wrapping_sub(self.backlog.len() as u64)
     }
 
+    /// Moves the oldest completions to the backlog, so that arming gives an event if any is unpolled.
+    /// A card gives none for those that it had at its last event. But a model's come in bursts, of which
+    /// a program that polls once for each event, as perftest did until 2023, would leave some for ever.
+    pub(super) fn set_oldest_aside(&mut self) {
+        self.drain(2);
+    }
+
     /// Whether the backlog calls for an event. A program that arms before it polls must not hear twice
-    /// of the completion that woke it, so that one is moved out of the device's sight, and passed over.
+    /// of the completion that woke it, so that one is passed over.
     pub(super) fn has_news(&mut self, solicited_only: bool) -> bool {
         let is_first_known = self.at_event.take().is_some_and(|then| then == self.position());
-        if is_first_known {
-            self.drain(1);
-        }
         self.backlog.iter().skip(is_first_known.into()).any(|cqe| {
             let has_failed = matches!(cqe.opcode(), CqeOpcode::REQ_ERR | CqeOpcode::RESP_ERR);
             !solicited_only || has_failed || cqe.se()

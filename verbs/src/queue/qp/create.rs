@@ -21,7 +21,7 @@ use crate::queue::cq::{Completions, Cq};
 use crate::queue::lock::Lock;
 use crate::queue::receive::Receiver;
 use crate::queue::route::{Route, Wqes};
-use crate::queue::send::Sender;
+use crate::queue::send::SendQueue;
 use crate::queue::srq::{RECORD_BYTES, Srq, log2};
 use crate::queue::xrc::Domain;
 use crate::registry::{self, Object, Public};
@@ -193,7 +193,7 @@ impl Qp {
         let qp = Self {
             public: Public::new(ibv_qp_ex { qp_base, ..table }),
             sender: Lock::new(
-                Some(Sender::new(send_ring, route.clone(), sizes.terms)),
+                Some(SendQueue::new(send_ring, route.clone(), sizes.terms)),
                 pd.needs_locks(),
             ),
             receiver: Lock::new(

@@ -17,7 +17,7 @@ use self::states::Core;
 use super::cq::Completions;
 use super::lock::Lock;
 use super::receive::Receiver;
-use super::send::Sender;
+use super::send::SendQueue;
 use super::srq::Srq;
 use super::xrc::Xrcd;
 use crate::abi::*;
@@ -32,7 +32,7 @@ pub(crate) struct Qp {
     public: Public<ibv_qp_ex>,
     /// Entries that later releases add to the table stay null. Their operations cannot be asked for.
     _later: [usize; 8],
-    pub(crate) sender: Lock<Option<Sender>>,
+    pub(crate) sender: Lock<Option<SendQueue>>,
     pub(crate) receiver: Lock<Option<Receiver>>,
     /// These three must be dropped in this order: the attachments, the QP in firmware, and its CQEs.
     groups: Mutex<HashMap<Gid, raw::Object>>,
@@ -113,13 +113,13 @@ impl Qp {
         self.core.modify(&self.context, attr, mask, |state| {
             if state == IBV_QPS_RESET {
                 self.completions.iter().for_each(Completions::purge);
-                self.sender.lock().iter_mut().for_each(Sender::reset);
+                self.sender.lock().iter_mut().for_each(|queue| queue.sender.reset());
                 self.receiver.lock().iter_mut().for_each(Receiver::reset);
             } else {
                 self.receiver.lock().iter_mut().for_each(Receiver::open);
             }
             if state >= IBV_QPS_RTS {
-                self.sender.lock().iter_mut().for_each(Sender::open);
+                self.sender.lock().iter_mut().for_each(|queue| queue.sender.open());
             }
             self.show_state(state);
         })

@@ -7,7 +7,7 @@ use mlx5::{Inline, LocalSlice, Payload, RemoteSlice, Request};
 use mlx5_prm::FenceMode;
 use mlx5_prm::wqe::SEGMENT_BYTES;
 
-use super::{Sender, bit};
+use super::{Sender, Work, bit};
 use crate::abi::*;
 use crate::address::Ah;
 use crate::boundary::{Errno, Result, caught, given, lacks, refuse, require};
@@ -31,7 +31,6 @@ impl Sender {
     /// # Safety
     ///
     /// It must be as the manual page says.
-    #[inline(never)]
     pub(super) unsafe fn push_listed(&mut self, work: &ibv_send_wr) -> Result {
         // SAFETY: the entries, and inline data, are the program's to get right.
         caught(|| unsafe {
@@ -102,6 +101,8 @@ impl Sender {
         if !self.has_room() {
             return Err(Errno::NOMEM.into());
         }
+        let flags = work.send_flags | self.terms.always;
+        let work = Work { given: work, opcode, flags, fence: self.progress.fence };
         // SAFETY: there is room, and the sizes are checked before each WQE is written.
         unsafe {
             match (opcode, self.terms.qp_type) {
@@ -115,13 +116,11 @@ impl Sender {
     /// # Safety
     ///
     /// As for [`Sender::push_any`]; and the queue must have room.
-    unsafe fn with_data<const XRC: bool>(&mut self, work: &ibv_send_wr, data: Data<'_>) -> Result {
+    unsafe fn with_data<const XRC: bool>(&mut self, work: Work<'_>, data: Data<'_>) -> Result {
         // SAFETY: as the caller has it; and the entries are counted first.
         unsafe {
             match data {
-                Data::Inline(bytes) => {
-                    self.any_message::<XRC>(work, Inline(bytes), bytes.len() as u32)
-                }
+                Data::Inline(bytes) => self.any_message::<XRC>(work, Inline(bytes)),
                 Data::Entries(entries) => {
                     self.check_entries(entries.len())?;
                     with_slices(entries, |slices| self.transfer::<XRC>(work, slices))
@@ -135,14 +134,13 @@ impl Sender {
     /// As for [`Sender::push`].
     unsafe fn transfer<const XRC: bool>(
         &mut self,
-        work: &ibv_send_wr,
+        work: Work<'_>,
         slices: &[LocalSlice],
     ) -> Result {
-        let len = slices.iter().map(LocalSlice::len).sum::<u64>() as u32;
         // SAFETY: as the caller has it.
         unsafe {
             match work.opcode {
-                IBV_WR_RDMA_READ => self.read::<XRC>(work, slices, len),
+                IBV_WR_RDMA_READ => self.read::<XRC>(work, slices),
                 IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD => {
                     // libmlx5 gives the device 8 bytes, whatever the entry says.
                     let [result] = slices else {
@@ -153,7 +151,7 @@ impl Sender {
                     };
                     self.atomic::<XRC>(work, raw::local_slice(result.address(), 8, result.key()));
                 }
-                _ => return self.any_message::<XRC>(work, slices, len),
+                _ => return self.any_message::<XRC>(work, slices),
             }
         }
         Ok(())
@@ -164,27 +162,26 @@ impl Sender {
     /// As for [`Sender::push`]; and an address handle must be null or alive.
     unsafe fn any_message<const XRC: bool>(
         &mut self,
-        work: &ibv_send_wr,
+        work: Work<'_>,
         payload: impl Payload,
-        len: u32,
     ) -> Result {
         // SAFETY: as the caller has it.
         unsafe {
             let to = match self.terms.qp_type {
                 IBV_QPT_UD => Some(
-                    Ah::vector(work.wr.ud)
+                    Ah::vector(work.given.wr.ud)
                         .ok_or_else(|| refuse(Errno::INVAL, "a datagram has no address handle"))?,
                 ),
                 _ => None,
             };
             if work.opcode == IBV_WR_SEND_WITH_INV {
                 let request =
-                    Request::send_invalidate(payload, RemoteSlice::new(0, 0, work.imm_data));
-                self.push::<XRC>(None, work, request, Kind::new(IBV_WC_SEND, 0), len);
+                    Request::send_invalidate(payload, RemoteSlice::new(0, 0, work.given.imm_data));
+                self.push::<XRC>(None, work, request, Kind::new(IBV_WC_SEND, 0));
                 return Ok(());
             }
             require(
-                self.message::<XRC>(to.as_ref(), work, payload, len),
+                self.message::<XRC>(to.as_ref(), work, payload),
                 "a read or an atomic cannot be inline",
             )
         }
@@ -193,7 +190,7 @@ impl Sender {
     /// # Safety
     ///
     /// As for [`Sender::push`]; and a window and a region must be null or alive.
-    unsafe fn change_key(&mut self, work: &ibv_send_wr) -> Result {
+    unsafe fn change_key(&mut self, work: Work<'_>) -> Result {
         const LONGEST_BINDING: u64 = 1 << 31;
 
         let bound = Kind::new(IBV_WC_BIND_MW, 0);
@@ -201,12 +198,12 @@ impl Sender {
         unsafe {
             if work.opcode == IBV_WR_LOCAL_INV {
                 let kind = Kind::new(IBV_WC_LOCAL_INV, 0);
-                self.push::<false>(None, work, raw::invalidate(work.imm_data), kind, 0);
-            } else if work.bind_mw.bind_info.length == 0 {
-                let window = given(work.bind_mw.mw.as_ref())?;
-                self.push::<false>(None, work, raw::invalidate(window.rkey), bound, 0);
+                self.push::<false>(None, work, raw::invalidate(work.given.imm_data), kind);
+            } else if work.given.bind_mw.bind_info.length == 0 {
+                let window = given(work.given.bind_mw.mw.as_ref())?;
+                self.push::<false>(None, work, raw::invalidate(window.rkey), bound);
             } else {
-                let BindMw { mw, rkey, bind_info } = work.bind_mw;
+                let BindMw { mw, rkey, bind_info } = work.given.bind_mw;
                 let ibv_mw_bind_info { mr, addr, length, mw_access_flags } = bind_info;
                 let (window, region) = (given(mw.as_ref())?, given(mr.as_ref())?);
                 if length > LONGEST_BINDING {
@@ -222,15 +219,14 @@ impl Sender {
                         work,
                         raw::bind(window.rkey, view, memory, access),
                         bound,
-                        0,
                     );
                 } else {
                     let view = raw::local_slice(start, length, rkey);
-                    self.push::<false>(None, work, raw::map(view, &[memory], access), bound, 0);
+                    self.push::<false>(None, work, raw::map(view, &[memory], access), bound);
                 }
             }
         }
-        self.fence = FenceMode::INITIATOR_SMALL;
+        self.set_fence(FenceMode::INITIATOR_SMALL);
         Ok(())
     }
 }

@@ -1,23 +1,24 @@
 //! Posting requests.
 //!
-//! Both `ibv_post_send` and `ibv_wr_*` describe a request by an `ibv_send_wr`. One with a single
-//! buffer, on a connection, is written by the inlined code here. Any other goes to `general`.
+//! Both `ibv_post_send` (in `list`) and `ibv_wr_*` (in `batch`) describe a request by an `ibv_send_wr`.
+//! They try the `quick` way of writing it, and then the `general` one.
 
 mod batch;
 mod general;
+mod list;
+mod quick;
 
-use std::ffi::c_int;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::Acquire;
 
 use mlx5::op::Operation;
 use mlx5::raw::{self, SendMemory, SendRing};
-use mlx5::{Inline, LocalSlice, Payload, RemoteSlice, Request};
+use mlx5::{LocalSlice, Payload, RemoteSlice, Request};
 use mlx5_prm::{FenceMode, WqeAv, u24};
 
-use self::batch::Batch;
-use super::receive::{blame, ordinary};
-use super::route::{Kind, Route, Sent};
+pub(crate) use self::batch::SendQueue;
+use self::quick::Shape;
+use super::route::{Kind, Route, Sent, Slots};
 use crate::abi::*;
 
 /// The bit of an opcode in a set of them, which is also its bit in `send_ops_flags`.
@@ -42,35 +43,51 @@ pub(crate) struct Terms {
     pub(crate) always: u32,
 }
 
-pub(crate) struct Sender {
-    ring: SendRing,
-    route: Arc<Route>,
+/// How far a queue has come. It is aligned, so that one instruction copies it.
+#[derive(Default, Clone, Copy)]
+#[repr(C, align(4))]
+struct Progress {
     posted: u16,
     /// What the next request must wait for: after a change of a key, that.
     fence: FenceMode,
-    /// The opcodes that the inlined code may take, in the present state.
-    quick: u32,
-    is_open: bool,
-    terms: Terms,
-    batch: Batch,
 }
 
-// SAFETY: the pointers of a batch are used only by the thread that holds the queue's lock.
-unsafe impl Send for Sender {}
+pub(crate) struct Sender {
+    ring: SendRing,
+    route: Arc<Route>,
+    /// The route's, one step nearer.
+    sent: Slots<Sent>,
+    progress: Progress,
+    /// For each opcode of the quick way, the shape that a request with no flags has now.
+    shapes: [Shape; quick::OPCODES],
+    is_open: bool,
+    terms: Terms,
+}
 
-/// What an `ibv_send_wr` says of the peer's memory for a read or a write.
-#[inline(always)]
-fn remote(work: &ibv_send_wr) -> RemoteSlice {
-    // SAFETY: any bytes are a value of it.
-    let Rdma { remote_addr, rkey } = unsafe { work.wr.rdma };
-    RemoteSlice::new(remote_addr, 0, rkey)
+/// A request, with what the quick way knows of it at compile time set apart.
+#[derive(Clone, Copy)]
+struct Work<'a> {
+    given: &'a ibv_send_wr,
+    opcode: u32,
+    flags: u32,
+    fence: FenceMode,
+}
+
+impl Work<'_> {
+    /// The peer's memory for a read or a write.
+    #[inline(always)]
+    fn remote(self) -> RemoteSlice {
+        // SAFETY: any bytes are a value of it.
+        let Rdma { remote_addr, rkey } = unsafe { self.given.wr.rdma };
+        RemoteSlice::new(remote_addr, 0, rkey)
+    }
 }
 
 impl Sender {
-    pub(super) fn new(ring: SendRing, route: Arc<Route>, terms: Terms) -> Self {
-        let (fence, batch) = (FenceMode::NONE, Batch::default());
+    fn new(ring: SendRing, route: Arc<Route>, terms: Terms) -> Self {
+        let (sent, progress) = (route.sent.clone(), Progress::default());
         let mut sender =
-            Self { ring, route, posted: 0, fence, quick: 0, is_open: false, terms, batch };
+            Self { ring, route, sent, progress, shapes: [Shape::NONE; _], is_open: false, terms };
         sender.reset();
         sender
     }
@@ -81,94 +98,30 @@ impl Sender {
 
     /// For a QP that has become ready to send, or has failed and so flushes what it is given.
     pub(super) fn open(&mut self) {
-        let Terms { qp_type, opcodes, max_sge, .. } = self.terms;
-        let is_plain = matches!(qp_type, IBV_QPT_RC | IBV_QPT_UC) && max_sge > 0;
-        (self.is_open, self.quick) = (true, if is_plain { opcodes } else { 0 });
+        self.is_open = true;
+        self.set_fence(self.progress.fence);
     }
 
     /// For a QP that has been reset, and has no CQEs left.
     pub(super) fn reset(&mut self) {
         self.ring.seek(0);
-        (self.posted, self.fence, self.quick, self.is_open) = (0, FenceMode::NONE, 0, false);
-        self.route.send_limit.store(self.terms.depth, Relaxed);
+        (self.progress.posted, self.is_open) = (0, false);
+        self.set_fence(FenceMode::NONE);
+        self.route.restart_sends(self.terms.depth);
+    }
+
+    /// Also works out what the quick way may take now.
+    fn set_fence(&mut self, fence: FenceMode) {
+        let Terms { qp_type, opcodes, max_sge, always, .. } = self.terms;
+        let is_plain = matches!(qp_type, IBV_QPT_RC | IBV_QPT_UC) && max_sge > 0;
+        let quick = if is_plain && self.is_open && fence == FenceMode::NONE { opcodes } else { 0 };
+        self.progress.fence = fence;
+        self.shapes = std::array::from_fn(|at| Shape::new(at, always, quick & bit(at as u32) == 0));
     }
 
     #[inline(always)]
     fn has_room(&self) -> bool {
-        self.posted != self.route.send_limit.load(Acquire)
-    }
-
-    /// Posts a list of requests, as `ibv_post_send` does.
-    ///
-    /// # Safety
-    ///
-    /// The arguments must be as the manual page says.
-    #[inline(always)]
-    pub(crate) unsafe fn post(
-        &mut self,
-        mut next: *mut ibv_send_wr,
-        bad: *mut *mut ibv_send_wr,
-    ) -> c_int {
-        // SAFETY: the list and its entries are the program's to get right.
-        unsafe {
-            while let Some(work) = next.as_ref() {
-                let is_written = work.num_sge == 1
-                    && match (&*work.sg_list, work.send_flags & IBV_SEND_INLINE) {
-                        (entry, 0) => self.quick_slice(work, entry),
-                        (entry, _) => self.quick_inline(work, entry.addr as _, entry.length as _),
-                    };
-                if !is_written && let refusal @ Err(_) = self.push_listed(work) {
-                    self.ring.ring();
-                    return blame(refusal, next, bad);
-                }
-                next = work.next;
-            }
-        }
-        self.ring.ring();
-        0
-    }
-
-    #[inline(always)]
-    fn takes_quickly(&self, opcode: u32) -> bool {
-        opcode <= IBV_WR_ATOMIC_FETCH_AND_ADD && self.quick & bit(opcode) != 0 && self.has_room()
-    }
-
-    /// Writes an ordinary request with one scatter entry, and says whether it was one.
-    ///
-    /// # Safety
-    ///
-    /// The program answers for what the device does with the memory.
-    #[inline(always)]
-    unsafe fn quick_slice(&mut self, work: &ibv_send_wr, entry: &ibv_sge) -> bool {
-        // SAFETY: there is room, and every WQE of the queue has room for one entry.
-        unsafe {
-            let Some(slice) = ordinary(entry).filter(|_| self.takes_quickly(work.opcode)) else {
-                return false;
-            };
-            match work.opcode {
-                IBV_WR_RDMA_READ => self.read::<false>(work, slice, entry.length),
-                IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD if entry.length == 8 => {
-                    self.atomic::<false>(work, slice)
-                }
-                _ => return self.message::<false>(None, work, slice, entry.length),
-            }
-        }
-        true
-    }
-
-    /// The same for one piece of inline data.
-    ///
-    /// # Safety
-    ///
-    /// The `len` bytes at `start` must be readable.
-    #[inline(always)]
-    unsafe fn quick_inline(&mut self, work: &ibv_send_wr, start: *const u8, len: usize) -> bool {
-        len.wrapping_sub(1) < self.terms.max_inline as usize
-            && self.takes_quickly(work.opcode)
-            // SAFETY: there is room, and every WQE of the queue has room for so many bytes.
-            && unsafe {
-                self.message::<false>(None, work, Inline(std::slice::from_raw_parts(start, len)), len as u32)
-            }
+        self.progress.posted != self.route.send_limit.load(Acquire)
     }
 
     /// Writes a send or a write, and says whether it was one.
@@ -180,27 +133,26 @@ impl Sender {
     unsafe fn message<const XRC: bool>(
         &mut self,
         to: Option<&WqeAv>,
-        work: &ibv_send_wr,
+        work: Work<'_>,
         payload: impl Payload,
-        len: u32,
     ) -> bool {
-        let (send, immediate) = (Request::send(payload), || u32::from_be(work.imm_data));
-        let write = || Request::write(payload, remote(work));
+        let (send, immediate) = (Request::send(payload), || u32::from_be(work.given.imm_data));
+        let write = || Request::write(payload, work.remote());
         let kind = Kind::new;
         // SAFETY: as the caller has it.
         unsafe {
             match work.opcode {
                 IBV_WR_RDMA_WRITE => {
-                    self.push::<XRC>(to, work, write(), kind(IBV_WC_RDMA_WRITE, 0), len)
+                    self.push::<XRC>(to, work, write(), kind(IBV_WC_RDMA_WRITE, 0))
                 }
-                IBV_WR_SEND => self.push::<XRC>(to, work, send, kind(IBV_WC_SEND, 0), len),
+                IBV_WR_SEND => self.push::<XRC>(to, work, send, kind(IBV_WC_SEND, 0)),
                 IBV_WR_RDMA_WRITE_WITH_IMM => {
                     let kind = kind(IBV_WC_RDMA_WRITE, IBV_WC_WITH_IMM);
-                    self.push::<XRC>(to, work, write().immediate(immediate()), kind, len)
+                    self.push::<XRC>(to, work, write().immediate(immediate()), kind)
                 }
                 IBV_WR_SEND_WITH_IMM => {
                     let kind = kind(IBV_WC_SEND, IBV_WC_WITH_IMM);
-                    self.push::<XRC>(to, work, send.immediate(immediate()), kind, len)
+                    self.push::<XRC>(to, work, send.immediate(immediate()), kind)
                 }
                 _ => return false,
             }
@@ -212,38 +164,33 @@ impl Sender {
     ///
     /// As for [`Sender::push`].
     #[inline(always)]
-    unsafe fn read<const XRC: bool>(
-        &mut self,
-        work: &ibv_send_wr,
-        buffers: impl mlx5::Buffers,
-        len: u32,
-    ) {
-        let request = Request::read(buffers, remote(work));
+    unsafe fn read<const XRC: bool>(&mut self, work: Work<'_>, buffers: impl mlx5::Buffers) {
+        let request = Request::read(buffers, work.remote());
         // SAFETY: as the caller has it.
-        unsafe { self.push::<XRC>(None, work, request, Kind::new(IBV_WC_RDMA_READ, 0), len) };
+        unsafe { self.push::<XRC>(None, work, request, Kind::new(IBV_WC_RDMA_READ, 0)) };
     }
 
     /// # Safety
     ///
     /// As for [`Sender::push`].
     #[inline(always)]
-    unsafe fn atomic<const XRC: bool>(&mut self, work: &ibv_send_wr, result: LocalSlice) {
+    unsafe fn atomic<const XRC: bool>(&mut self, work: Work<'_>, result: LocalSlice) {
         // SAFETY: any bytes are a value of the operands; the rest is as the caller has it.
         unsafe {
-            let Atomic { remote_addr, compare_add, swap, rkey } = work.wr.atomic;
+            let Atomic { remote_addr, compare_add, swap, rkey } = work.given.wr.atomic;
             let word = RemoteSlice::new(remote_addr, 0, rkey);
             if work.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD {
                 let request = Request::fetch_add(result, word, compare_add);
-                self.push::<XRC>(None, work, request, Kind::new(IBV_WC_FETCH_ADD, 0), 8);
+                self.push::<XRC>(None, work, request, Kind::new(IBV_WC_FETCH_ADD, 0).with_len(8));
             } else {
                 let request = Request::compare_swap(result, word, compare_add, swap);
-                self.push::<XRC>(None, work, request, Kind::new(IBV_WC_COMP_SWAP, 0), 8);
+                self.push::<XRC>(None, work, request, Kind::new(IBV_WC_COMP_SWAP, 0).with_len(8));
             }
         }
     }
 
-    /// Gives a request its flags, files what its completion will say, and writes its WQE. With
-    /// `XRC`, that names the SRQ of `work`.
+    /// Gives a request its flags, writes its WQE, and files what its completion will say. With
+    /// `XRC`, that names the request's SRQ.
     ///
     /// # Safety
     ///
@@ -252,31 +199,28 @@ impl Sender {
     unsafe fn push<const XRC: bool>(
         &mut self,
         to: Option<&WqeAv>,
-        work: &ibv_send_wr,
+        Work { given, flags, fence, .. }: Work<'_>,
         request: Request<impl Operation, impl Payload>,
         kind: Kind,
-        len: u32,
     ) {
-        let (flags, fence) = (work.send_flags | self.terms.always, self.fence);
         let request = request.signalled_if(flags & IBV_SEND_SIGNALED != 0).fence_mode(fence);
         let request = if flags & IBV_SEND_FENCE != 0 { request.fenced() } else { request };
         let request = if flags & IBV_SEND_SOLICITED != 0 { request.solicited() } else { request };
-        (self.posted, self.fence) = (self.posted.wrapping_add(1), FenceMode::NONE);
-        let limit = self.posted.wrapping_add(self.terms.depth);
+        if fence != FenceMode::NONE {
+            self.set_fence(FenceMode::NONE);
+        }
+        let index = self.ring.index();
         // SAFETY: with room for a request, the ring has the blocks for any, and their slots are free.
         unsafe {
-            self.route.sent.at(self.ring.index()).write(Sent {
-                wr_id: work.wr_id,
-                len,
-                limit,
-                kind,
-            });
             match XRC {
                 true => self
                     .ring
-                    .push(None, raw::to_xrc_srq(request, u24::extract_u32(work.remote_srqn, 0))),
+                    .push(None, raw::to_xrc_srq(request, u24::extract_u32(given.remote_srqn, 0))),
                 false => self.ring.push(to, request),
             }
+            let number = self.progress.posted.wrapping_add(1);
+            self.progress.posted = number;
+            self.sent.at(index).write(Sent { wr_id: given.wr_id, number, kind });
         }
     }
 }
