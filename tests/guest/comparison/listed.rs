@@ -211,7 +211,7 @@ pub(crate) const LISTED: &[Listed] = &[
     Listed { purposes: &["CREATE_QP RC"], fields: &[("qpc_ext", Ours(1))] },
     Listed { purposes: &["QUERY_HCA_CAP"], fields: &[("op_mod", Ours(0x51))] },
     // Our EQ for asynchronous events takes just those that we report. Linux asks for each of them.
-    Listed { purposes: &["CREATE_EQ"], fields: &[("event_bitmask", Ours(0x1f_0230 << 64))] },
+    Listed { purposes: &["CREATE_EQ"], fields: &[("event_bitmask", Ours(0x1f_0234 << 64))] },
     // Linux's Ethernet driver sets these. On VFIO the frame size stays, and nothing is multicast.
     Listed {
         purposes: &["MODIFY_NIC_VPORT_CONTEXT"],

@@ -115,6 +115,10 @@ fn fields(opcode: Op, input: &[u8]) -> BTreeMap<String, u128> {
     let layout = reflect::command(opcode).map_or(CommandIn::INFO, |command| command.input());
     let mut rest = input.to_vec();
     rest.resize(layout.bits() / 8, 0);
+    // DEVX puts its user's id in every command, even where the header has no field for it.
+    if layout.fields().iter().all(|field| field.name() != "uid") {
+        rest[CommandIn::UID.byte_offset()..][..size_of::<u16>()].fill(0);
+    }
     let mut found = BTreeMap::new();
     take_fields(layout, 0, "", &mut rest, &mut found);
     for (index, dword) in rest.as_chunks().0.iter().enumerate() {

@@ -28,6 +28,7 @@ check card_and_model prints 'mlx5_2' limited mlx5 run --device mlx5_0 --device s
 common="-F -x $gid -n 50"
 check write_bw between "$ours ib_write_bw $common -s 16384" "ib_write_bw $common -s 16384 -d mlx5_1 127.0.0.1"
 check read_bw between "ib_read_bw $common -s 16384 -d mlx5_1" "$ours ib_read_bw $common -s 16384 127.0.0.1"
+# At either end, this fails if a completion gives two events.
 check send_lat between "$ours ib_send_lat $common -e" "ib_send_lat $common -e -d mlx5_1 127.0.0.1"
 check atomic_lat between "ib_atomic_lat $common -d mlx5_1" "$ours ib_atomic_lat $common 127.0.0.1"
 

@@ -23,6 +23,8 @@ if [ -n "${saves:-}" ]; then
     check report report_is_usable
 else
     check selftest selftest "$second" "$first"
+    # That has allocated device memory only on the peer, which is not compared.
+    check device_memory prints ' 1 passed' limited mlx5 selftest --device "$first" --peer "$second" device_memory
     check probe probe "$first" "$second"
 fi
 for case in own_memory mapped_file read_only huge_pages events fork killed; do
