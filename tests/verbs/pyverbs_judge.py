@@ -83,8 +83,9 @@ def main() -> int:
         expected = "pass" if listed is None else f"be skipped with: {listed.reason}"
         print(f"{output}WRONG: {name} {result}: {reason}\n  It should {expected}")
 
-    print(f"{counts['passed']} passed, {counts['skipped']} were skipped as listed, and {counts['wrong']} went wrong.")
-    return int(bool(counts["wrong"] or unused or not counts))
+    passed, skipped, wrong = counts["passed"], counts["skipped"], counts["wrong"]
+    print(f"{passed} passed, {skipped} were skipped as listed, and {wrong} went wrong.")
+    return int(bool(wrong or unused or not counts))
 
 
 if __name__ == "__main__":
