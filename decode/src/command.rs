@@ -208,8 +208,7 @@ impl Display for Refusal {
         if let Some(syndrome) = self.syndrome {
             write!(f, ", syndrome {syndrome:#x}")?;
         }
-        // The kernel derives its errno from the status, so beside that it says nothing new.
-        match self.errno.filter(|_| self.status.is_none()).map(|it| (it, errno::constant(it))) {
+        match self.errno.map(|it| (it, errno::constant(it))) {
             Some((_, Some(constant))) => write!(f, ", {constant}"),
             Some((number, None)) => write!(f, ", errno {number}"),
             None => Ok(()),

@@ -171,7 +171,11 @@ impl Display for Completion {
         }
         let Some(failure) = self.failure else {
             return self.wc_status.map_or(Ok(()), |status| {
-                write!(f, " failed with verbs status {status}, which no known syndrome gives")
+                write!(f, " failed with verbs status {status}")?;
+                status::find(status).map_or(Ok(()), |known| {
+                    write!(f, " ({})", known.constant.replace(' ', "_").to_ascii_uppercase())
+                })?;
+                f.write_str(", which no known syndrome gives")
             });
         };
         write!(f, " failed with {} (syndrome {:#x}", failure.syndrome, failure.syndrome.raw())?;

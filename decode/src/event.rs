@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use mlx5_prm::explain::{CompletionFailure, Machine};
-use mlx5_prm::{CqErrorSyndrome, Enum};
+use mlx5_prm::{CqErrorSyndrome, CqeSyndrome, Enum};
 
 use crate::failure::{Explanation, Failure};
 use crate::fields::{Fields, known};
@@ -33,6 +33,7 @@ const fn error(kind: Kind, names: &'static [&'static str], explanation: Explanat
 
 const MTU: &str = "the two ends' MTUs may differ, which several reports confirm";
 const FULL_CQ: &str = "the CQ may be too small for the queues that share it, or polled too seldom";
+const STALE_KEY: &str = "the peer's `rkey` may be stale, the range may lie outside its region, or the region may lack the right";
 const KERNEL_LOG: &str = "the kernel's log may have the syndrome, in a line with `QP n error`";
 
 const OVERRUN: Explanation =
@@ -45,6 +46,11 @@ const QUEUE_FATAL: Explanation = Explanation::local(
     "A queue failed in a way that no completion could report.",
     &["its CQ may have overrun, or its ring may be damaged or unmapped", KERNEL_LOG],
 );
+const PEER_REFUSED: Explanation = Explanation {
+    meaning: "This machine refused the peer access to its memory.",
+    machine: Machine::Both,
+    hints: &[STALE_KEY, MTU, KERNEL_LOG],
+};
 
 pub(crate) const CQ_ERROR: &Kind = &KINDS[0];
 
@@ -74,15 +80,7 @@ pub(crate) const KINDS: &[Kind] = &[
     error(
         news(3, "qp access err", &["dct access error"]),
         &["local access violation work queue error", "qp access error"],
-        Explanation {
-            meaning: "This machine refused the peer access to its memory.",
-            machine: Machine::Both,
-            hints: &[
-                "the peer's `rkey` may be stale, the range may lie outside its region, or the region may lack the right",
-                MTU,
-                KERNEL_LOG,
-            ],
-        },
+        PEER_REFUSED,
     ),
     news(4, "comm est", &["communication established"]),
     news(5, "sq drained", &["send queue drained"]),
@@ -155,6 +153,15 @@ pub(crate) struct Event {
 impl Event {
     pub(crate) fn failure(&self) -> Option<Failure> {
         let explanation = match (self.qp_syndrome, self.cq_syndrome) {
+            // Public reports show these two at a responder whose peer had a remote access error.
+            (
+                Some(CompletionFailure {
+                    syndrome: CqeSyndrome::LOCAL_PROT_ERR,
+                    vendor_syndrome: Some(0x3a | 0x3b),
+                    ..
+                }),
+                _,
+            ) => Explanation { hints: &[STALE_KEY], ..PEER_REFUSED },
             (Some(failure), _) if failure.syndrome.variant().is_some() => {
                 return Some(Failure::Completion(failure));
             }

@@ -7,6 +7,9 @@ use mlx5_prm::{Enum, HealthSyndrome};
 use crate::failure::{Explanation, Failure};
 use crate::fields::Fields;
 
+/// What a read over PCI gives when nothing answers.
+const ALL_ONES: u64 = u32::MAX as u64;
+
 /// A report, or one line of it.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Health {
@@ -39,7 +42,20 @@ impl Health {
         Some(HealthSyndrome::from_raw(self.field("synd")?.try_into().ok()?))
     }
 
+    fn is_unreadable(&self) -> bool {
+        self.field("synd") == Some(u8::MAX.into())
+            || self.fields.iter().any(|&(name, value)| {
+                ["hw_id", "assert_exit_ptr", "fw_ver"].contains(&name) && value == ALL_ONES
+            })
+    }
+
     pub(crate) fn failure(&self) -> Failure {
+        const GONE: &str = "the card may have been reset or left the PCI bus; look for PCI errors";
+        if self.is_unreadable() {
+            let meaning =
+                "The card does not answer on the PCI bus, so every value reads as all ones.";
+            return Failure::Other(Explanation::local(meaning, &[GONE]));
+        }
         const VENDOR: &str = "only the vendor can read `ext_synd` and the `assert_` values; newer firmware may have a fix";
         let syndrome = self.syndrome();
         let meaning = syndrome.and_then(|it| it.variant()).map(|variant| variant.doc());
@@ -51,7 +67,10 @@ impl Health {
                 &["look for PCI and IOMMU errors in the kernel's log", VENDOR]
             }
             Some(_) => &[VENDOR],
-            None => &["the card may have been reset or left the PCI bus; look for PCI errors"],
+            None if self.field("assert_var[0]").is_some_and(|value| value != ALL_ONES) => {
+                &["the report ends before its line `synd`, which gives the cause"]
+            }
+            None => &[GONE],
         };
         let meaning = meaning.unwrap_or("The kernel found that the card has stopped working.");
         Failure::Other(Explanation::local(meaning, hints))
@@ -61,6 +80,9 @@ impl Health {
 impl Display for Health {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         f.write_str("health report")?;
+        if self.is_unreadable() {
+            return f.write_str(" that could not be read");
+        }
         if let Some([major, minor, patch]) = self.version {
             write!(f, " of firmware {major}.{minor}.{patch}")?;
         }

@@ -128,6 +128,8 @@ fn append_cleaned(mut line: &[u8], text: &mut Vec<u8>) {
                 .iter()
                 .find_map(|(name, byte)| Some((Some(*byte), rest.strip_prefix(name.as_bytes())?)))
                 .unwrap_or((Some(b'&'), rest)),
+            // Word processors and forums turn the `x` between two digits into a multiplication sign.
+            [0xc3, 0x97, rest @ ..] => (Some(b'x'), rest),
             // Every other byte of UTF-16 that has no byte-order mark.
             [0, rest @ ..] => (None, rest),
             [byte @ (b'\\' | b'#'), rest @ ..] => (Some(*byte), rest),

@@ -91,7 +91,7 @@ pub(crate) fn caught<T>(step: impl FnOnce() -> Result<T>) -> Result<T> {
 
 /// The same for any other call.
 pub(crate) fn guarded<T>(call: impl FnOnce() -> Result<T>) -> Result<T> {
-    host::without_cancelling(|| caught(call))
+    host::shielded(|| caught(call))
 }
 
 /// For a call that gives 0 or a value of `errno`.

@@ -71,7 +71,7 @@ const REFUSED: &[(&[&str], &str)] = &[
         "mlx5 perf has no rate limiter; a smaller --tx-depth lowers the load",
     ),
     (
-        &["C,report-cycles", "H,report-histogram", "U,report-unsorted"],
+        &["C,report-cycles", "H,report-histogram", "report-histogrm", "U,report-unsorted"],
         "mlx5 perf gives latency only as a summary in microseconds, with percentiles",
     ),
     (&["W,report-counters="], "mlx5 perf reads no counters; read them in sysfs before and after"),
@@ -90,9 +90,38 @@ const REFUSED: &[(&[&str], &str)] = &[
         "mlx5 perf measures only queues that keep their requests in order",
     ),
     (
-        &["aes_xts", "encrypt_on_tx", "sig_before", "sig_offload", "tph_mem=", "ph=", "cpu_id="],
+        &[
+            "aes_xts",
+            "aes_block_size=",
+            "data_enc_keys_number=",
+            "kek_path=",
+            "credentials_path=",
+            "data_enc_key_app_path=",
+            "encrypt_on_tx",
+            "sig_before",
+            "sig_offload",
+            "tph_mem=",
+            "ph=",
+            "cpu_id=",
+        ],
         "the driver has no encryption, signatures or PCIe hints",
     ),
+    (
+        &[
+            "source_mac=",
+            "dest_mac=",
+            "dest_ip=",
+            "source_port=",
+            "dest_port=",
+            "ethertype=",
+            "promiscuous",
+            "flows=",
+            "vlan_en",
+        ],
+        "it is for perftest's tests of raw Ethernet, which the driver does not have",
+    ),
+    (&["wait_destroy="], "mlx5 perf destroys its queues as soon as it has measured"),
+    (&["V,version"], "this is not perftest; `mlx5 --version` gives this program's version"),
     (&["unsolicited_write", "congest_type="], "it is a feature of another vendor's cards"),
 ];
 

@@ -85,7 +85,7 @@ impl Route {
             }
             IpAddr::V4(_) => None,
         });
-        let (.., index) = ranked.min().context("--ipv6: the port has no IPv6 address")?;
+        let (.., index) = ranked.min().context("--ipv6: the port has no IPv6 address, and a model never has; --ipv6-addr alone needs none")?;
         Ok(Some(index))
     }
 

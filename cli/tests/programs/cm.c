@@ -247,12 +247,13 @@ static void leave(int signal) {
 }
 
 static void exit_in_handler(void) {
-    listening("127.0.0.1", RDMA_PS_TCP);
+    struct ibv_pd *pd = listening("127.0.0.1", RDMA_PS_TCP)->pd;
     timer_t timer;
     struct sigevent notice = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGINT};
     CHECK(signal(SIGINT, leave) != SIG_ERR && !timer_create(CLOCK_MONOTONIC, &notice, &timer));
     CHECK(!timer_settime(timer, 0, &(struct itimerspec){.it_value.tv_nsec = 5000000}, NULL));
-    for (;;) rdma_ack_cm_event(NULL);
+    while (getpid() % 2) rdma_ack_cm_event(NULL);
+    for (;;) ibv_dereg_mr(ibv_reg_mr(pd, data, sizeof data, 0));
 }
 
 static void mistakes(void) {
@@ -275,7 +276,8 @@ static void mistakes(void) {
     FAILS(rsocket(AF_INET, SOCK_STREAM, 0), EOPNOTSUPP);
 
     struct rdma_cm_id *listener = listening("0.0.0.0", RDMA_PS_TCP);
-    FAILS(rdma_bind_addr(id, at("127.0.0.1", rdma_get_src_port(listener))), EADDRINUSE);
+    FAILS(rdma_bind_addr(id, at("127.0.0.1", rdma_get_src_port(listener))), EADDRNOTAVAIL);
+    FAILS(rdma_bind_addr(id, at("127.0.0.1", rdma_get_src_port(listening("127.0.0.1", RDMA_PS_TCP)))), EADDRINUSE);
     other = routed("127.0.0.1", rdma_get_src_port(listener), RDMA_PS_TCP);
     FAILS(rdma_connect(other, &(struct rdma_conn_param){data, 57}), EINVAL);
     FAILS(rdma_connect(other, &(struct rdma_conn_param){.initiator_depth = 254}), EINVAL);

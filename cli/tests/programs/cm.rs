@@ -60,7 +60,7 @@ fn many_clients_are_told_apart_and_crowd_out_no_request() {
 
 #[test]
 fn a_signals_handler_can_exit_from_within_a_call() {
-    (0..5).for_each(|_| _ = passes(&[], &[&CM, "exit_in_handler"]));
+    (0..8).for_each(|_| _ = passes(&[], &[&CM, "exit_in_handler"]));
 }
 
 #[test]

@@ -113,8 +113,8 @@ fn named_status(text: &mut Cursor<'_>) -> Option<Part> {
             false if eat_any(text, status.names) => Some((number, false)),
             false => eat_any(text, status.vague_names).then_some((number, true)),
         })?;
-    // A failed assertion quotes its comparison.
-    if start.follows("==") || start.follows("!=") {
+    // A failed assertion quotes its comparison, and Markdown's prose a constant.
+    if start.follows("==") || start.follows("!=") || is_constant && start.before().ends_with(b"`") {
         return None;
     }
     let (mut after, mut vendor) = (*text, None);

@@ -17,7 +17,7 @@ use super::nic::Place;
 use crate::abi::*;
 use crate::boundary::{Errno, Failure, Result, refuse};
 use crate::exports::ibv_modify_qp;
-use crate::host;
+use crate::{host, registry};
 
 const HOP_LIMIT: u8 = 64;
 
@@ -87,6 +87,8 @@ struct Public {
 
 pub(super) struct Id {
     public: NonNull<Public>,
+    /// Tells it from an earlier id that had its address.
+    pub(super) serial: u32,
     pub(super) space: Space,
     pub(super) stage: Stage,
     pub(super) channel: Key,
@@ -133,6 +135,7 @@ impl Id {
         };
         Self {
             public: Box::leak(Box::new(Public { id, ..Default::default() })).into(),
+            serial: registry::next_handle(),
             space,
             stage: Stage::Idle,
             channel,

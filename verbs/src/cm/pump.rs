@@ -41,7 +41,7 @@ fn start() -> Result<Arc<OwnedFd>> {
     host::without_signals(|| {
         thread::Builder::new().name("mlx5-rdmacm".into()).spawn(move || run(&watched))
     })?;
-    host::at_exit(|| state::lock_at_exit().iter_mut().for_each(|state| state.take_leave()));
+    host::at_exit(|| state::lock().take_leave());
     Ok(epoll)
 }
 

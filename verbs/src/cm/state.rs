@@ -1,12 +1,11 @@
 //! All ids, channels and events of the process.
 
 use std::collections::hash_map::Entry;
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use mlx5::cm::external::{Listener, Manager, Space};
 
@@ -41,8 +40,8 @@ pub(super) struct Post {
 pub(super) struct State {
     pub(super) ids: HashMap<Key, Id>,
     pub(super) channels: HashMap<Key, Channel>,
-    /// The channel that was destroyed last, if reading it would have blocked.
-    pub(super) last_channel: Option<Key>,
+    /// The addresses of destroyed channels on which reading would have blocked.
+    pub(super) gone_channels: HashSet<Key>,
     /// The port that a client was given last.
     pub(super) last_port: Option<u16>,
     pub(super) taken: HashMap<Key, Taken>,
@@ -68,14 +67,6 @@ pub(super) fn lock() -> Locked {
     host::lock(&SHARED.get().state)
 }
 
-/// Gives up after a while. A signal's handler may call `exit` while its own thread holds the lock.
-pub(super) fn lock_at_exit() -> Option<Locked> {
-    (0..200).find_map(|_| {
-        let locked = SHARED.get().state.try_lock();
-        locked.inspect_err(|_| thread::sleep(Duration::from_millis(1))).ok()
-    })
-}
-
 /// Waits until the program has acknowledged the events of `id`.
 pub(super) fn when_acknowledged(state: Locked, id: Key) -> Locked {
     let is_held = |state: &mut State| state.taken.values().any(|taken| taken.holds == Some(id));
@@ -92,6 +83,7 @@ impl State {
         let mut channel = Channel::new()?;
         let key = channel.pointer() as Key;
         self.channels.insert(key, channel);
+        self.gone_channels.remove(&key);
         Ok(key)
     }
 

@@ -48,6 +48,8 @@ unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attr: *mut ibv_poll_cq_attr)
             if should_yield {
                 thread::yield_now();
             }
+        } else {
+            Cq::at(cq).set_held(true);
         }
         outcome
     }
@@ -68,7 +70,10 @@ unsafe extern "C" fn next_poll(cq: *mut ibv_cq_ex) -> c_int {
 
 unsafe extern "C" fn end_poll(cq: *mut ibv_cq_ex) {
     // SAFETY: `start_poll` has left the lock held.
-    unsafe { Cq::at(cq).poller.resume() }.publish();
+    unsafe {
+        Cq::at(cq).set_held(false);
+        Cq::at(cq).poller.resume().publish();
+    }
 }
 
 /// The functions of an extended CQ.

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::Mutex;
 use std::{mem, panic, ptr};
 
-use super::process::{PerProcess, lock, without_cancelling};
+use super::process::{PerProcess, is_inside, lock, shielded};
 
 type Work = Box<dyn FnOnce() + Send>;
 
@@ -25,7 +25,8 @@ extern "C" fn finalize() {
     unsafe extern "C" {
         fn __cxa_atexit(run: extern "C" fn(*mut c_void), _: *mut c_void, _: *mut c_void) -> c_int;
     }
-    if WORK.peek().is_some() {
+    // The work takes locks, which a handler that calls `exit` may have interrupted the holder of.
+    if WORK.peek().is_some() && !is_inside() {
         // SAFETY: a preloaded library is never unloaded, so the handler stays.
         unsafe { __cxa_atexit(run, ptr::null_mut(), ptr::null_mut()) };
     }
@@ -35,6 +36,6 @@ extern "C" fn run(_: *mut c_void) {
     let all = mem::take(&mut *lock(WORK.get()));
     for work in all.into_iter().rev() {
         // A panic has been reported, and must not change the program's status.
-        _ = without_cancelling(|| panic::catch_unwind(panic::AssertUnwindSafe(work)));
+        _ = shielded(|| panic::catch_unwind(panic::AssertUnwindSafe(work)));
     }
 }

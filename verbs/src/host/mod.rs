@@ -22,7 +22,7 @@ pub(crate) use card::{Card, cards};
 pub(crate) use exit::at_exit;
 pub(crate) use ledger::{gone, made};
 pub(crate) use network::hasten;
-pub(crate) use process::{PerProcess, lock, without_cancelling, without_signals};
+pub(crate) use process::{PerProcess, lock, shielded, without_signals};
 pub(crate) use report::{failed_completion, note};
 
 /// The value of `MLX5_RUN_` and `name`.

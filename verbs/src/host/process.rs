@@ -1,5 +1,6 @@
 //! Living in somebody else's process, which forks and has signals of its own.
 
+use std::cell::Cell;
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicPtr, Ordering};
@@ -44,16 +45,25 @@ impl<T: Default + Send + Sync + 'static> PerProcess<T> {
     }
 }
 
-/// Runs `work` so that `pthread_cancel` does not act within it. Cancelling unwinds the thread, and the
-/// C library aborts the process if `catch_unwind` stops that. `work` must not unwind.
-pub(crate) fn without_cancelling<T>(work: impl FnOnce() -> T) -> T {
+thread_local!(static IS_INSIDE: Cell<bool> = const { Cell::new(false) });
+
+/// Whether this thread is within [`shielded`], and so may hold a lock. Only a signal's handler finds it so.
+pub(super) fn is_inside() -> bool {
+    IS_INSIDE.get()
+}
+
+/// Runs the library's `work` so that `pthread_cancel` does not act within it. Cancelling unwinds the
+/// thread, and the C library aborts the process if `catch_unwind` stops that. `work` must not unwind.
+pub(crate) fn shielded<T>(work: impl FnOnce() -> T) -> T {
     const PTHREAD_CANCEL_DISABLE: c_int = 1;
     unsafe extern "C" {
         safe fn pthread_setcancelstate(state: c_int, before: &mut c_int) -> c_int;
     }
     let mut before = 0;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut before);
+    let was_inside = IS_INSIDE.replace(true);
     let result = work();
+    IS_INSIDE.set(was_inside);
     pthread_setcancelstate(before, &mut 0);
     result
 }

@@ -13,7 +13,7 @@ use mlx5::prm::explain::CompletionFailure;
 use mlx5::prm::wqe::{SendWqe, Transport};
 use mlx5::prm::{CqeOpcode, CqeSyndrome};
 
-use super::process::{PerProcess, lock, without_cancelling};
+use super::process::{PerProcess, lock, shielded};
 use super::setting;
 
 /// How many different things a process is told. A program that fails in a loop would bury the first.
@@ -27,7 +27,7 @@ pub(super) fn say(text: Arguments<'_>) {
     // SAFETY: the descriptor is only written to, and is not closed.
     let mut stderr = ManuallyDrop::new(unsafe { File::from_raw_fd(libc::STDERR_FILENO) });
     let line = format!("mlx5 run: {text}\n");
-    _ = without_cancelling(|| stderr.write_all(line.as_bytes()));
+    _ = shielded(|| stderr.write_all(line.as_bytes()));
 }
 
 /// Tells the user something, unless this process has done so already.

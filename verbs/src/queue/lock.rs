@@ -4,9 +4,6 @@ use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-/// After this many looks, the holder has probably lost its CPU.
-const PATIENCE: u32 = 100;
-
 /// A spin lock, as libmlx5's are. It does nothing if the program has promised to use one thread, and
 /// it can stay held from one call to another, as `ibv_wr_start` and `ibv_start_poll` need.
 #[repr(C)]
@@ -36,15 +33,6 @@ impl<T> Lock<T> {
         self.needed
     }
 
-    /// The same, unless the lock stays held for long.
-    pub(crate) fn lock_soon(&self) -> Option<Guard<'_, T>> {
-        let is_taken = |_| {
-            std::hint::spin_loop();
-            !self.held.swap(true, Ordering::Acquire)
-        };
-        (!self.needed || (0..PATIENCE).any(is_taken)).then(|| Guard(self))
-    }
-
     /// Takes up a guard that was forgotten.
     ///
     /// # Safety
@@ -71,6 +59,9 @@ impl<T> Lock<T> {
 #[cold]
 #[inline(never)]
 extern "C" fn wait_for(held: &AtomicBool) {
+    /// After this many looks, the holder has probably lost its CPU.
+    const PATIENCE: u32 = 100;
+
     let mut looks = 0;
     while held.load(Ordering::Relaxed) || held.swap(true, Ordering::Acquire) {
         if looks < PATIENCE {

@@ -155,7 +155,25 @@ fn a_completion_that_was_set_aside_is_no_more_solicited_than_before() {
 #[test]
 fn a_cq_can_be_armed_in_the_middle_of_polling_it() {
     let rig = Rig::new();
-    let _as_by_start_poll = unsafe { crate::queue::cq::Cq::at(rig.cq) }.poller.lock();
+    rig.complete(rig.rc(), 1);
+    let cq = rig.cq.cast::<ibv_cq_ex>();
+    assert_eq!(unsafe { (*cq).start_poll.unwrap()(cq, null_mut()) }, 0);
     rig.arm(false);
     rig.take_event();
+    unsafe { (*cq).end_poll.unwrap()(cq) };
+}
+
+#[test]
+fn an_event_that_was_taken_late_stands_for_no_later_completion() {
+    let rig = Rig::new();
+    let qp = rig.rc();
+    rig.arm(false);
+    rig.complete(qp, 1);
+    rig.next();
+    rig.take_event();
+    rig.complete(qp, 1);
+    rig.arm(false);
+    rig.take_event();
+    (0..2).for_each(|_| rig.arm(false));
+    assert!(!rig.has_event());
 }

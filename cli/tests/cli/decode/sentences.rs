@@ -176,6 +176,7 @@ fn no_part_is_taken_from_another_line() {
 #[test]
 fn prose_source_code_and_other_programs_give_nothing() {
     let log = "I get a remote access error whenever it runs.\n\
+               This ends in `IBV_WC_REM_OP_ERR` (`11`).\n\
                case IBV_WC_RETRY_EXC_ERR:\n\
                if (wc.status != IBV_WC_SUCCESS && wc.status == IBV_WC_WR_FLUSH_ERR)\n\
                {'type': 'invalid_request_error'}\n\
@@ -254,5 +255,29 @@ fn the_first_error_is_no_mere_news_and_confirmed_causes_are_hinted() {
     for (index, words) in words.into_iter().enumerate() {
         let record = report["records"][index].to_string();
         assert!(record.contains(words), "{record}");
+    }
+}
+
+#[test]
+fn codes_that_mislead_are_explained_by_what_they_mean_there() {
+    let cases = [
+        (
+            "mlx5_1/1: QP 77 error: local protection error (0x3a 0x0 0x93)",
+            "refused the peer access",
+        ),
+        (
+            "print_health_info:1:(pid 0): synd 0xff: unrecognized error",
+            "does not answer on the PCI bus",
+        ),
+        ("print_health_info:1:(pid 0): assert_var[0] 0x00000070", "ends before its line `synd`"),
+        ("Worker: Process failed for slice (opcode: 0): general error", "21 (GENERAL_ERR)"),
+        (
+            "CREATE_CQ(0×400) op_mod(0×0) failed, status bad parameter(0×3), syndrome (0x1), err(-22)",
+            "CREATE_CQ (op_mod 0x0) failed with status BAD_PARAM, syndrome 0x1, EINVAL",
+        ),
+    ];
+    for (line, words) in cases {
+        let said = records(line)[0].to_string();
+        assert!(said.contains(words), "{said}");
     }
 }

@@ -139,8 +139,9 @@ unsafe fn connect(id: *mut rdma_cm_id, param: &rdma_conn_param) -> Result {
     }
     ask(&mut state, id as Key, &request)?;
     if place.nic.card.is_model() {
-        let key = id as Key;
-        state.id(id)?.second_try = Some(Box::new(move || ask_again(key, &place, request)));
+        let asker = state.id(id)?;
+        let who = (asker.key(), asker.serial);
+        asker.second_try = Some(Box::new(move || ask_again(who, &place, request)));
     }
     Ok(())
 }
@@ -157,13 +158,11 @@ fn ask(state: &mut State, key: Key, request: &Request) -> Result {
 
 /// Gives a server that is about to listen the time that it would have with a card; see
 /// [`Id::second_try`].
-fn ask_again(key: Key, place: &Place, mut request: Request) {
+fn ask_again((key, serial): (Key, u32), place: &Place, mut request: Request) {
     thread::sleep(GRACE);
     let via = find_model(place, request.space, request.to);
     let mut state = state::lock();
-    // The id may have been destroyed, and another have its address.
-    let waits = |id: &mut Id| id.stage == Stage::Asking && id.exchange.is_none();
-    if state.id(key as _).is_ok_and(|id| waits(id) && id.local() == request.from) {
+    if state.id(key as _).is_ok_and(|id| id.serial == serial && id.stage == Stage::Asking) {
         let asked = via.and_then(|via| {
             request.via = via;
             ask(&mut state, key, &request)
@@ -224,7 +223,7 @@ pub(crate) unsafe extern "C-unwind" fn rdma_accept(
     // SAFETY: the program gives the length of its data, and has not destroyed the id's QP.
     status(match guarded(|| unsafe { accept(id, &or_defaults(param)) }) {
         Ok(true) => completed(id, || Ok(())),
-        outcome => outcome.and_then(|_| ready_to_wait(id).map(drop)),
+        outcome => outcome.and_then(|_| guarded(|| ready_to_wait(id)).map(drop)),
     })
 }
 

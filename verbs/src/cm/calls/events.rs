@@ -36,7 +36,7 @@ pub(crate) extern "C" fn rdma_destroy_event_channel(channel: *mut rdma_event_cha
     call(|| {
         let mut state = state::lock();
         let blocks = given(state.channels.remove(&(channel as Key)))?.bell().blocks();
-        state.last_channel = blocks.then_some(channel as Key);
+        state.gone_channels.extend(blocks.then_some(channel as Key));
         Ok(())
     });
 }
@@ -82,7 +82,7 @@ pub(super) fn next(channel: Key) -> Result<*mut rdma_cm_event> {
             let mut state = state::lock();
             // Programs such as rping destroy a channel as their event thread goes back to it. With
             // rdma-core that thread nearly always wins, and then sleeps until the process ends.
-            if state.last_channel == Some(channel) && !state.channels.contains_key(&channel) {
+            if state.gone_channels.contains(&channel) {
                 return Ok(Err(Arc::new(Bell::new()?)));
             }
             while let Some((id, news)) = given(state.channels.get_mut(&channel))?.pop() {
@@ -102,7 +102,7 @@ pub(super) fn next(channel: Key) -> Result<*mut rdma_cm_event> {
 /// Runs `start`. If the id is synchronous, then waits for its next event and leaves that with it.
 pub(super) fn completed(id: *mut rdma_cm_id, start: impl FnOnce() -> Result) -> Result {
     let channel = guarded(|| start().and_then(|()| ready_to_wait(id)))?;
-    channel.map_or(Ok(()), |channel| keep(id, next(channel)?))
+    channel.map_or(Ok(()), |channel| next(channel).and_then(|event| guarded(|| keep(id, event))))
 }
 
 /// Acknowledges the event that a synchronous id holds, and gives its channel.

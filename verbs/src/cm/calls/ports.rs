@@ -46,27 +46,33 @@ fn neighbours<'a>(
     })
 }
 
-/// Whether another id of this process is in the way of this one at `address`.
-fn is_taken(state: &State, id: &Id, address: SocketAddr, listens: bool) -> bool {
-    neighbours(state, id, address).any(|other| {
+/// Linux's `cma_check_port` has one error for the same address, and another for a wildcard.
+fn clash(is_wildcard: bool) -> Failure {
+    Failure(if is_wildcard { Errno::ADDRNOTAVAIL } else { Errno::ADDRINUSE })
+}
+
+/// Fails if another id of this process is in the way of this one at `address`.
+fn check_free(state: &State, id: &Id, address: SocketAddr, listens: bool) -> Result {
+    neighbours(state, id, address).try_for_each(|other| {
         let (ours, theirs) = (address.ip(), other.local().map_or(address.ip(), |at| at.ip()));
         let is_split = [(id, ours), (other, theirs)]
             .iter()
             .all(|(id, ip)| ip.is_ipv4() || id.options.is_one_family);
         let is_apart = is_split && ours.is_ipv4() != theirs.is_ipv4();
-        let overlaps =
-            !is_apart && (ours.is_unspecified() || theirs.is_unspecified() || ours == theirs);
+        let is_wildcard = ours.is_unspecified() || theirs.is_unspecified();
+        let overlaps = !is_apart && (is_wildcard || ours == theirs);
         let is_shared = id.options.reuses_address && other.options.reuses_address;
-        overlaps && (!is_shared || listens || other.stage == Stage::Listening)
+        match overlaps && (!is_shared || listens || other.stage == Stage::Listening) {
+            true => Err(clash(is_wildcard)),
+            false => Ok(()),
+        }
     })
 }
 
 /// Takes a port in this process and, if the address is the machine's, among all processes.
 fn take_port(state: &mut State, key: Key, address: SocketAddr, place: Option<&Place>) -> Result {
     let id = &state.ids[&key];
-    if is_taken(state, id, address, false) {
-        return Err(Errno::ADDRINUSE.into());
-    }
+    check_free(state, id, address, false)?;
     let nic = match place {
         Some(place) => {
             Some(place.nic).filter(|nic| nic.socket().is_some() && place.is_known_as(address))
@@ -79,11 +85,10 @@ fn take_port(state: &mut State, key: Key, address: SocketAddr, place: Option<&Pl
         Some(shared) => shared,
         None => match Claim::new(id.space, address.port()) {
             Ok(claim) => Arc::new(pump::watch(state, PORTS, claim)?),
+            Err(error) if error.kind() != ErrorKind::AddrInUse => return Err(error.into()),
             // A model that was given an address is a host of its own, with ports of its own.
-            Err(error) if error.kind() == ErrorKind::AddrInUse && nic.card.has_address() => {
-                return Ok(());
-            }
-            Err(error) => return Err(error.into()),
+            Err(_) if nic.card.has_address() => return Ok(()),
+            Err(_) => return Err(clash(address.ip().is_unspecified())),
         },
     };
     state.id(key as _)?.claim = Some(claim);
@@ -99,7 +104,7 @@ pub(super) fn bind(state: &mut State, key: Key, mut address: SocketAddr) -> Resu
             address.set_port(random_port());
         }
         match take_port(state, key, address, place.as_ref()) {
-            Err(Failure(Errno::ADDRINUSE)) if tries > 1 => tries -= 1,
+            Err(Failure(Errno::ADDRINUSE | Errno::ADDRNOTAVAIL)) if tries > 1 => tries -= 1,
             outcome => break outcome?,
         }
     }
@@ -149,9 +154,7 @@ pub(crate) extern "C" fn rdma_listen(id: *mut rdma_cm_id, _backlog: c_int) -> c_
         }
         let listener = &state.ids[&key];
         require(listener.stage == Stage::Bound, "the id is in use, and cannot listen")?;
-        if is_taken(&state, listener, given(listener.local())?, true) {
-            return Err(Errno::ADDRINUSE.into());
-        }
+        check_free(&state, listener, given(listener.local())?, true)?;
         let nics =
             listener.place.as_ref().map_or(nic::all(), |place| std::slice::from_ref(place.nic));
         nics.first().ok_or(Errno::NODEV)?;

@@ -6,6 +6,7 @@ mod completion;
 mod poller;
 
 use std::ffi::c_int;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -18,7 +19,7 @@ pub(crate) use self::channel::Channel;
 use self::clock::WallClock;
 pub(crate) use self::completion::path_bits;
 pub(crate) use self::poller::Poller;
-use super::lock::Lock;
+use super::lock::{Guard, Lock};
 use super::route::Route;
 use crate::abi::*;
 use crate::boundary::{Result, lacks, require};
@@ -33,6 +34,8 @@ pub(crate) struct Cq {
     /// Entries that later releases add to the table stay null.
     _later: [usize; 4],
     pub(crate) poller: Lock<Poller>,
+    /// The thread that has [kept the lock](Cq::set_held), or 0.
+    holder: AtomicUsize,
     pub(super) handle: CqHandle,
     pub(super) number: u32,
     pub(super) has_timestamps: bool,
@@ -46,6 +49,12 @@ pub(crate) struct Cq {
 
 const STAMPS: u64 =
     IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
+
+#[inline(always)]
+fn this_thread() -> usize {
+    // SAFETY: the call takes nothing, and cannot fail.
+    unsafe { libc::pthread_self() as usize }
+}
 
 fn check_size(context: &Context, cqe: u32) -> Result {
     let most = context.limits.cqe;
@@ -97,6 +106,7 @@ impl Cq {
         let cq = Arc::new(Self {
             public: Public::new(ibv_cq_ex { cq, ..table }),
             _later: [0; _],
+            holder: 0.into(),
             handle: queue.handle(),
             number: queue.number(),
             has_timestamps,
@@ -131,19 +141,28 @@ impl Cq {
         self.poller.lock().queue.memory()
     }
 
+    /// Says whether this thread has the lock between calls, as from `ibv_start_poll` to `ibv_end_poll`.
+    #[inline(always)]
+    pub(crate) fn set_held(&self, is_held: bool) {
+        self.holder.store(if is_held { this_thread() } else { 0 }, Relaxed);
+    }
+
+    fn lock_unless_held(&self) -> Option<Guard<'_, Poller>> {
+        (self.holder.load(Relaxed) != this_thread()).then(|| self.poller.lock())
+    }
+
     /// Notes that the program has taken an event. Without a lock, another thread may be polling.
     pub(crate) fn heard(&self) {
-        if let Some(mut poller) = self.poller.is_needed().then(|| self.poller.lock_soon()).flatten()
-        {
-            poller.at_event = Some(poller.position());
+        if let Some(mut poller) = self.lock_unless_held().filter(|_| self.poller.is_needed()) {
+            poller.heard();
         }
     }
 
     /// Asks for an event. Without a channel, that goes nowhere.
     pub(crate) fn arm(&self, solicited_only: bool) -> Result {
         let Some(alarm) = self.alarm.get() else { return Ok(()) };
-        // This very thread may hold the lock, since `ibv_start_poll`. Verbs allows an event too many.
-        let Some(mut poller) = self.poller.lock_soon() else { return alarm.sound() };
+        // The ring is in the middle of being read, and verbs allows an event too many.
+        let Some(mut poller) = self.lock_unless_held() else { return alarm.sound() };
         if self.poller.is_needed() {
             poller.set_oldest_aside();
         }

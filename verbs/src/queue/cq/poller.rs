@@ -20,8 +20,8 @@ pub(crate) struct Poller {
     held: Box<Cqe64>,
     /// How many more empty polls there are before the thread yields; 0 is never.
     patience: u8,
-    /// The [position](Poller::position) at the last event, until the CQ is armed again.
-    pub(super) at_event: Option<u64>,
+    /// The [position](Poller::position) at the last event, if a completion waited then.
+    at_event: Option<u64>,
 }
 
 // SAFETY: the pointer is into memory that the poller owns.
@@ -145,8 +145,14 @@ impl Poller {
     }
 
     /// A number that changes whenever the program takes a completion.
-    pub(super) fn position(&mut self) -> u64 {
+    fn position(&mut self) -> u64 {
         self.ring().polled().wrapping_sub(self.backlog.len() as u64)
+    }
+
+    /// Notes that the program has taken an event, which stands for the oldest completion.
+    pub(super) fn heard(&mut self) {
+        let is_waiting = !self.backlog.is_empty() || self.ring().has_entry();
+        self.at_event = is_waiting.then(|| self.position());
     }
 
     /// Moves the oldest completions to the backlog, so that arming gives an event if any is unpolled.
@@ -159,7 +165,7 @@ impl Poller {
     /// Whether the backlog calls for an event. A program that arms before it polls must not hear twice
     /// of the completion that woke it, so that one is passed over.
     pub(super) fn has_news(&mut self, solicited_only: bool) -> bool {
-        let is_first_known = self.at_event.take().is_some_and(|then| then == self.position());
+        let is_first_known = Some(self.position()) == self.at_event;
         self.backlog.iter().skip(is_first_known.into()).any(|cqe| {
             let has_failed = matches!(cqe.opcode(), CqeOpcode::REQ_ERR | CqeOpcode::RESP_ERR);
             !solicited_only || has_failed || cqe.se()
