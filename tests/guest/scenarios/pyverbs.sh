@@ -5,6 +5,9 @@
 # One test fills a CQ of 512 MiB.
 # memory: 2G
 
+# test_query_raw_qp, which needs raw Ethernet, causes this.
+expected_in_log=QUERY_SQ
+
 check load load_drivers
 [ "$LINK" = roce ] || check ipoib load_ipoib
 modprobe rdma_ucm
