@@ -230,7 +230,7 @@ rping_server() {
 
 # The drivers logged no failed command, warning or error, and the kernel no trace or DMA fault.
 # One warning is expected: the model lacks the PCI capability through which crash dumps are read.
-# A scenario may name another in `expected_in_log`.
+# A scenario may name another in a line `# logs: PATTERN`.
 kernel_log_is_clean() {
-    ! dmesg -r | grep -Ev "mlx5_pci_vsc_init${expected_in_log:+|$expected_in_log}" | grep -E 'Call Trace|BUG:|WARNING:|DMAR:.*fault|NETDEV WATCHDOG|^<[0-4]>.*(mlx5|infiniband)|mlx5.*(failed|syndrome)'
+    ! dmesg -r | grep -Ev "mlx5_pci_vsc_init$(sed -n 's/^# logs: /|/p' /scenario.sh)" | grep -E 'Call Trace|BUG:|WARNING:|DMAR:.*fault|NETDEV WATCHDOG|^<[0-4]>.*(mlx5|infiniband)|mlx5.*(failed|syndrome)'
 }

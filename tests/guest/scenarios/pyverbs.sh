@@ -4,9 +4,8 @@
 # unload: yes
 # One test fills a CQ of 512 MiB.
 # memory: 2G
-
-# test_query_raw_qp, which needs raw Ethernet, causes this.
-expected_in_log=QUERY_SQ
+# test_query_raw_qp, which needs raw Ethernet, has a command fail.
+# logs: QUERY_SQ
 
 check load load_drivers
 [ "$LINK" = roce ] || check ipoib load_ipoib
