@@ -208,3 +208,48 @@ fn threads_share_a_qp_and_a_cq() {
     seen.sort_unstable();
     assert!(seen.iter().copied().eq((0..3 * EACH).map(|wr_id| (wr_id, IBV_WC_SUCCESS))));
 }
+
+#[test]
+fn every_flag_reaches_the_wqe_by_every_way() {
+    use mlx5_prm::{CompletionMode, FenceMode, WqeCtrlSeg};
+
+    let rig = Rig::new();
+    let (entries, to) = ([rig.entry(0, 8); 2], unsafe { rig.remote(4096).rdma });
+    for (signals_all, flags, count) in
+        [0, 1].into_iter().flat_map(|all| (0..16).flat_map(move |it| [(all, it, 1), (all, it, 2)]))
+    {
+        let mut attr =
+            ibv_qp_init_attr_ex { sq_sig_all: signals_all, ..rig.attributes(IBV_QPT_RC) };
+        let qp = rig.started(&mut attr);
+        let work = ibv_send_wr { send_flags: flags, ..write(&rig, 1, &entries[..count]) };
+        rig.post(qp, &mut [work]).unwrap();
+        let ring = unsafe {
+            let batch = made(ibv_qp_to_qp_ex(qp));
+            (*batch).wr_start.unwrap()(batch);
+            (*batch).wr_flags = flags;
+            (*batch).wr_rdma_write.unwrap()(batch, to.rkey, to.remote_addr);
+            match flags & IBV_SEND_INLINE {
+                0 => (*batch).wr_set_sge_list.unwrap()(batch, count, entries.as_ptr()),
+                _ => (*batch).wr_set_inline_data.unwrap()(batch, rig.memory.cast(), 8),
+            }
+            assert_eq!((*batch).wr_complete.unwrap()(batch), 0);
+            crate::queue::qp::Qp::at(qp).sender.lock().as_ref().unwrap().sender.memory().ring
+        };
+        let has = |flag| flags & flag != 0;
+        let is_signalled = has(IBV_SEND_SIGNALED) || signals_all != 0;
+        let wanted = (
+            if has(IBV_SEND_FENCE) { FenceMode::SMALL_AND_FENCE } else { FenceMode::NONE },
+            if is_signalled { CompletionMode::ALWAYS } else { CompletionMode::ON_ERROR },
+            has(IBV_SEND_SOLICITED),
+        );
+        for block in [0, mlx5_prm::wqe::BLOCK_BYTES] {
+            let control = unsafe { ring.add(block).cast::<WqeCtrlSeg>().read() };
+            assert_eq!(
+                (control.fm(), control.ce(), control.se()),
+                wanted,
+                "{flags} {count} {block}"
+            );
+        }
+        assert_eq!(ibv_destroy_qp(qp), 0);
+    }
+}

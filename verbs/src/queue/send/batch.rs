@@ -22,13 +22,18 @@ const ADDRESS: u8 = 2;
 type WithEntry = unsafe extern "C" fn(&mut SendQueue, u32, u64, u32);
 type WithBytes = unsafe extern "C" fn(&mut SendQueue, *mut c_void, usize);
 
-/// A function for each [`Shape`]. `quick` has those for unsignalled requests, and for signalled ones.
-const fn by_shape<F: Copy>(quick: [[F; OPCODES]; 2], other: F) -> [F; Shape::COUNT] {
+/// Stands for flags that are known only at run time.
+const ANY_FLAGS: u32 = u32::MAX;
+
+/// A function for each [`Shape`]. `quick` has those for no flags, for a signal, and for any flags.
+const fn by_shape<F: Copy>(quick: [[F; OPCODES]; 3], other: F) -> [F; Shape::COUNT] {
     let (mut table, mut at) = ([other; _], 0);
     while at < Shape::COUNT {
         let shape = Shape(at as u8);
-        if let (Some(opcode), Some(signalled)) = (shape.opcode(), shape.signal(IBV_SEND_INLINE)) {
-            table[at] = quick[signalled as usize][opcode as usize];
+        if let (Some(opcode), false) = (shape.opcode(), shape.is_barred()) {
+            let is_signalled = shape.flags() & IBV_SEND_SIGNALED != 0;
+            let flags = if shape.is_plain() { is_signalled as usize } else { 2 };
+            table[at] = quick[flags][opcode as usize];
         }
         at += 1;
     }
@@ -58,6 +63,14 @@ struct Batch {
     start: (u16, Progress),
     /// Its data, if that came before its address.
     early: Early,
+}
+
+impl Batch {
+    /// Those of the request in hand, given what the caller knows of them.
+    #[inline(always)]
+    fn flags<const FLAGS: u32>(&self) -> u32 {
+        if FLAGS == ANY_FLAGS { self.pending.flags() } else { FLAGS }
+    }
 }
 
 #[derive(Default)]
@@ -131,7 +144,11 @@ impl SendQueue {
     #[inline(always)]
     pub(crate) unsafe fn set_entry(&mut self, entry: ibv_sge) {
         static WAYS: [WithEntry; Shape::COUNT] = by_shape(
-            [for_each_opcode!(quick_entry, false), for_each_opcode!(quick_entry, true)],
+            [
+                for_each_opcode!(quick_entry, 0),
+                for_each_opcode!(quick_entry, IBV_SEND_SIGNALED),
+                for_each_opcode!(quick_entry, ANY_FLAGS),
+            ],
             any_entry,
         );
         // SAFETY: as the caller has it.
@@ -155,7 +172,11 @@ impl SendQueue {
     #[inline(always)]
     pub(crate) unsafe fn set_inline(&mut self, piece: ibv_data_buf) {
         static WAYS: [WithBytes; Shape::COUNT] = by_shape(
-            [for_each_opcode!(quick_bytes, false), for_each_opcode!(quick_bytes, true)],
+            [
+                for_each_opcode!(quick_bytes, 0),
+                for_each_opcode!(quick_bytes, IBV_SEND_SIGNALED),
+                for_each_opcode!(quick_bytes, ANY_FLAGS),
+            ],
             any_bytes,
         );
         // SAFETY: as the caller has it.
@@ -262,7 +283,7 @@ impl SendQueue {
 }
 
 /// A [`WithEntry`] for a request of the quick way.
-unsafe extern "C" fn quick_entry<const OPCODE: u32, const SIGNALLED: bool>(
+unsafe extern "C" fn quick_entry<const OPCODE: u32, const FLAGS: u32>(
     queue: &mut SendQueue,
     lkey: u32,
     addr: u64,
@@ -272,7 +293,7 @@ unsafe extern "C" fn quick_entry<const OPCODE: u32, const SIGNALLED: bool>(
     unsafe {
         match queue.sender.quick_slice::<OPCODE>(
             &queue.batch.work,
-            SIGNALLED,
+            queue.batch.flags::<FLAGS>(),
             ibv_sge { addr, length, lkey },
         ) {
             true => queue.batch.pending = Shape::NONE,
@@ -288,15 +309,19 @@ unsafe extern "C" fn any_entry(queue: &mut SendQueue, lkey: u32, addr: u64, leng
 }
 
 /// A [`WithBytes`] for a request of the quick way.
-unsafe extern "C" fn quick_bytes<const OPCODE: u32, const SIGNALLED: bool>(
+unsafe extern "C" fn quick_bytes<const OPCODE: u32, const FLAGS: u32>(
     queue: &mut SendQueue,
     addr: *mut c_void,
     length: usize,
 ) {
     // SAFETY: the program's bytes are readable.
     unsafe {
-        match queue.sender.quick_inline::<OPCODE>(&queue.batch.work, SIGNALLED, addr.cast(), length)
-        {
+        match queue.sender.quick_inline::<OPCODE>(
+            &queue.batch.work,
+            queue.batch.flags::<FLAGS>(),
+            addr.cast(),
+            length,
+        ) {
             true => queue.batch.pending = Shape::NONE,
             false => any_bytes(queue, addr, length),
         }

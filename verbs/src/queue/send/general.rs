@@ -3,7 +3,7 @@
 use std::ptr::with_exposed_provenance;
 
 use mlx5::raw::{self, SendRing};
-use mlx5::{Inline, LocalSlice, Payload, RemoteSlice, Request};
+use mlx5::{Buffers, Inline, LocalSlice, Payload, RemoteSlice, Request};
 use mlx5_prm::FenceMode;
 use mlx5_prm::wqe::SEGMENT_BYTES;
 
@@ -12,7 +12,7 @@ use crate::abi::*;
 use crate::address::Ah;
 use crate::boundary::{Errno, Result, caught, given, lacks, refuse, require};
 use crate::memory::rights;
-use crate::queue::receive::{list, with_slices};
+use crate::queue::receive::{list, ordinary, with_slices};
 use crate::queue::route::Kind;
 
 /// The bytes of a request.
@@ -123,19 +123,27 @@ impl Sender {
                 Data::Inline(bytes) => self.any_message::<XRC>(work, Inline(bytes)),
                 Data::Entries(entries) => {
                     self.check_entries(entries.len())?;
-                    with_slices(entries, |slices| self.transfer::<XRC>(work, slices))
+                    if let [entry] = entries
+                        && let Some(slice) = ordinary(entry)
+                    {
+                        return self.transfer::<XRC>(work, slice, Some(slice));
+                    }
+                    with_slices(entries, |slices| self.transfer::<XRC>(work, slices, None))
                 }
             }
         }
     }
 
+    /// `only` is the one slice, if there is just one.
+    ///
     /// # Safety
     ///
     /// As for [`Sender::push`].
     unsafe fn transfer<const XRC: bool>(
         &mut self,
         work: Work<'_>,
-        slices: &[LocalSlice],
+        slices: impl Buffers,
+        only: Option<LocalSlice>,
     ) -> Result {
         // SAFETY: as the caller has it.
         unsafe {
@@ -143,7 +151,7 @@ impl Sender {
                 IBV_WR_RDMA_READ => self.read::<XRC>(work, slices),
                 IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD => {
                     // libmlx5 gives the device 8 bytes, whatever the entry says.
-                    let [result] = slices else {
+                    let Some(result) = only else {
                         return Err(refuse(
                             Errno::INVAL,
                             "an atomic needs one scatter entry for its result",
@@ -167,13 +175,15 @@ impl Sender {
     ) -> Result {
         // SAFETY: as the caller has it.
         unsafe {
-            let to = match self.terms.qp_type {
-                IBV_QPT_UD => Some(
-                    Ah::vector(work.given.wr.ud)
-                        .ok_or_else(|| refuse(Errno::INVAL, "a datagram has no address handle"))?,
-                ),
-                _ => None,
-            };
+            // The code is much shorter where it is known whether there is an address.
+            if !XRC && self.terms.qp_type == IBV_QPT_UD {
+                let to = Ah::vector(work.given.wr.ud)
+                    .ok_or_else(|| refuse(Errno::INVAL, "a datagram has no address handle"))?;
+                let opcode =
+                    if work.opcode == IBV_WR_SEND { IBV_WR_SEND } else { IBV_WR_SEND_WITH_IMM };
+                self.message::<false>(Some(&to), Work { opcode, ..work }, payload);
+                return Ok(());
+            }
             if work.opcode == IBV_WR_SEND_WITH_INV {
                 let request =
                     Request::send_invalidate(payload, RemoteSlice::new(0, 0, work.given.imm_data));
@@ -181,7 +191,7 @@ impl Sender {
                 return Ok(());
             }
             require(
-                self.message::<XRC>(to.as_ref(), work, payload),
+                self.message::<XRC>(None, work, payload),
                 "a read or an atomic cannot be inline",
             )
         }

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use super::Sender;
 use super::quick::{OPCODES, for_each_opcode};
-use crate::abi::{IBV_SEND_INLINE, ibv_send_wr};
+use crate::abi::{IBV_SEND_INLINE, IBV_SEND_SIGNALED, ibv_send_wr};
 use crate::boundary::{Errno, Failure};
 use crate::queue::receive::blame;
 
@@ -43,37 +43,62 @@ impl Sender {
 
 /// A [`Way`] for requests with this opcode.
 unsafe extern "C" fn listed<const OPCODE: u32>(sender: &mut Sender, work: &ibv_send_wr) -> c_int {
+    let shape = sender.shape(OPCODE, work.send_flags);
     // SAFETY: the request is as the manual page says.
     unsafe {
-        if work.num_sge == 1 {
-            if work.send_flags & IBV_SEND_INLINE != 0 {
-                return listed_inline::<OPCODE>(sender, work);
-            }
-            if let Some(signalled) = sender.shape(OPCODE, work.send_flags).signal(0)
-                && sender.quick_slice::<OPCODE>(work, signalled, *work.sg_list)
-            {
-                return 0;
-            }
+        if work.num_sge != 1 {
+            listed_any(sender, work)
+        } else if !shape.is_plain() {
+            listed_flagged::<OPCODE>(sender, work)
+        } else if shape.flags() & IBV_SEND_INLINE != 0 {
+            listed_inline::<OPCODE>(sender, work, shape.flags() & IBV_SEND_SIGNALED)
+        } else {
+            with_one::<OPCODE>(sender, work, shape.flags() & IBV_SEND_SIGNALED)
         }
-        listed_any(sender, work)
     }
 }
 
-/// The same for one piece of inline data.
+/// The same for a plain request with one piece of inline data.
 #[inline(never)]
 unsafe extern "C" fn listed_inline<const OPCODE: u32>(
+    sender: &mut Sender,
+    work: &ibv_send_wr,
+    flags: u32,
+) -> c_int {
+    // SAFETY: the request is as the manual page says.
+    unsafe { with_one::<OPCODE>(sender, work, flags & IBV_SEND_SIGNALED | IBV_SEND_INLINE) }
+}
+
+/// The same for one entry and any flags.
+#[inline(never)]
+unsafe extern "C" fn listed_flagged<const OPCODE: u32>(
     sender: &mut Sender,
     work: &ibv_send_wr,
 ) -> c_int {
     // SAFETY: the request is as the manual page says.
     unsafe {
-        let entry = *work.sg_list;
-        if let Some(signalled) = sender.shape(OPCODE, work.send_flags).signal(IBV_SEND_INLINE)
-            && sender.quick_inline::<OPCODE>(work, signalled, entry.addr as _, entry.length as _)
-        {
-            return 0;
+        match sender.shape(OPCODE, work.send_flags) {
+            shape if shape.is_barred() => listed_any(sender, work),
+            shape => with_one::<OPCODE>(sender, work, shape.flags()),
         }
-        listed_any(sender, work)
+    }
+}
+
+/// Writes a request that has one entry, and a shape with these flags that is not barred.
+#[inline(always)]
+unsafe fn with_one<const OPCODE: u32>(
+    sender: &mut Sender,
+    work: &ibv_send_wr,
+    flags: u32,
+) -> c_int {
+    // SAFETY: the request is as the manual page says.
+    unsafe {
+        let entry = *work.sg_list;
+        let is_written = match flags & IBV_SEND_INLINE {
+            0 => sender.quick_slice::<OPCODE>(work, flags, entry),
+            _ => sender.quick_inline::<OPCODE>(work, flags, entry.addr as _, entry.length as _),
+        };
+        if is_written { 0 } else { listed_any(sender, work) }
     }
 }
 

@@ -1,4 +1,4 @@
-//! The commonest requests: on a connection, with one buffer, and with no flag but a signal.
+//! The commonest requests: on a connection, and with one buffer.
 //!
 //! There is one instance of this code for each opcode, which so has few branches and saves few registers.
 
@@ -56,13 +56,15 @@ impl Shape {
         self.0 as u32 & Self::FLAGS
     }
 
-    /// Whether it has a signal, if it is not barred and has no other flag than that and `ignored`.
     #[inline(always)]
-    pub(super) const fn signal(self, ignored: u32) -> Option<bool> {
-        match self.0 & (Self::BARRED | (Self::FLAGS & !(IBV_SEND_SIGNALED | ignored)) as u8) {
-            0 => Some(self.flags() & IBV_SEND_SIGNALED != 0),
-            _ => None,
-        }
+    pub(super) const fn is_barred(self) -> bool {
+        self.0 & Self::BARRED != 0
+    }
+
+    /// Whether it is neither barred, fenced nor solicited. Such requests have code of their own.
+    #[inline(always)]
+    pub(super) const fn is_plain(self) -> bool {
+        self.0 & (Self::BARRED | (IBV_SEND_FENCE | IBV_SEND_SOLICITED) as u8) == 0
     }
 }
 
@@ -74,12 +76,11 @@ impl Sender {
     }
 
     #[inline(always)]
-    fn admit<'a>(&self, given: &'a ibv_send_wr, opcode: u32, signalled: bool) -> Option<Work<'a>> {
-        let flags = if signalled { IBV_SEND_SIGNALED } else { 0 };
+    fn admit<'a>(&self, given: &'a ibv_send_wr, opcode: u32, flags: u32) -> Option<Work<'a>> {
         self.has_room().then_some(Work { given, opcode, flags, fence: FenceMode::NONE })
     }
 
-    /// Writes a request with one scatter entry, whose [`Shape::signal`] is `signalled`, and says whether it could.
+    /// Writes a request with one scatter entry, whose shape is not barred and has `flags`, and says whether it could.
     ///
     /// # Safety
     ///
@@ -88,12 +89,12 @@ impl Sender {
     pub(super) unsafe fn quick_slice<const OPCODE: u32>(
         &mut self,
         given: &ibv_send_wr,
-        signalled: bool,
+        flags: u32,
         ibv_sge { addr, length, lkey }: ibv_sge,
     ) -> bool {
         let is_atomic = matches!(OPCODE, IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD);
         let fits = if is_atomic { length == 8 } else { (1..=MAX_MESSAGE).contains(&length.into()) };
-        let Some(work) = fits.then(|| self.admit(given, OPCODE, signalled)).flatten() else {
+        let Some(work) = fits.then(|| self.admit(given, OPCODE, flags)).flatten() else {
             return false;
         };
         // SAFETY: there is room, and every WQE of the queue has room for one entry.
@@ -117,12 +118,12 @@ impl Sender {
     pub(super) unsafe fn quick_inline<const OPCODE: u32>(
         &mut self,
         given: &ibv_send_wr,
-        signalled: bool,
+        flags: u32,
         start: *const u8,
         len: usize,
     ) -> bool {
         len.wrapping_sub(1) < self.terms.max_inline as usize
-            && self.admit(given, OPCODE, signalled).is_some_and(
+            && self.admit(given, OPCODE, flags).is_some_and(
                 #[inline(always)]
                 // SAFETY: there is room, and every WQE of the queue has room for so many bytes.
                 |work| unsafe {
