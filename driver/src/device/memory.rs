@@ -71,14 +71,19 @@ impl DeviceMemory {
         if into.is_empty() { Ok(()) } else { self.card()?.read(offset, into) }
     }
 
-    /// Copies bytes in. A request that this thread posts afterwards finds them there.
+    /// Copies bytes in. They are on the card when this returns, so a peer may be told to read them.
     ///
     /// # Errors
     ///
     /// As for [`DeviceMemory::read`].
     pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
         self.check(offset, bytes.len() as u64)?;
-        if bytes.is_empty() { Ok(()) } else { self.card()?.write(offset, bytes) }
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        self.card()?.write(offset, bytes)?;
+        // Writes over PCI are posted, and only a read waits for them.
+        self.card()?.read(offset, &mut [0; DWORD as usize])
     }
 
     fn check(&self, offset: u64, len: u64) -> Result<()> {
